@@ -9,7 +9,7 @@ import napari_stx
 from napari_stx.gui.panels.decoding import PREVIEW
 from napari_stx.gui.panels.evidence import gather
 from napari_stx.methods.registry import methods_of
-from napari_stx.model.results import CellValues, Curves, Map, PairMatrix, Table
+from napari_stx.model.results import CellValues, Curves, Map, PairMatrix, RgbPicture, Table
 from napari_stx.pipeline import executor
 from napari_stx.pipeline.recipe import Step
 
@@ -173,7 +173,7 @@ def test_every_other_kind_of_result_is_drawn_and_linked(user, project, monkeypat
         "curves": Curves(pd.DataFrame({"curve": "a", "x": [0.0, 1], "y": [1.0, 2]})),
         "numbers": Map(raster(np.arange(100.0).reshape(10, 10), 5)),
         "classes": Map(raster(np.eye(10, dtype="u1"), 5), classes=("one",)),
-        "colours": Map(raster(np.full((10, 10, 3), (255, 0, 0), "u1"), 5), rgb=True),
+        "colours": RgbPicture(raster(np.full((10, 10, 3), (255, 0, 0), "u1"), 5)),
     }
     monkeypatch.setattr(executor, "_call", lambda *_: Table(pairs, extras=kinds))
     user.session.set_step("x", Step("geary"))

@@ -13,9 +13,9 @@ from napari_stx.cli.console import Console
 from napari_stx.cli.flags import add_flags, read_flags
 from napari_stx.methods.registry import STAGES, find_method, methods_of
 from napari_stx.model.errors import InputError
+from napari_stx.model.results import families
 from napari_stx.model.work import Work
 from napari_stx.pipeline import api
-from napari_stx.pipeline.contents import families
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.opening import OPEN
 from napari_stx.pipeline.plan import Planned
@@ -116,7 +116,7 @@ def apply(parser: ArgumentParser, arguments: list[str]) -> None:
     with console.watching(_resources(given)):
         project.apply(method.name, given.name, on_step=on_step, **read_flags(given, method))
     if method.stage == "analyse":
-        made = families(project.results, project.recipe.analyses).get(name, [name])
+        made = families(project.results).get(name, [name])
         print(f"Made {', '.join(made)}: see `napari-stx view`, `report` or `export`.")
 
 

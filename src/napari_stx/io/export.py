@@ -99,9 +99,7 @@ def _result_writers(results: Mapping[str, Result], unit: str) -> dict[str, Write
     for name, result in results.items():
         stem = re.sub(r"[^\w+-]", "_", name)
         if isinstance(result, Map):
-            writers[f"{stem}.ome.tif"] = partial(
-                write_ome_tiff, result.raster, unit=unit, rgb=result.rgb
-            )
+            writers[f"{stem}.ome.tif"] = partial(write_ome_tiff, result.raster, unit=unit)
         elif not isinstance(result, CellValues):
             writers[f"{stem}.csv"] = partial(write_csv, result.table)
     return writers
@@ -185,11 +183,11 @@ def _storable(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def write_ome_tiff(raster: Raster, path: Path, *, unit: str, rgb: bool = False) -> None:
+def write_ome_tiff(raster: Raster, path: Path, *, unit: str) -> None:
     """A tiled OME-TIFF with its pixel size and position, written a tile at a time."""
     import tifffile
 
-    data = raster.data
+    data, rgb = raster.data, raster.rgb
     stack = data[None] if rgb or data.ndim == 2 else data
     planes, rows, columns = stack.shape[:3]
 

@@ -12,7 +12,7 @@ from napari_stx.io import text
 from napari_stx.io.formats import read_headers
 from napari_stx.io.raw.parts import split
 from napari_stx.io.stack import Stack
-from napari_stx.io.tools.parts import lazy_image
+from napari_stx.io.vendors.parts import lazy_image
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Array, load
 

@@ -15,8 +15,8 @@ import shapely
 from napari_stx.io import folder, polygons
 from napari_stx.io.labels import read_labels
 from napari_stx.io.options import Options
-from napari_stx.io.tools.cells import Cells, link, painted, whole_ids
-from napari_stx.io.tools.plain import box_of, share_inside
+from napari_stx.io.vendors.cells import Cells, link, painted, whole_ids
+from napari_stx.io.vendors.plain import box_of, share_inside
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Masks, Raster, load

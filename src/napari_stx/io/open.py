@@ -14,7 +14,7 @@ from napari_stx.io.formats import format_of
 from napari_stx.io.layout import matches
 from napari_stx.io.options import Options
 from napari_stx.io.raw.images import open_images
-from napari_stx.io.tools import detect
+from napari_stx.io.vendors import detect
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced

@@ -11,7 +11,7 @@ import pandas as pd
 import shapely
 
 from napari_stx.io import text
-from napari_stx.io.tools.molecules import columns_of
+from napari_stx.io.vendors.molecules import columns_of
 from napari_stx.model.errors import InputError
 
 _IDS = ("cellid", "entityid", "cell", "polyid", "polygonid", "label", "id", "index", "name")

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.io import folder, text
-from napari_stx.io.tools import matrices
+from napari_stx.io.vendors import matrices
 from napari_stx.model.errors import InputError
 from napari_stx.model.reference import LABELS, usual_label_column
 

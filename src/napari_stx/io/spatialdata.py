@@ -14,10 +14,10 @@ import shapely
 from napari_stx.io import polygons, text
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import role_of
-from napari_stx.io.tools import matrices
-from napari_stx.io.tools.cells import Cells, cell_names
-from napari_stx.io.tools.molecules import columns_of, from_table, named_columns
-from napari_stx.io.tools.parts import dataset
+from napari_stx.io.vendors import matrices
+from napari_stx.io.vendors.cells import Cells, cell_names
+from napari_stx.io.vendors.molecules import columns_of, from_table, named_columns
+from napari_stx.io.vendors.parts import dataset
 from napari_stx.model.atomic import PARTIAL
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError

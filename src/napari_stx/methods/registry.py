@@ -25,7 +25,7 @@ STAGES = ("open", "register", "decode", "segment", "assign", "analyse")
 REQUIRED = inspect.Parameter.empty
 _QUESTIONS = (
     *("celltypes", "genes", "patterns", "domains"),
-    *("neighbours", "signalling", "reference", "mixtures", "inside"),
+    *("neighbours", "signalling", "reference", "deconvolution", "subcellular"),
 )
 """The packages of analyses, in the order in which users come to them. Others follow."""
 

@@ -4,20 +4,38 @@ Bounds are pydantic's: ``Annotated[float, Field(gt=0, le=1)]``, ``PositiveInt``,
 A default of None means "measure it from the data", and shows as "auto".
 """
 
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 
 class Hint(Enum):
-    """Tells a front how to offer a parameter."""
+    """What a parameter's value is, which tells how to offer it and what a step depends on."""
 
     ADVANCED = "advanced"
     GENE = "gene"
     LABELS = "labels"
     RESULT = "result"
+    GRAPH = "graph"
+    MODEL = "model"
     PATH = "path"
+    LIST = "list"
+    FILE = "file"
+    """A file, if the text is the path of one. Parameters that are a `Path` need no hint."""
+    OF_SLIDE = "of slide"
+    """It belongs to one slide, and is dropped when a recipe is used on another."""
+
+
+def _listed(value: Any) -> Any:
+    """Any collection of names as a list: a tuple, an array, an index, a Series."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return [str(name) for name in value]
+    return value
 
 
 T = TypeVar("T")
@@ -28,14 +46,51 @@ Advanced = Annotated[T, Hint.ADVANCED]
 Gene = Annotated[str, Hint.GENE]
 """A gene's name."""
 
-Labels = Annotated[str, Hint.LABELS]
-"""The name of a column of ``cells.obs``, such as an earlier result that labels cells."""
+Names = Annotated[str | Sequence[str], BeforeValidator(_listed), Hint.LIST]
+"""A list, or as people type it, text with commas between the names. See `as_names`."""
+
+Labels = Annotated[Names, Hint.LABELS]
+"""Columns of ``cells.obs``, such as earlier results that label cells. See `label_columns`."""
+
+USUAL_LABELS = "cell_type, transfer_labels, leiden"
+"""The default of `Labels` that are cell types. It stands for the other usual names as well."""
+
+_USUAL_LABELS = (
+    *("celltype", "celltypes", "annotation", "transferlabels"),
+    *("leiden", "cluster", "clusters", "type"),
+)
 
 ResultName = Annotated[str, Hint.RESULT]
 """The name of an earlier per-cell result with several columns, found in ``cells.obsm``."""
+
+GraphName = Annotated[str, Hint.GRAPH]
+"""The name of an earlier `Graph`, or of any other matrix in ``cells.obsp``."""
+
+ModelName = Annotated[str, Hint.MODEL]
+"""The name of an earlier `FittedModel`, whose arrays and settings are in ``cells.uns``."""
 
 DrawnPath = Annotated[list[tuple[float, float]], Hint.PATH]
 """The (y, x) corners of a line that the user draws over the tissue."""
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31), Hint.ADVANCED]
+
+
+def as_names(value: str | Iterable[str]) -> list[str]:
+    """The names in a list, or in text that parts them by commas or semicolons, each once."""
+    names = map(str.strip, re.split("[,;]", value)) if isinstance(value, str) else value
+    return list(dict.fromkeys(name for name in names if name))
+
+
+def label_columns(labels: str | Iterable[str], columns: Iterable[Any]) -> list[str]:
+    """The columns that a value of `Labels` can mean, best first.
+
+    Methods and projects both choose by this rule, so a step is given what its function would take.
+    """
+    columns = list(columns)
+    if isinstance(labels, str) and labels in columns:
+        return [labels]
+    if not isinstance(labels, str) or labels.strip() != USUAL_LABELS:
+        return [name for name in as_names(labels) if name in columns]
+    plain = [re.sub(r"[\W_]", "", str(name)).casefold() for name in columns]
+    return [c for usual in _USUAL_LABELS for c, p in zip(columns, plain, strict=True) if p == usual]

@@ -32,16 +32,18 @@ class Raster:
     """Copies halved in y and x again and again, for viewing, where they are stored."""
     floor_um: float = 0.0
     """The z of a volume's first plane."""
+    rgb: bool = False
+    """Whether the array is (y, x, 3), with colours on its last axis."""
 
     @property
     def scale(self) -> tuple[float, ...]:
-        """The step along each axis."""
-        return (self.plane_um, self.pixel_um, self.pixel_um)[-self.data.ndim :]
+        """The step along each axis of space."""
+        return (self.plane_um, self.pixel_um, self.pixel_um)[self.rgb - self.data.ndim :]
 
     @property
     def translate(self) -> tuple[float, ...]:
-        """The first pixel's position along each axis."""
-        return (self.floor_um, *self.origin_um)[-self.data.ndim :]
+        """The first pixel's position along each axis of space."""
+        return (self.floor_um, *self.origin_um)[self.rgb - self.data.ndim :]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(load(self.data), dtype, copy=copy)

@@ -1,46 +1,124 @@
-"""The kinds of result. Each has one way to be drawn, stored and exported."""
+"""The kinds of result. Each says how it is summarised, and what its columns mean."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pandas as pd
 
 from napari_stx.model.raster import Raster
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
 
 IMPUTED = "_imputed"
 """Ends the name of a gene that was predicted and not measured."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """What every kind of result has. A method returns one of the kinds, never this itself."""
+
+    label: str = ""
+    """What the values are, for an axis or a colour bar: "Moran's I"."""
+    summary: str = ""
+    """One line on what was found. By default `describe` counts what the result holds."""
+    extras: Mapping[str, Result] = field(default_factory=dict)
+    """Lesser results of the same run, by a short name: a clustering's marker genes."""
+    parent: str = ""
+    """In a project, the name of the result that this is an extra of."""
+
+    def describe(self) -> str:
+        """The line that the dock, the command line and the report show."""
+        return self.summary or self._contents()
+
+    def noting(self, *remarks: str) -> Self:
+        """A copy whose summary goes on with these remarks. Empty ones are left out."""
+        return replace(self, summary="; ".join(filter(None, (self.describe(), *remarks))))
+
+    def _contents(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    """What a table's columns mean, by which it is plotted and linked to the tissue."""
+
+    genes: tuple[str, ...] = ()
+    """Columns that name genes. The subunits of a complex are joined by +."""
+    groups: tuple[str, ...] = ()
+    """Columns that name groups of cells: values of the table's `labels`, or of its parent."""
+    group_prefix: str = ""
+    """What stands before a group's label in those columns, such as "Domain "."""
+    value: str = ""
+    """The measurement to plot. By default the first column of floats."""
+    interval: tuple[str, str] | None = None
+    """The columns with the lower and upper limits of `value`."""
+    significant: str = ""
+    """A column of booleans: whether the interval excludes 0."""
+    facet: str = ""
+    """The column that parts the rows into curves, groups or panels, each of which can be chosen."""
+    cell_values: tuple[str, str] | None = None
+    """A column, and the key of an extra `CellValues` whose columns its values name."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                object.__setattr__(self, name, tuple(value))
+
+
 @dataclass(frozen=True, eq=False)
-class Table:
-    """Any table. The kinds below agree on its columns, and so can be drawn."""
+class Table(Result):
+    """Any table. With a column ``qvalue``, each row is a test."""
 
     table: pd.DataFrame
-    label: str = field(default="", kw_only=True)
-    """What the values are, for an axis or a colour bar: "Moran's I"."""
-    extras: Mapping[str, Result] = field(default_factory=dict, kw_only=True)
-    """Lesser results of the same run, by a short name: a clustering's marker genes."""
+    labels: str = field(default="", kw_only=True)
+    """The column of ``obs`` whose values the table names, if it names groups of cells."""
+    roles: Roles = field(default=Roles(), kw_only=True)
+    """Left empty, they are those of the columns that the kind of table prescribes."""
+
+    def __post_init__(self) -> None:
+        if self.roles == Roles():
+            object.__setattr__(self, "roles", self._prescribed_roles())
+
+    def _prescribed_roles(self) -> Roles:
+        return Roles()
+
+    def _contents(self) -> str:
+        if "qvalue" in self.table:
+            return (
+                f"{(self.table['qvalue'] < 0.05).sum():,} of {len(self.table):,} tests at q < 0.05"
+            )
+        return f"A table of {len(self.table):,} rows"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CellValues(Table):
     """A row for each cell, indexed by ``obs_names``: categorical labels, or numbers.
 
     One column becomes ``obs[NAME]``, and several become ``obsm[NAME]``.
     """
 
-    diverging: bool = field(default=False, kw_only=True)
+    diverging: bool = False
     """Whether the sign matters, so that the colour scale centres on zero."""
-    embedding: bool = field(default=False, kw_only=True)
+    embedding: bool = False
     """Whether the first two columns are the axes of a scatter plot, as in a UMAP."""
+    imputed: bool = False
+    """Whether the columns are genes that were predicted and not measured."""
 
     @property
     def is_column(self) -> bool:
         """Whether it becomes ``obs[NAME]``. A lone imputed gene does not, or its mark is lost."""
-        return self.table.shape[1] == 1 and not str(self.table.columns[0]).endswith(IMPUTED)
+        return self.table.shape[1] == 1 and not self.imputed
+
+    def _contents(self) -> str:
+        table = self.table
+        if table.shape[1] == 1 and isinstance(table.dtypes.iloc[0], pd.CategoricalDtype):
+            return f"{counted(table.iloc[:, 0].nunique(), 'group')} among {len(table):,} cells"
+        return f"{counted(table.shape[1], 'value')} for each of {len(table):,} cells"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,43 +128,144 @@ class GeneTable(Table):
     With a column ``group`` (a cluster, a component), a gene has a row for each group.
     """
 
+    def _prescribed_roles(self) -> Roles:
+        return Roles(genes=("gene",), value="statistic", facet="group" * ("group" in self.table))
+
+    def _contents(self) -> str:
+        if "qvalue" not in self.table:
+            return super()._contents()
+        hits = self.table.loc[self.table["qvalue"] < 0.05, "gene"].nunique()
+        return f"{hits:,} of {self.table['gene'].nunique():,} genes at q < 0.05"
+
 
 @dataclass(frozen=True, eq=False)
 class PairMatrix(Table):
-    """A row for each pair: ``first``, ``second`` and ``statistic``; NaN where it is undefined."""
+    """A row for each pair: ``first``, ``second`` and ``statistic``; NaN where it is undefined.
 
-    labels: str = field(default="", kw_only=True)
-    """The column of ``obs`` whose values are paired, or "" if the pairs are genes."""
+    The pairs are groups of cells if `labels` is given, and otherwise genes.
+    """
+
+    shares: bool = field(default=False, kw_only=True)
+    """Whether the statistics of each ``first`` are shares of a whole, drawn as a stacked bar."""
+
+    def _prescribed_roles(self) -> Roles:
+        roles, pair = Roles(value="statistic"), ("first", "second")
+        return replace(roles, groups=pair) if self.labels else replace(roles, genes=pair)
 
 
 @dataclass(frozen=True, eq=False)
 class Curves(Table):
-    """Columns ``curve``, ``x`` and ``y``, with ``low`` and ``high`` for a band."""
+    """Columns ``curve``, ``x`` and ``y``, with ``low`` and ``high`` for a band.
+
+    With `labels`, the columns ``first`` and ``second`` name each curve's groups of cells. Without,
+    a curve is named after its gene.
+    """
 
     x_label: str = field(default="", kw_only=True)
-    labels: str = field(default="", kw_only=True)
-    """The column of ``obs`` that further columns ``first`` and ``second`` name values of."""
+
+    def _prescribed_roles(self) -> Roles:
+        band = ("low", "high") if {"low", "high"} <= set(self.table) else None
+        roles = Roles(value="y", interval=band, facet="curve")
+        if not self.labels:
+            return replace(roles, genes=("curve",))
+        return replace(roles, groups=tuple(c for c in ("first", "second") if c in self.table))
+
+    def _contents(self) -> str:
+        return counted(self.table["curve"].nunique(), "curve")
 
 
 @dataclass(frozen=True, eq=False)
-class Map:
-    """A picture over the tissue: numbers, classes, or colours (uint8, with a last axis of 3)."""
+class Map(Result):
+    """Numbers or classes over the tissue."""
 
     raster: Raster
-    label: str = field(default="", kw_only=True)
     classes: tuple[str, ...] = field(default=(), kw_only=True)
     """The names of the values 1, 2 and so on; 0 is nothing."""
-    rgb: bool = field(default=False, kw_only=True)
-    """Whether the raster is (y, x, 3). Its `scale` and `translate` then have one value too many."""
-    extras: Mapping[str, Result] = field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "classes", tuple(self.classes))
+
+    def _contents(self) -> str:
+        return f"A map of {len(self.classes)} classes" if self.classes else "A map"
 
 
-Result: TypeAlias = Table | Map
+@dataclass(frozen=True, eq=False)
+class RgbPicture(Map):
+    """Colours over the tissue: a raster of uint8, of shape (y, x, 3)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "raster", replace(self.raster, rgb=True))
+
+    def _contents(self) -> str:
+        return "A picture"
 
 
-def flatten(name: str, result: Result) -> dict[str, Result]:
-    """A result and its extras by the names that they are shown and exported under: NAME_EXTRA."""
-    found = {name: result}
+@dataclass(frozen=True, eq=False)
+class Graph(Result):
+    """Which cells are neighbours. It becomes ``obsp[NAME]``."""
+
+    adjacency: csr_matrix
+    """(cells, cells): row i holds the weight of each neighbour of cell i."""
+    cells: pd.Index
+    """The ``obs_names`` of its rows and columns."""
+
+    def edges(self) -> pd.DataFrame:
+        """A row for each edge: the cells ``first`` and ``second``, and its ``weight``."""
+        edges = self.adjacency.tocoo()
+        first, second = (pd.Categorical.from_codes(i, self.cells) for i in (edges.row, edges.col))
+        return pd.DataFrame({"first": first, "second": second, "weight": edges.data})
+
+    def among(self, cells: pd.Index) -> csr_matrix:
+        """The adjacency matrix of these cells. One that the graph lacks has no neighbours."""
+        from scipy.sparse import csr_matrix
+
+        place, edges = cells.get_indexer(self.cells), self.adjacency.tocoo()
+        i, j = place[edges.row], place[edges.col]
+        kept = (i >= 0) & (j >= 0)
+        return csr_matrix((edges.data[kept], (i[kept], j[kept])), shape=(len(cells),) * 2)
+
+    def _contents(self) -> str:
+        mean = self.adjacency.nnz / max(len(self.cells), 1)
+        return f"{len(self.cells):,} cells with {mean:.1f} neighbours on average"
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel(Result):
+    """What a method has learned, for a later one to use. It holds data alone, and no code."""
+
+    arrays: Mapping[str, np.ndarray]
+    """Weights by name: numbers or text, but no objects."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else is needed to use it, as values that JSON can hold."""
+
+    def _contents(self) -> str:
+        return f"A model of {counted(sum(map(np.size, self.arrays.values())), 'parameter')}"
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun: 1 gene, 1,200 genes."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def extra_name(name: str, key: str) -> str:
+    """The name under which an extra is shown and exported: NAME_EXTRA."""
+    return f"{name}_{key}"
+
+
+def flatten(name: str, result: Result, parent: str = "") -> dict[str, Result]:
+    """A result and its extras by their names in a project, each knowing its parent."""
+    found = {name: replace(result, parent=parent)}
     for key, extra in result.extras.items():
-        found |= flatten(f"{name}_{key}", extra)
+        found |= flatten(extra_name(name, key), extra, name)
+    return found
+
+
+def families(results: Mapping[str, Result]) -> dict[str, list[str]]:
+    """The names of flattened results, under that of the result that they descend from."""
+    heads: dict[str, str] = {}
+    found: dict[str, list[str]] = {}
+    for name, result in results.items():
+        heads[name] = heads.get(result.parent, name)
+        found.setdefault(heads[name], []).append(name)
     return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -197,17 +197,6 @@ _FROM_OUTSIDE = {"files", "region", "edits"}
 def stamp(record: Record) -> str:
     """The digest by which later steps know a result."""
     return digest(record.key, record.code)
-
-
-def families(results: Iterable[str], analyses: Iterable[str]) -> dict[str, list[str]]:
-    """The results' names under that of their analysis: NAME, and then each NAME_EXTRA."""
-    results = list(results)
-    heads = [name for name in analyses if name in results]
-    found: dict[str, list[str]] = {}
-    for name in results:
-        makers = [head for head in (*heads, *found) if f"{name}_".startswith(f"{head}_")]
-        found.setdefault(max(makers, key=len, default=name), []).append(name)
-    return found
 
 
 def with_results(cells: AnnData, results: Mapping[str, Result]) -> AnnData:

@@ -99,21 +99,26 @@ def _save_results(folder: Path, results: Mapping[str, Result], unit: str) -> Non
     for number, (name, result) in enumerate(results.items()):
         if isinstance(result, Map):
             file = f"result{number}.ome.zarr"
-            write_raster(folder / file, result.raster, unit, rgb=result.rgb)
+            write_raster(folder / file, result.raster, unit)
         else:
             file = f"result{number}.parquet"
             result.table.rename(columns=str).to_parquet(folder / file)
         options = {
-            f.name: getattr(result, f.name) for f in fields(result)[1:] if f.name != "extras"
+            f.name: getattr(result, f.name)
+            for f in fields(result)
+            if f.kw_only and f.name != "extras"
         }
+        if "roles" in options:
+            options["roles"] = vars(options["roles"])
         entries[name] = {"kind": type(result).__name__, "file": file, "options": options}
     _write_json(folder / "results.json", entries)
 
 
 def _load_result(folder: Path, entry: Mapping[str, Any]) -> Result:
     path, options = folder / Path(entry["file"]).name, entry["options"]
-    if entry["kind"] == "Map":
-        return Map(read_raster(path), **options | {"classes": tuple(options["classes"])})
+    if entry["kind"] in ("Map", "RgbPicture"):
+        return getattr(kinds, entry["kind"])(read_raster(path), **options)
+    options["roles"] = kinds.Roles(**options["roles"])
     return _KINDS[entry["kind"]](pd.read_parquet(path), **options)
 
 

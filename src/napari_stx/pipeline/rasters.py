@@ -15,11 +15,11 @@ from napari_stx.model.work import current
 _CHUNK = 1024
 
 
-def write_raster(path: Path, raster: Raster, unit: str, *, rgb: bool = False) -> None:
+def write_raster(path: Path, raster: Raster, unit: str) -> None:
     """Store a raster chunk by chunk. Coarser levels pick pixels, so labels stay labels."""
     import zarr
 
-    group = zarr.open_group(path, mode="w")
+    group, rgb = zarr.open_group(path, mode="w"), raster.rgb
     data = np.moveaxis(raster.data, -1, 0) if rgb else raster.data
     names = "cyx" if rgb else "zyx"[-data.ndim :]
     datasets: list[dict[str, Any]] = []
@@ -59,12 +59,12 @@ def read_raster(path: Path) -> Raster:
     attributes: Any = group.attrs
     multiscale = attributes["ome"]["multiscales"][0]
     levels = [da.from_zarr(group[level["path"]]) for level in multiscale["datasets"]]
-    if multiscale["axes"][0]["name"] == "c":
+    if rgb := multiscale["axes"][0]["name"] == "c":
         levels = [da.moveaxis(level, 0, -1) for level in levels]
     scale, translation = multiscale["datasets"][0]["coordinateTransformations"]
     plane_um, _, pixel_um = [1.0, *scale["scale"]][-3:]
     floor, top, left = [0.0, *translation["translation"]][-3:]
-    return Raster(levels[0], pixel_um, plane_um, (top, left), tuple(levels[1:]), floor)
+    return Raster(levels[0], pixel_um, plane_um, (top, left), tuple(levels[1:]), floor, rgb)
 
 
 def _copy(source: Array, target: Array, step: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,6 @@ import pandas as pd
 
 from napari_stx.methods.decode.error_rate import OVER_TARGET
 from napari_stx.model.experiment import Experiment
-from napari_stx.model.results import CellValues, GeneTable, Map, Result, Table
-
-_MOST_NAMED = 6
 
 
 def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any]) -> str:
@@ -25,9 +22,7 @@ def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any
         what = "cells" if outputs["masks"].cells else "nuclei"
         return f"{measured['count']:,} {what}" if "count" in measured else f"Found {what}"
     if stage == "analyse":
-        name, result = next(iter(outputs["results"].items()))
-        changes = _changes(outputs["results"].get(f"{name}_abundance"), measured)
-        return "; ".join([_result(result), *changes, *_checks(measured)])
+        return next(iter(outputs["results"].values())).describe()
     calls = _genes(outputs["molecules"])
     share = np.count_nonzero(calls["cell_id"]) / max(len(calls), 1)
     return f"{outputs['cells'].n_obs:,} cells hold {share:.0%} of the molecules"
@@ -72,45 +67,3 @@ def error_rate_text(measured: Mapping[str, Any]) -> str:
 
 def _percent(share: float) -> str:
     return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"
-
-
-def _changes(abundance: Table | None, measured: Mapping[str, Any]) -> Iterator[str]:
-    if abundance is None:
-        return
-    changed = abundance.table[abundance.table["changed"]]
-    count = f"{len(changed) or 'no'} clear change{'s' * (len(changed) != 1)}"
-    text = f"{count} in abundance among {measured['samples']} samples"
-    named = [
-        f"{', '.join(rows['domain'] + np.where(rows['low'] > 0, ' up', ' down'))} with {effect}"
-        for effect, rows in changed.groupby("effect", sort=False)
-    ]
-    yield f"{text} ({'; '.join(named)})" if 0 < len(changed) <= _MOST_NAMED else text
-
-
-def _checks(measured: Mapping[str, Any]) -> Iterator[str]:
-    if shared := measured.get("genes_shared"):
-        panel = shared + measured["genes_not_in_reference"]
-        yield f"the reference has {shared:,} of the panel's {panel:,} genes"
-    if "withheld_spearman" in measured:
-        yield f"withheld genes are predicted at Spearman {measured['withheld_spearman']:.2f}"
-
-
-def _result(result: Result) -> str:
-    if isinstance(result, Map):
-        return f"A map of {len(result.classes)} classes" if result.classes else "A map"
-    table = result.table
-    if isinstance(result, CellValues):
-        if table.shape[1] == 1 and isinstance(table.dtypes.iloc[0], pd.CategoricalDtype):
-            count, what = table.iloc[:, 0].nunique(), "domain" if "domain" in table else "group"
-            return f"{count:,} {what}{'s' * (count != 1)} among {len(table):,} cells"
-        return f"{table.shape[1]:,} values for each of {len(table):,} cells"
-    if isinstance(result, GeneTable) and "qvalue" in table:
-        hits = table.loc[table["qvalue"] < 0.05, "gene"].nunique()
-        return f"{hits:,} of {table['gene'].nunique():,} genes at q < 0.05"
-    if "qvalue" in table:
-        tests = table.drop_duplicates("pair") if "pair" in table else table
-        found = f"{(tests['qvalue'] < 0.05).sum():,} of {len(tests):,} tests at q < 0.05"
-        return f"{result.label}; {found}" if "ligand" in table else found
-    if "curve" in table:
-        return f"{table['curve'].nunique():,} curves"
-    return f"A table of {len(table):,} rows"

@@ -19,9 +19,8 @@ from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import passing
-from napari_stx.model.results import CellValues, Curves, Map
+from napari_stx.model.results import CellValues, Curves, Map, families
 from napari_stx.model.work import progress
-from napari_stx.pipeline.contents import families
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.store import plain_disk_errors
@@ -131,7 +130,7 @@ def _quality(project: Project, images: Experiment | None) -> Iterator[Section]:
 def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
     cells, results = project.cells, project.results
     records = {step.name: step.record for step in steps if step.stage == "analyse"}
-    for head, names in families(results, project.recipe.analyses).items():
+    for head, names in families(results).items():
         for name in names:
             progress(f"Drawing {name}")
             result, record = results[name], records.get(name)

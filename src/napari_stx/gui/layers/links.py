@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from napari_stx.gui.layers.colouring import Source
-from napari_stx.model.results import CellValues, Map, Result
-from napari_stx.pipeline.contents import families
+from napari_stx.model.results import CellValues, Map, Result, families
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,7 +71,7 @@ def show_row(scene: Scene, name: str, row: Mapping[str, Any]) -> None:
 def _described(scene: Scene, name: str) -> pd.Series | None:
     """The groups of cells that a table is about: those it pairs, or those it is an extra of."""
     cells, results = scene.cells.cells, scene.session.snapshot.results
-    by_head = families(results, scene.session.recipe.analyses)
+    by_head = families(results)
     head = next(head for head, names in by_head.items() if name in names)
     groups = None if cells is None else cells.obs.get(getattr(results[name], "labels", "") or head)
     return groups if groups is not None and groups.dtype == "category" else None

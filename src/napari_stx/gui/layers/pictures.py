@@ -133,7 +133,7 @@ def map_picture(name: str, result: Map) -> Picture:
         features = {"index": list(colours), "class": list(result.classes)}
         picture = labels_picture(name, result.raster, colormap=colormap, features=features)
         return replace(picture, role="map")
-    look = {} if result.rgb else {"colormap": palette.SEQUENTIAL}
+    look = {} if result.raster.rgb else {"colormap": palette.SEQUENTIAL}
     return _raster_picture(name, result.raster, "map", blending="translucent", opacity=0.8, **look)
 
 

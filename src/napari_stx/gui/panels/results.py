@@ -17,8 +17,15 @@ from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.panels.result_picker import ResultPicker
 from napari_stx.gui.tables import Table
 from napari_stx.gui.widgets import Choice, Text, button, column, labelled, scrolling
-from napari_stx.model.results import CellValues, Curves, GeneTable, Map, PairMatrix, Result
-from napari_stx.pipeline.contents import families
+from napari_stx.model.results import (
+    CellValues,
+    Curves,
+    GeneTable,
+    Map,
+    PairMatrix,
+    Result,
+    families,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +62,7 @@ class ResultsPanel(Panel):
 
     def refresh(self) -> None:
         results = self.snapshot.results
-        self.picker.offer(families(results, self.session.recipe.analyses))
+        self.picker.offer(families(results))
         self._show(results[self.picker.current])
         self._colour_embedding()
 

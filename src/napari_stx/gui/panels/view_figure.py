@@ -42,7 +42,7 @@ def legends_of(scene: Scene) -> list[Legend]:
     for name, result in scene.session.snapshot.results.items():
         if isinstance(result, Map) and name in visible and result.classes:
             legends.append(Legend(name, colours(len(result.classes)), result.classes))
-        elif isinstance(result, Map) and name in visible and not result.rgb:
+        elif isinstance(result, Map) and name in visible and not result.raster.rgb:
             layer = scene.shelf.layers()[name]
             legends.append(Legend(name, layer.colormap.colors, (), *layer.contrast_limits))
     return [legend for legend in legends if len(legend.colours)]

@@ -110,7 +110,7 @@ def map_figure(result: Map, unit: str) -> Figure:
     raster = result.raster
     data = (raster.data, *raster.coarser)[-1]
     pixel = raster.pixel_um * 2 ** len(raster.coarser)
-    pixels = load(data if result.rgb or data.ndim == 2 else data[len(data) // 2])
+    pixels = load(data if raster.rgb or data.ndim == 2 else data[len(data) // 2])
     if not pixels.size:
         return message("The map is empty.")
     top, left = np.subtract(raster.origin_um, pixel / 2)
@@ -124,7 +124,7 @@ def map_figure(result: Map, unit: str) -> Figure:
         legend(axes, result.classes, palette)
     else:
         picture = axes.imshow(pixels, SEQUENTIAL, extent=extent)
-        if not result.rgb:
+        if not raster.rgb:
             drawn.colorbar(picture, ax=axes, label=result.label, shrink=0.7)
     axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})")
     return drawn

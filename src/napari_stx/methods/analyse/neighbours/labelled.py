@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,23 +9,12 @@ import pandas as pd
 
 from napari_stx.methods.analyse.prepare import Prepared, split_names
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import USUAL_LABELS, as_names, label_columns
 from napari_stx.model.work import record
 
-USUAL = "cell_type, transfer_labels, leiden"
-"""The default labels. Naming results here is what makes a project supply them."""
+USUAL = USUAL_LABELS
 
 MOST_TYPES = 500
-
-_ALSO_USUAL = (
-    "celltype",
-    "celltypes",
-    "annotation",
-    "transferlabels",
-    "leiden",
-    "cluster",
-    "clusters",
-    "type",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +37,9 @@ class Labelled:
 def find_labels(data: Prepared, labels: str) -> str | None:
     """The first of the named columns that the cells have; None if the usual ones are absent."""
     columns = data.cells.obs.columns
-    if labels in columns:
-        return labels
-    if labels.strip() not in (USUAL, ""):
-        return next((name for name in split_names(labels) if name in columns), labels)
-    plain = {re.sub(r"[\W_]", "", str(name)).casefold(): name for name in columns[::-1]}
-    return next((plain[name] for name in _ALSO_USUAL if name in plain), None)
+    labels = labels if as_names(labels) else USUAL
+    missing = None if labels == USUAL else ", ".join(as_names(labels))
+    return next(iter(label_columns(labels, columns)), missing)
 
 
 def cell_types(data: Prepared, labels: str, types: str = "") -> Labelled:

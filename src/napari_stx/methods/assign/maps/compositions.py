@@ -26,7 +26,7 @@ from napari_stx.methods.registry import method
 from napari_stx.model.cells import Assignment
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Seed
-from napari_stx.model.results import Map
+from napari_stx.model.results import RgbPicture
 from napari_stx.model.work import record, track
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def neighbourhood_vectors(
     result = with_types(result, points, cell, kind, profiles, radius)
     flat = replace(points, zyx=points.zyx * (0, 1, 1))
     picture = nearest_map(flat.zyx, colour, covering_grid(flat, radius / 6, radius / 2), radius / 2)
-    colours = Map(picture, label="Neighbourhood composition", rgb=True)
+    colours = RgbPicture(picture, label="Neighbourhood composition")
     return replace(result, extras={**result.extras, "composition_map": colours})
 
 

@@ -4,7 +4,7 @@ import pytest
 import shapely
 
 from napari_stx import InputError
-from napari_stx.methods.analyse.inside.localisation import localisation, subcellular
+from napari_stx.methods.analyse.subcellular.localisation import localisation, subcellular
 
 
 def discs(cells=40, genes=300, per_cell=400, seed=0, planted=0):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from napari_stx.methods.analyse.mixtures.weights import mixture
+from napari_stx.methods.analyse.deconvolution.weights import mixture
 from napari_stx.methods.analyse.options import MostGenes, shared_help
 from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.reference.counts import some, totals

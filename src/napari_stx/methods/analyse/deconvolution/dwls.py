@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import PositiveFloat
 
-from napari_stx.methods.analyse.mixtures.weights import ShareOf, molecules_per_cell, type_mixture
+from napari_stx.methods.analyse.deconvolution.weights import (
+    ShareOf,
+    molecules_per_cell,
+    type_mixture,
+)
 from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.reference.counts import some, totals
 from napari_stx.methods.analyse.reference.pairing import pair_types, ranked_markers, reference_help
@@ -64,7 +68,7 @@ def spatial_dwls(
     Tsoucas et al. (2019) Accurate estimation of cell-type composition from gene expression data.
     Nature Communications 10, 2975.
     """
-    from napari_stx.methods.analyse.mixtures.least_squares import batch_size
+    from napari_stx.methods.analyse.deconvolution.least_squares import batch_size
 
     paired = pair_types(cells, reference, label_key, most_genes)
     efficiency = bulk_efficiency(totals(paired.tissue, 0), paired.profiles)
@@ -90,7 +94,7 @@ def dampened_fit(
     shares: np.ndarray, profiles: np.ndarray, ceiling: float, allowed: np.ndarray | bool = True
 ) -> np.ndarray:
     """Least squares, reweighted by 1 / fitted^2 up to `ceiling` times the lightest weight."""
-    from napari_stx.methods.analyse.mixtures.least_squares import curvature, descend
+    from napari_stx.methods.analyse.deconvolution.least_squares import curvature, descend
 
     barred = np.broadcast_to(np.where(allowed, 0, -np.inf), (len(shares), len(profiles)))
     found, busy = np.zeros(barred.shape), np.arange(len(shares))

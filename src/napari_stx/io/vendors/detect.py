@@ -11,7 +11,7 @@ from napari_stx.io import folder, text
 from napari_stx.io.formats import format_of
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import role_of
-from napari_stx.io.tools import molecules
+from napari_stx.io.vendors import molecules
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 
@@ -51,7 +51,7 @@ def open_folder(root: Path, names: Sequence[str], options: Options) -> Dataset |
         return None
     if images.difference(*stain_files(names).values()):
         return None
-    from napari_stx.io.tools.parts import Folder
+    from napari_stx.io.vendors.parts import Folder
 
     files = Folder(root, names)
     if vendor:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from napari_stx.io import folder
-from napari_stx.io.tools.cells import Cells, link
+from napari_stx.io.vendors.cells import Cells, link
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Raster

@@ -12,7 +12,7 @@ import shapely
 from natsort import natsorted
 
 from napari_stx.io import polygons, text
-from napari_stx.io.tools.molecules import among
+from napari_stx.io.vendors.molecules import among
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError

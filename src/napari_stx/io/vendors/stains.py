@@ -11,8 +11,8 @@ from natsort import natsorted
 from napari_stx.io.formats import read_headers
 from napari_stx.io.options import Options
 from napari_stx.io.stack import Stack
-from napari_stx.io.tools.detect import stain_files
-from napari_stx.io.tools.parts import Folder, first_stack, lazy_image
+from napari_stx.io.vendors.detect import stain_files
+from napari_stx.io.vendors.parts import Folder, first_stack, lazy_image
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import warn
 

@@ -11,10 +11,10 @@ import pandas as pd
 
 from napari_stx.io import text
 from napari_stx.io.options import Options
-from napari_stx.io.tools import matrices
-from napari_stx.io.tools.cells import further_columns
-from napari_stx.io.tools.molecules import columns_of, named_columns
-from napari_stx.io.tools.parts import Folder
+from napari_stx.io.vendors import matrices
+from napari_stx.io.vendors.cells import further_columns
+from napari_stx.io.vendors.molecules import columns_of, named_columns
+from napari_stx.io.vendors.parts import Folder
 from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError

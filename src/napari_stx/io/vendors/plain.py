@@ -10,11 +10,11 @@ import shapely
 
 from napari_stx.io import polygons, text
 from napari_stx.io.options import Options
-from napari_stx.io.tools.cells import Cells, cell_names
-from napari_stx.io.tools.merscope import PLANE_UM
-from napari_stx.io.tools.molecules import in_micrometres, read_molecules, scaled
-from napari_stx.io.tools.parts import Folder, dataset
-from napari_stx.io.tools.stains import read_stains
+from napari_stx.io.vendors.cells import Cells, cell_names
+from napari_stx.io.vendors.merscope import PLANE_UM
+from napari_stx.io.vendors.molecules import in_micrometres, read_molecules, scaled
+from napari_stx.io.vendors.parts import Folder, dataset
+from napari_stx.io.vendors.stains import read_stains
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.work import warn
 

@@ -10,10 +10,10 @@ import shapely
 
 from napari_stx.io import polygons, text
 from napari_stx.io.options import Options
-from napari_stx.io.tools import matrices
-from napari_stx.io.tools.cells import Cells, cell_names, cell_table
-from napari_stx.io.tools.molecules import read_molecules, scaled
-from napari_stx.io.tools.parts import TABLE, Folder, dataset, first_stack, lazy_image
+from napari_stx.io.vendors import matrices
+from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.molecules import read_molecules, scaled
+from napari_stx.io.vendors.parts import TABLE, Folder, dataset, first_stack, lazy_image
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import track, warn

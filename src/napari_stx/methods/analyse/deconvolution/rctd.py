@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
-from napari_stx.methods.analyse.mixtures.lognormal import PoissonLognormal
-from napari_stx.methods.analyse.mixtures.weights import ShareOf, type_mixture
+from napari_stx.methods.analyse.deconvolution.lognormal import PoissonLognormal
+from napari_stx.methods.analyse.deconvolution.weights import ShareOf, type_mixture
 from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.reference.counts import some, totals
 from napari_stx.methods.analyse.reference.pairing import Paired, pair_types, reference_help
@@ -63,7 +63,7 @@ def rctd(
     Cable et al. (2022) Robust decomposition of cell type mixtures in spatial transcriptomics.
     Nature Biotechnology 40, 517-526.
     """
-    from napari_stx.methods.analyse.mixtures.least_squares import batch_size
+    from napari_stx.methods.analyse.deconvolution.least_squares import batch_size
 
     paired = pair_types(cells, reference, label_key, most_genes)
     efficiency = bulk_efficiency(totals(paired.tissue, 0), paired.profiles)
@@ -87,7 +87,7 @@ def fit_weights(
     """
     from scipy.special import xlogy
 
-    from napari_stx.methods.analyse.mixtures.least_squares import curvature, descend
+    from napari_stx.methods.analyse.deconvolution.least_squares import curvature, descend
 
     depth, rows = totals(counts)[:, None], noise.rows(counts)
     kept = np.full((len(counts), len(profiles)), 1 / len(profiles))
@@ -118,7 +118,7 @@ def fit_weights(
 
 def _likeliest_sigma(paired: Paired, profiles: np.ndarray, prior: float, seed: int) -> float:
     """Fit a sample of spots and sigma in turn, walking along the sigmas while they gain."""
-    from napari_stx.methods.analyse.mixtures.least_squares import batch_size
+    from napari_stx.methods.analyse.deconvolution.least_squares import batch_size
 
     counts = paired.tissue[some(len(paired.data), min(500, batch_size(profiles)), seed)].toarray()
     noise = cache(lambda at: PoissonLognormal(_SIGMAS[at], counts.max()))

@@ -12,10 +12,10 @@ import pandas as pd
 
 from napari_stx.io import polygons, text
 from napari_stx.io.options import Options
-from napari_stx.io.tools import matrices
-from napari_stx.io.tools.cells import Cells, cell_names, cell_table
-from napari_stx.io.tools.molecules import read_molecules, scaled
-from napari_stx.io.tools.parts import TABLE, Folder, dataset
+from napari_stx.io.vendors import matrices
+from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.molecules import read_molecules, scaled
+from napari_stx.io.vendors.parts import TABLE, Folder, dataset
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.work import warn
