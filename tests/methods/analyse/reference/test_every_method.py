@@ -13,7 +13,7 @@ from napari_stx.model.work import Work
 METHODS = [
     one
     for one in methods_of("analyse")
-    if one.function.__module__.split(".")[3] in ("reference", "mixtures")
+    if one.function.__module__.split(".")[3] in ("reference", "deconvolution")
 ]
 pytestmark = [
     pytest.mark.parametrize("one", METHODS, ids=lambda one: one.name),
@@ -81,7 +81,11 @@ def test_the_overlap_is_reported_and_labels_can_be_named(one):
     cells, reference = simulated(120)
     reference = reference[:, 2:].copy()
     reference.var_names = reference.var_names.str.swapcase()
-    overlap = one.function(cells, reference, label_key="Cell Type").extras["overlap"]
+    result = one.function(cells, reference, label_key="Cell Type")
+    assert "; the reference has 38 of the panel's 40 genes" in result.describe()
+    assert ("accuracy" in result.extras) == ("; withheld genes are predicted" in result.describe())
+    overlap = result.extras["overlap"]
+    assert overlap.roles.genes == ("gene",)
     assert overlap.label == "The reference has 38 of the panel's 40 genes"
     assert list(overlap.table.query("~in_reference")["gene"]) == list(cells.var_names[:2])
     with pytest.raises(InputError, match="no column 'kind'"):

@@ -18,7 +18,7 @@ from napari_stx.methods.analyse.significance import curves_table, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Seed
-from napari_stx.model.results import CellValues, Curves, Result
+from napari_stx.model.results import CellValues, Curves, Result, Roles
 from napari_stx.model.work import check_cancelled, progress, record
 
 if TYPE_CHECKING:
@@ -165,4 +165,5 @@ def _how_many(counts: np.ndarray, seed: int) -> tuple[int, Curves]:
         elif topics - best >= 3:
             break
     table = curves_table(range(1, len(scores) + 1), {"withheld molecules": scores})
-    return max(best, 2), Curves(table, label="Perplexity", x_label="Topics")
+    roles = Roles(value="y", facet="curve")
+    return max(best, 2), Curves(table, label="Perplexity", x_label="Topics", roles=roles)

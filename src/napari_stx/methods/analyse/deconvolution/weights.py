@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.prepare import Prepared
-from napari_stx.methods.analyse.reference.pairing import Paired
+from napari_stx.methods.analyse.reference.pairing import Paired, with_checks
 from napari_stx.methods.analyse.reference.platform import efficiency_table
 from napari_stx.model.results import CellValues, Result
 
@@ -38,7 +38,7 @@ def type_mixture(
     if share_of == "cells":
         weights = weights / molecules_per_cell(paired, efficiency)
     extras = {"efficiency": efficiency_table(paired.genes, efficiency), "overlap": paired.overlap}
-    return mixture(paired.data, weights, paired.types, f"Share of {share_of}", extras)
+    return with_checks(mixture(paired.data, weights, paired.types, f"Share of {share_of}", extras))
 
 
 def molecules_per_cell(paired: Paired, efficiency: np.ndarray) -> np.ndarray:

@@ -68,7 +68,7 @@ def imputed_genes(paired: Paired, weights: Any, columns: np.ndarray) -> CellValu
     """A column for each gene, whose name says that it was not measured."""
     names = [f"{name}{IMPUTED}" for name in paired.every_gene[columns]]
     table = pd.DataFrame(carried(paired, weights, columns), columns=names)
-    return CellValues(paired.data.per_cell(table), label="Imputed log expression")
+    return CellValues(paired.data.per_cell(table), label="Imputed log expression", imputed=True)
 
 
 def accuracy(paired: Paired, link: Link, seed: int, folds: int = _FOLDS) -> GeneTable:
@@ -99,7 +99,8 @@ def accuracy(paired: Paired, link: Link, seed: int, folds: int = _FOLDS) -> Gene
             "check that the reference is of the same tissue before trusting the result."
         )
     label = f"Spearman correlation when withheld (mean {mean:.2f})"
-    return GeneTable(table.reset_index(drop=True), label=label)
+    summary = f"Withheld genes are predicted at Spearman {mean:.2f}"
+    return GeneTable(table.reset_index(drop=True), label=label, summary=summary)
 
 
 def plain_average(paired: Paired) -> Any:

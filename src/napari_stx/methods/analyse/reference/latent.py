@@ -18,6 +18,7 @@ from napari_stx.methods.analyse.reference.pairing import (
     optional_labels,
     pair,
     reference_help,
+    with_checks,
 )
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Seed
@@ -82,7 +83,7 @@ def impute_spage(
     return _impute(_pair(cells, reference, label_key, most_genes), link, genes, seed)
 
 
-@method
+@method(needs="harmonypy")
 @reference_help
 def impute_harmony(
     cells: AnnData,
@@ -141,7 +142,7 @@ def _impute(paired: Paired, link: Link, genes: str, seed: int) -> CellValues:
     columns = chosen_genes(paired, genes)
     result = imputed_genes(paired, link(paired), columns)
     extras = {"accuracy": accuracy(paired, link, seed), "overlap": paired.overlap}
-    return replace(result, extras=extras)
+    return with_checks(replace(result, extras=extras))
 
 
 def spage_weights(

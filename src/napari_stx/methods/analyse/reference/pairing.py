@@ -18,7 +18,7 @@ from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.reference.counts import as_counts, as_sparse, stored_values, totals
 from napari_stx.model.errors import InputError
 from napari_stx.model.reference import label_column, match_names, usual_label_column
-from napari_stx.model.results import Table
+from napari_stx.model.results import CellValues, Roles, Table
 from napari_stx.model.work import progress, record, warn
 
 if TYPE_CHECKING:
@@ -93,10 +93,9 @@ class Paired:
             "reference_gene": np.where(found >= 0, self.every_gene[found], ""),
             "used": panel.isin(self.genes),
         }
-        return Table(
-            pd.DataFrame(table).sort_values("in_reference", kind="stable", ignore_index=True),
-            label=f"The reference has {(found >= 0).sum():,} of the panel's {len(panel):,} genes",
-        )
+        ranked = pd.DataFrame(table).sort_values("in_reference", kind="stable", ignore_index=True)
+        label = f"The reference has {(found >= 0).sum():,} of the panel's {len(panel):,} genes"
+        return Table(ranked, label=label, summary=label, roles=Roles(genes=("gene",)))
 
     def with_genes(self, columns: np.ndarray) -> Paired:
         """Only these of the shared genes."""
@@ -186,6 +185,12 @@ def pair_types(
             f"{_FEW_CELLS} cells, so they may be missed."
         )
     return paired
+
+
+def with_checks(result: CellValues) -> CellValues:
+    """The result, whose summary goes on with those of its extras "overlap" and "accuracy"."""
+    lines = [result.extras[key].summary for key in ("overlap", "accuracy") if key in result.extras]
+    return result.noting(*(line[0].lower() + line[1:] for line in lines))
 
 
 def optional_labels(reference: AnnData, label_key: str | None) -> str | None:

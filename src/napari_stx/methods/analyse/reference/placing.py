@@ -14,7 +14,7 @@ from napari_stx.methods.analyse.graphs import row_standardised, summing
 from napari_stx.methods.analyse.reference.counts import comparable
 from napari_stx.methods.analyse.reference.imputed import accuracy, chosen_genes, imputed_genes
 from napari_stx.methods.analyse.reference.links import principal_axes, unit_rows
-from napari_stx.methods.analyse.reference.pairing import Paired
+from napari_stx.methods.analyse.reference.pairing import Paired, with_checks
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import CellValues, Result, Table
 from napari_stx.model.work import progress, record, track, warn
@@ -100,7 +100,7 @@ def place(paired: Paired, solver: Solver, genes: str, groups: int, seed: int) ->
     if columns is not None:
         extras["imputed"] = imputed_genes(paired, placement, columns)
     table = paired.data.per_cell(pd.DataFrame(shares, columns=labels.categories))
-    return CellValues(table, label="Share of the cells placed here", extras=extras)
+    return with_checks(CellValues(table, label="Share of the cells placed here", extras=extras))
 
 
 def _condense(points: np.ndarray, classes: np.ndarray, most: int, seed: int) -> np.ndarray:

@@ -12,7 +12,12 @@ from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.reference.counts import totals
 from napari_stx.methods.analyse.reference.novelty import novelty
-from napari_stx.methods.analyse.reference.pairing import Paired, pair_types, reference_help
+from napari_stx.methods.analyse.reference.pairing import (
+    Paired,
+    pair_types,
+    reference_help,
+    with_checks,
+)
 from napari_stx.methods.analyse.reference.platform import efficiency_table
 from napari_stx.methods.analyse.reference.type_model import TypeModel, fit_types
 from napari_stx.methods.registry import method
@@ -95,7 +100,7 @@ def transfer_labels(
         "efficiency": efficiency_table(paired.genes, model.efficiency),
         "overlap": paired.overlap,
     }
-    return CellValues(labels.fillna(UNKNOWN), label="Cell type", extras=extras)
+    return with_checks(CellValues(labels.fillna(UNKNOWN), label="Cell type", extras=extras))
 
 
 def _redrawn(

@@ -20,7 +20,7 @@ from napari_stx.methods.analyse.significance import fdr
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, Labels, Seed
-from napari_stx.model.results import CellValues, PairMatrix
+from napari_stx.model.results import CellValues, PairMatrix, Roles, Table
 from napari_stx.model.work import record
 
 if TYPE_CHECKING:
@@ -134,8 +134,13 @@ def changing_correlation(
     )
     table = table.reset_index(drop=True)
     mirrored = table.assign(first=table["second"], second=table["first"])
-    table = pd.concat([table, mirrored]).sort_index(kind="stable").reset_index(drop=True)
-    return PairMatrix(table, label="Change in correlation (z-score)", extras=extras)
+    return PairMatrix(
+        pd.concat([table, mirrored]).sort_index(kind="stable").reset_index(drop=True),
+        label="Change in correlation (z-score)",
+        summary=Table(table).describe(),
+        roles=Roles(genes=("first", "second"), value="statistic", cell_values=("pair", "map")),
+        extras=extras,
+    )
 
 
 def _cut(points: np.ndarray, rows: np.ndarray, span: float) -> _Patches:

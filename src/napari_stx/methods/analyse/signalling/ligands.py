@@ -24,7 +24,7 @@ from napari_stx.methods.analyse.significance import fdr, simes_combination
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, Fraction, Labels
-from napari_stx.model.results import CellValues, PairMatrix, Result, Table
+from napari_stx.model.results import CellValues, PairMatrix, Result, Roles, Table
 from napari_stx.model.work import track
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ _MOST_MAPS = 20
 _LEAST_CELLS = 5
 _FOUND = 0.05  # q-value
 _BLOCK = 2**22  # cells x pairs
+_PARTNERS = ("ligand", "receptor")
 
 
 @method(recommended=True)
@@ -99,8 +100,14 @@ def ligand_receptor(
     extras = {"map": _maps(data, partners, edges, order, genes), **extras}
     table["pair"] = partners.pairs
     label = f"The panel covers {len(table):,} of {len(partners.coverage):,} pairs"
-    extras["coverage"] = Table(partners.coverage, label=label)
-    return Table(table.iloc[order].reset_index(drop=True), label=label, extras=extras)
+    extras["coverage"] = Table(partners.coverage, label=label, roles=Roles(genes=_PARTNERS))
+    return Table(
+        table.iloc[order].reset_index(drop=True),
+        label=label,
+        summary=f"{label}; {Table(table.drop_duplicates('pair')).describe()}",
+        roles=Roles(genes=_PARTNERS, value="statistic", cell_values=("pair", "map")),
+        extras=extras,
+    )
 
 
 def _with_types(
@@ -232,7 +239,9 @@ def _by_types(
     table.insert(6, "qvalue", qvalue)
     table = table.iloc[np.lexsort((-table["statistic"], table["pvalue"]))].reset_index(drop=True)
     between = np.where(tried > 0, np.minimum(least * tried, 1), np.nan)
-    return PairMatrix(table, label="Best z-score, row to column", labels=kinds.column), between
+    roles = Roles(genes=_PARTNERS, groups=("first", "second"), value="statistic")
+    label = "Best z-score, row to column"
+    return PairMatrix(table, label=label, labels=kinds.column, roles=roles), between
 
 
 def _side(found: Contrast, rows: slice | int, columns: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from napari_stx.methods.analyse.significance import gene_table, upper_tail
 from napari_stx.methods.analyse.subcellular.geometry import Placed, place
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
-from napari_stx.model.results import GeneTable, Table
+from napari_stx.model.results import GeneTable, Roles, Table
 from napari_stx.model.work import progress
 
 
@@ -116,7 +116,8 @@ def subcellular(
     genes.insert(0, "gene", placed.genes)
     genes["molecules"] = np.bincount(placed.gene, minlength=len(genes))
     genes = genes.sort_values("statistic", ascending=False, kind="stable", ignore_index=True)
-    return Table(table, extras={"genes": GeneTable(genes, label="Nuclear share")})
+    extras = {"genes": GeneTable(genes, label="Nuclear share")}
+    return Table(table, roles=Roles(genes=("gene",), value="nuclear_share"), extras=extras)
 
 
 def _by_gene(groups: np.ndarray, gene: np.ndarray, genes: int) -> tuple[np.ndarray, ...]:
