@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,21 +12,17 @@ from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.methods.analyse.significance import fdr
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import GeneTable
-from napari_stx.model.work import progress, record, track
+from napari_stx.model.work import progress, record
+from napari_stx.numerics.graphs import leiden_clusters as communities  # noqa: F401
+from napari_stx.numerics.graphs import numbered_by_size  # noqa: F401
+from napari_stx.numerics.neighbours import knn_graph as similar_cells  # noqa: F401
+from napari_stx.numerics.neighbours import knn_self as nearest_rows  # noqa: F401
+from napari_stx.numerics.pca import one_thread  # noqa: F401
 
 if TYPE_CHECKING:
     from anndata import AnnData
-    from scipy.sparse import csr_matrix
 
-_EXACT_UP_TO = 30_000  # cells; above it, nearest neighbours are approximate
 _DENSE_UP_TO = 20_000_000  # entries; scanpy compiles code for seconds to handle sparse ones
-
-
-def one_thread() -> AbstractContextManager[object]:
-    """A block for eigensolvers, whose threads slow them fifty times over on a busy machine."""
-    from threadpoolctl import threadpool_limits
-
-    return threadpool_limits(1, "blas")
 
 
 def gene_moments(data: Prepared) -> tuple[np.ndarray, np.ndarray]:
@@ -126,64 +121,6 @@ def earlier_scores(data: Prepared, name: str, columns: str = "") -> np.ndarray:
             )
         chosen.update(range(int(ends[0]) - 1, int(ends[-1])))
     return scores[:, sorted(chosen)]
-
-
-def similar_cells(scores: np.ndarray, neighbours: int, seed: int = 0) -> csr_matrix:
-    """A symmetric graph of each row's nearest rows: weight 1 if the choice is mutual, else 0.5."""
-    from scipy.sparse import csr_matrix
-
-    count = len(scores)
-    neighbours = min(neighbours, count - 1)
-    found = nearest_rows(scores, neighbours + 1, seed)[1]
-    first, second = np.repeat(np.arange(count), found.shape[1]), found.ravel()
-    other = first != second
-    graph = csr_matrix((np.full(other.sum(), 0.5), (first[other], second[other])), (count, count))
-    return graph + graph.T
-
-
-def nearest_rows(scores: np.ndarray, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The distances to each row's nearest rows, itself included, and their indices."""
-    from sklearn.cluster import MiniBatchKMeans
-    from sklearn.neighbors import NearestNeighbors
-
-    def search(among: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        return NearestNeighbors(n_neighbors=k, algorithm="brute").fit(among).kneighbors(queries)
-
-    progress("Finding similar cells")
-    if len(scores) <= _EXACT_UP_TO:
-        return search(scores, scores, count)
-    # Rows are sorted into buckets, and each is offered to the searches of the buckets nearest it.
-    buckets = MiniBatchKMeans(len(scores) // 1000, n_init=1, random_state=seed).fit(scores)
-    near = search(buckets.cluster_centers_, scores, 8)[1]
-    offered = pd.Series(near.ravel()).groupby(near.ravel()).indices
-    distances, found = np.empty((len(scores), count)), np.empty((len(scores), count), np.intp)
-    homes = pd.Series(near[:, 0]).groupby(near[:, 0]).indices
-    for bucket, rows in track(homes.items(), "Finding similar cells"):
-        among = offered[bucket] // near.shape[1]
-        among = among if len(among) >= count else np.arange(len(scores))
-        distances[rows], local = search(scores[among], scores[rows], count)
-        found[rows] = among[local]
-    return distances, found
-
-
-def communities(graph: csr_matrix, resolution: float = 1.0, seed: int = 0) -> pd.Categorical:
-    """Leiden clusters of a symmetric graph, named "1", "2" and so on from the largest."""
-    import scanpy as sc
-    from anndata import AnnData
-
-    progress("Clustering")
-    holder = AnnData(obs=pd.DataFrame(index=np.arange(graph.shape[0]).astype(str)))
-    sc.tl.leiden(
-        holder, resolution, adjacency=graph, flavor="igraph", n_iterations=2, random_state=seed
-    )
-    return numbered_by_size(holder.obs["leiden"].cat.codes.to_numpy())
-
-
-def numbered_by_size(labels: np.ndarray) -> pd.Categorical:
-    """Any labels as the categories "1", "2" and so on, from the most frequent."""
-    codes, names = pd.factorize(labels)
-    rank = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
-    return pd.Categorical.from_codes(rank[codes], [str(i + 1) for i in range(len(names))])
 
 
 def marker_genes(data: Prepared, labels: pd.Categorical) -> GeneTable:

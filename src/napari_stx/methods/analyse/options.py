@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from napari_stx.model.parameters import Advanced
+from napari_stx.model.parameters import Advanced, GraphName
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,7 +17,7 @@ Neighbours = Advanced[Annotated[int, Field(ge=1, le=500)]]
 Radius = Advanced[PositiveFloat | None]
 MinCounts = Advanced[NonNegativeInt]
 MostGenes = Advanced[Annotated[int, Field(ge=1, le=10_000)]]
-Obsp = Advanced[str]
+Obsp = Advanced[GraphName]
 Permutations = Advanced[Annotated[int, Field(ge=0, le=1_000_000)]]
 
 _HELP = {

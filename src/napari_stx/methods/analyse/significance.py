@@ -2,65 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from napari_stx.model.results import GeneTable
-
-
-def fdr(pvalues: np.ndarray) -> np.ndarray:
-    """Benjamini-Hochberg q-values, in the same shape. NaN is no test, and stays NaN."""
-    from scipy.stats import false_discovery_control
-
-    pvalues = np.asarray(pvalues, float)
-    qvalues = np.full(pvalues.shape, np.nan)
-    tested = np.isfinite(pvalues)
-    qvalues[tested] = false_discovery_control(pvalues[tested].clip(0, 1))
-    return qvalues
-
-
-def permutation_pvalue(extreme: np.ndarray, permutations: int) -> np.ndarray:
-    """The p-value, given how many shuffles were at least as extreme in a tail named beforehand."""
-    return (extreme + 1) / (permutations + 1)
-
-
-def shuffle_within(members: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    """A permutation of the cells that keeps each in its sample, given `Prepared.members`."""
-    order = np.empty(sum(map(len, members)), np.intp)
-    for cells in members:
-        order[cells] = rng.permutation(cells)
-    return order
-
-
-def upper_tail(score: np.ndarray, skewness: np.ndarray) -> np.ndarray:
-    """The chance of a z-score this high under Pearson's type III curve.
-
-    Statistics of sparse counts lean to the right, where the normal curve gives p-values that are
-    far too small. A lean to the left is ignored, which errs on the safe side, and so is what a
-    strong lean would take off the normal curve's p-value near the mean.
-    """
-    from scipy.special import gammaincc, ndtr
-
-    shape = 4 / np.maximum(skewness, 1e-3) ** 2
-    return np.maximum(gammaincc(shape, np.maximum(shape + score * np.sqrt(shape), 0)), ndtr(-score))
-
-
-def cauchy_combination(pvalues: np.ndarray) -> np.ndarray:
-    """One p-value from the dependent ones along the first axis (Liu and Xie, 2020)."""
-    # A p-value of 1 would cancel any evidence, so those near it are capped.
-    pvalues = np.clip(pvalues, 1e-300, 0.99)
-    tested = np.isfinite(pvalues).sum(axis=0)
-    total = np.nansum(1 / np.tan(np.pi * pvalues), axis=0)
-    return np.where(tested > 0, np.arctan2(tested, total) / np.pi, np.nan)
-
-
-def simes_combination(pvalues: np.ndarray) -> np.ndarray:
-    """One p-value from those along the first axis, safe however much they agree (Simes, 1986)."""
-    scale = np.isfinite(pvalues).sum(axis=0) / np.arange(1, len(pvalues) + 1)[:, None]
-    return np.fmin.reduce(np.sort(pvalues, axis=0) * scale, axis=0)
+from napari_stx.numerics.permutations import (
+    permutation_pvalue,  # noqa: F401
+    shuffle_within,  # noqa: F401
+)
+from napari_stx.numerics.pvalues import (
+    cauchy_combination,  # noqa: F401
+    fdr,
+    simes_combination,  # noqa: F401
+)
+from napari_stx.numerics.pvalues import pearson3_sf as upper_tail  # noqa: F401
 
 
 def loadings_table(loadings: pd.DataFrame, label: str = "Loading") -> GeneTable:

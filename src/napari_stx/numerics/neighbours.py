@@ -1,0 +1,160 @@
+"""Nearest-neighbour searches. Points are (points, dimensions), in space or in expression."""
+
+from __future__ import annotations
+
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from napari_stx.model.errors import InputError
+from napari_stx.model.work import current, progress, track
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+    from scipy.spatial import KDTree
+
+MOST_EDGES = 100_000_000
+_EXACT_UP_TO = 30_000  # rows; above it, `knn_self` is approximate
+_QUERIES = 8192
+
+Edges = tuple[np.ndarray, np.ndarray]
+"""The point at which each directed edge starts, and that at which it ends."""
+
+
+def kd_tree(points: np.ndarray) -> KDTree:
+    """A search tree, of the kind that is quickest to build."""
+    from scipy.spatial import KDTree
+
+    return KDTree(points, balanced_tree=False, compact_nodes=False)
+
+
+def spacing(points: np.ndarray, rank: int = 1) -> float:
+    """The median distance from a point to its nearest neighbour, or to the one of this rank."""
+    distances = _probe(points, rank)
+    return float(np.median(distances)) if len(distances) else 1.0
+
+
+def on_lattice(points: np.ndarray) -> bool:
+    """Whether nearly all points are as far from their nearest neighbour, as bins and spots are."""
+    distances = _probe(points, 1)
+    return len(distances) >= 9 and np.mean(abs(distances / np.median(distances) - 1) < 0.03) > 0.9
+
+
+def radius_edges(points: np.ndarray, radius: float) -> Edges:
+    """Every ordered pair of points no farther apart than the radius."""
+    tree = kd_tree(points)
+    probes = points[:: max(1, len(points) // 200)]
+    expected = tree.query_ball_point(probes, radius, return_length=True).mean() * len(points)
+    if expected > MOST_EDGES:
+        raise InputError(
+            f"A radius of {radius:g} joins about {expected:,.0f} pairs of cells, and the limit is "
+            f"{MOST_EDGES:,}: use a smaller one."
+        )
+    pairs = tree.query_pairs(radius, output_type="ndarray")
+    return pairs.ravel(), pairs[:, ::-1].ravel()
+
+
+def knn_edges(points: np.ndarray, neighbours: int) -> Edges:
+    """From each point to its nearest others."""
+    count = min(neighbours, len(points) - 1)
+    tree = kd_tree(points)
+    order = tree.indices  # nearby queries in turn stay in the processor's cache
+    found = tree.query(points[order], count + 1, workers=current().workers)[1]
+    # Among points at one place, a point need not be its own first match, nor a match at all.
+    other = found != order[:, None]
+    other[other.all(axis=1), -1] = False
+    return np.repeat(order, count), found[other]
+
+
+def delaunay_edges(points: np.ndarray) -> Edges:
+    """The sides of the Delaunay triangulation, both ways and with repeats."""
+    from scipy.spatial import Delaunay
+
+    centred = points - points.mean(axis=0)
+    _, spread, axes = np.linalg.svd(centred, full_matrices=False)
+    flat = centred @ axes[spread > 1e-9 * spread[0]].T
+    if flat.shape[1] < 2:
+        order = np.argsort(flat.sum(axis=1), kind="stable")
+        pairs = np.column_stack([order[:-1], order[1:]])
+    else:
+        mesh = Delaunay(centred if flat.shape == centred.shape else flat)
+        sides = list(combinations(range(flat.shape[1] + 1), 2))
+        # A point on top of another is left out of the mesh, and is joined to that one.
+        pairs = np.vstack([mesh.simplices[:, sides].reshape(-1, 2), mesh.coplanar[:, [0, 2]]])
+    return pairs.ravel(), pairs[:, ::-1].ravel()
+
+
+def kd_partition(points: np.ndarray, parts: int) -> np.ndarray:
+    """Number each point by its compact patch, of `parts` patches with about as many points each."""
+    patch = np.arange(len(points))
+    pending = [(patch.copy(), 0, parts)] if parts < len(points) else []
+    while pending:
+        rows, first, count = pending.pop()
+        if count == 1:
+            patch[rows] = first
+            continue
+        half = count // 2
+        cut = len(rows) * half // count
+        held = points[rows]
+        rows = rows[np.argpartition(held[:, held.std(axis=0).argmax()], cut)]
+        pending += [(rows[:cut], first, half), (rows[cut:], first + half, count - half)]
+    return patch
+
+
+def _probe(points: np.ndarray, rank: int) -> np.ndarray:
+    """The distance to the neighbour of this rank, for up to about 2,000 points."""
+    if len(points) < 2:
+        return np.empty(0)
+    probes = points[:: max(1, len(points) // 2000)]
+    distances = kd_tree(points).query(probes, [min(rank + 1, len(points))])[0].ravel()
+    return distances[distances > 0]
+
+
+def knn(among: np.ndarray, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distances (queries, count) to the nearest rows of `among`, and those rows; exact."""
+    starts = track(range(0, len(queries), _QUERIES), "Finding similar cells")
+    parts = [_brute_force(among, queries[start : start + _QUERIES], count) for start in starts]
+    return np.vstack([part[0] for part in parts]), np.vstack([part[1] for part in parts])
+
+
+def knn_self(scores: np.ndarray, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The distances to each row's nearest rows, itself included, and their indices."""
+    from sklearn.cluster import MiniBatchKMeans
+
+    progress("Finding similar cells")
+    if len(scores) <= _EXACT_UP_TO:
+        return _brute_force(scores, scores, count)
+    # Rows are sorted into buckets, and each is offered to the searches of the buckets nearest it.
+    buckets = MiniBatchKMeans(len(scores) // 1000, n_init=1, random_state=seed).fit(scores)
+    near = _brute_force(buckets.cluster_centers_, scores, 8)[1]
+    offered = pd.Series(near.ravel()).groupby(near.ravel()).indices
+    distances, found = np.empty((len(scores), count)), np.empty((len(scores), count), np.intp)
+    homes = pd.Series(near[:, 0]).groupby(near[:, 0]).indices
+    for bucket, rows in track(homes.items(), "Finding similar cells"):
+        among = offered[bucket] // near.shape[1]
+        among = among if len(among) >= count else np.arange(len(scores))
+        distances[rows], local = _brute_force(scores[among], scores[rows], count)
+        found[rows] = among[local]
+    return distances, found
+
+
+def knn_graph(scores: np.ndarray, neighbours: int, seed: int = 0) -> csr_matrix:
+    """A symmetric graph of each row's nearest rows: weight 1 if the choice is mutual, else 0.5."""
+    from scipy.sparse import csr_matrix
+
+    count = len(scores)
+    neighbours = min(neighbours, count - 1)
+    found = knn_self(scores, neighbours + 1, seed)[1]
+    first, second = np.repeat(np.arange(count), found.shape[1]), found.ravel()
+    other = first != second
+    graph = csr_matrix((np.full(other.sum(), 0.5), (first[other], second[other])), (count, count))
+    return graph + graph.T
+
+
+def _brute_force(among: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.neighbors import NearestNeighbors
+
+    search = NearestNeighbors(n_neighbors=min(k, len(among)), algorithm="brute")
+    return search.fit(among).kneighbors(queries)

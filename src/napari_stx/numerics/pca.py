@@ -1,0 +1,66 @@
+"""Principal component analysis. Axes are columns, and the one of most variance comes first."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Components(NamedTuple):
+    """`scores` is (rows, components), and `axes` is (features, components)."""
+
+    scores: np.ndarray
+    axes: np.ndarray
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """A block for eigensolvers, whose threads slow them fifty times over on a busy machine."""
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(1, "blas")
+
+
+def eigen(matrix: np.ndarray, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The highest eigenvalues of a symmetric matrix, and their eigenvectors."""
+    values, vectors = np.linalg.eigh(matrix)
+    return values[::-1][:count], vectors[:, ::-1][:, :count]
+
+
+def principal_axes(centred: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` axes of (rows, features) whose columns have a mean of zero."""
+    return eigen(centred.T @ centred, count)[1]
+
+
+def varying_axes(values: np.ndarray, count: int) -> np.ndarray:
+    """`principal_axes` in single precision, without a centred copy or axes that lack variance."""
+    mean = values.mean(axis=0, dtype=float)
+    covariance = (values.T @ values).astype(float) / len(values) - np.outer(mean, mean)
+    with one_thread():
+        variances, axes = eigen(covariance, max(count, 1))
+    return axes[:, : max((variances > 1e-5 * variances[0]).sum(), 1)].astype(np.float32)
+
+
+def pca(values: Any, count: int) -> Components:
+    """Exact components of dense or sparse (rows, features), with signs as scanpy gives them."""
+    from sklearn.decomposition import PCA
+
+    model = PCA(count, svd_solver="covariance_eigh")
+    return Components(model.fit_transform(values).astype(np.float32), model.components_.T)
+
+
+def randomized_pca(centred: np.ndarray, count: int, seed: int = 0) -> Components:
+    """Up to `count` components by randomized SVD (Halko et al., 2011), for many features."""
+    from sklearn.utils.extmath import randomized_svd
+
+    left, singular, right = randomized_svd(centred, min(count, *centred.shape), random_state=seed)
+    return Components(left * singular, right.T)
+
+
+def whiten(features: np.ndarray) -> np.ndarray:
+    """Centred and uncorrelated, with unit variance along every axis that has some."""
+    features = features - features.mean(axis=0, dtype=float).astype(features.dtype)
+    variances, axes = np.linalg.eigh((features.T @ features).astype(float) / len(features))
+    scales = np.sqrt(abs(variances) + 0.01 * variances.mean() + 1e-12)
+    return features @ (axes / scales).astype(features.dtype)
