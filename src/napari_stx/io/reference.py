@@ -12,7 +12,7 @@ import pandas as pd
 from napari_stx.io import folder, text
 from napari_stx.io.vendors import matrices
 from napari_stx.model.errors import InputError
-from napari_stx.model.reference import LABELS, usual_label_column
+from napari_stx.model.reference import LABELS, Reference, usual_label_column
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -75,10 +75,10 @@ def read_signatures(path: Path | str) -> pd.DataFrame:
     column = usual_label_column(data)
     if column is None:
         raise InputError(f"{path} has no cell types: put them in obs['{LABEL}'].")
-    labels = data.obs[column].astype(object)
-    types = list(labels.dropna().unique())
-    means = [np.asarray(data.X[(labels == one).to_numpy()].mean(0)).ravel() for one in types]
-    return pd.DataFrame(means, pd.Index(map(str, types), dtype=object), data.var_names)
+    read = Reference.of(data, column)
+    types = pd.Index(list(read.labels.unique()), dtype=object)
+    means = [np.asarray(read.counts[read.labels == one].mean(0)).ravel() for one in types]
+    return pd.DataFrame(means, types, read.genes.get_level_values(0))
 
 
 def _header(path: Path) -> list[str]:

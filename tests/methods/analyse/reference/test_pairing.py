@@ -6,7 +6,10 @@ import pytest
 from anndata import AnnData
 from reference_pairs import simulated
 
+import napari_stx as stx
+from napari_stx.io.reference import read_signatures
 from napari_stx.methods.analyse.reference.pairing import pair_types
+from napari_stx.methods.assign.signatures import match_genes, mean_expression
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work
 
@@ -51,6 +54,10 @@ FORMS = {
     "logged": lambda r: with_values(r, np.log1p(scaled(r))),
     "log2": lambda r: with_values(r, np.log2(1 + scaled(r))),
     "layer": lambda r: with_values(r, z_scores(r), layers={"counts": r.X}),
+    "layer beside corrected counts": lambda r: with_values(
+        r, scaled(r).round(), layers={"counts": r.X}
+    ),
+    "layer of another name": lambda r: with_values(r, z_scores(r), layers={"UMIs": r.X}),
     "raw": in_raw,
     "other case": lambda r: renamed(r, r.var_names.str.swapcase()),
     "ids": lambda r: renamed(
@@ -69,6 +76,37 @@ def test_every_form_gives_the_same_counts(form):
     assert (found.reference != reference.X).mean() < 0.01
     assert list(found.genes) == list(cells.var_names)
     assert work.measured["genes_shared"] == 40 and not work.warnings
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+@pytest.mark.parametrize("form", FORMS)
+def test_assignment_and_analysis_read_the_same_types_and_means(form):
+    cells, reference = simulated()
+    given = [None, "NA", "Unknown", "Type 1 ", *reference.obs["cell_type"][4:]]
+    reference.obs["cell_type"] = given
+    reference = FORMS[form](reference)
+    analysed = paired(cells, reference)[0]
+    signatures = mean_expression(reference, "cell_type")
+    found, means = match_genes(signatures, cells.var_names)
+    assert list(signatures.index) == analysed.types == ["Type 1", "Type 2", "Type 3", "Type 4"]
+    assert list(cells.var_names[found]) == list(analysed.genes)
+    np.testing.assert_allclose(means, analysed.pooled / np.bincount(analysed.labels.codes)[:, None])
+
+
+def test_pciseq_rctd_and_signatures_see_through_a_processed_file(tmp_path):
+    tissue = stx.simulate.tissue(60, types=3, molecules_per_cell=120)
+    cells = tissue.to_anndata()
+    plain = AnnData(cells.X, cells.obs[["type"]], cells.var[[]])
+    processed = FORMS["ids"](FORMS["logged"](plain))
+    for run in (
+        lambda one: stx.pciseq(tissue.molecules, tissue.masks(), one).extras["cell_type"],
+        lambda one: stx.rctd(cells, one).extras["main"],
+    ):
+        pd.testing.assert_frame_equal(run(processed).table, run(plain).table)
+    plain.write_h5ad(tmp_path / "plain.h5ad")
+    processed.write_h5ad(tmp_path / "processed.h5ad")
+    means = (read_signatures(tmp_path / f"{name}.h5ad") for name in ("processed", "plain"))
+    np.testing.assert_allclose(*means, rtol=0.05)
 
 
 def test_controls_and_unshared_genes_are_left_out():

@@ -1,104 +1,13 @@
-"""Counts from an AnnData, wherever processing has left them and however it has scaled them."""
+"""Sums, normalisation and subsamples of count matrices."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
-
-from napari_stx.model.errors import InputError
-from napari_stx.model.work import warn
 
 if TYPE_CHECKING:
-    from anndata import AnnData
     from scipy.sparse import csr_matrix
-
-_LARGEST_LOG = 20  # log2 of a million
-_PROBED_CELLS = 200
-_INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "scaled counts": lambda values: values,
-    "logs of counts": np.expm1,
-    "base-2 logs of counts": lambda values: np.expm1(values * np.log(2)),
-    "base-10 logs of counts": lambda values: np.expm1(values * np.log(10)),
-}
-
-
-def stored_values(reference: AnnData) -> tuple[csr_matrix, pd.DataFrame]:
-    """The matrix that is nearest to raw counts, of X, its layers and ``raw``; and its genes."""
-    places: list[tuple[Any, Any]] = [(reference.X, reference.var)]
-    layers = [name for name in reference.layers if name]
-    named = [name for name in layers if any(w in name.lower() for w in ("count", "raw", "umi"))]
-    places += [(reference.layers[name], reference.var) for name in named]
-    if reference.raw is not None:
-        places.append((reference.raw.X, reference.raw.var))
-    fallback = None
-    for matrix, var in places:
-        if matrix is None:
-            continue
-        values = as_sparse(matrix)
-        if np.isfinite(values.data).all() and values.data.min(initial=0) >= 0:
-            if _are_whole(values.data).all():
-                return values, var
-            fallback = fallback or (values, var)
-    if fallback is None:
-        raise InputError(
-            "The reference has negative or missing values, as after scaling: "
-            'give it raw counts in X, in layers["counts"] or in raw.'
-        )
-    return fallback
-
-
-def as_sparse(matrix: Any) -> csr_matrix:
-    """A copy in single precision, with no stored zeros."""
-    from scipy.sparse import csr_matrix
-
-    matrix = matrix.to_memory() if hasattr(matrix, "to_memory") else matrix
-    matrix = matrix if hasattr(matrix, "nnz") else np.asarray(matrix, np.float32)
-    values = csr_matrix(matrix, dtype=np.float32, copy=True)
-    values.sum_duplicates()
-    values.eliminate_zeros()
-    return values
-
-
-def as_counts(values: csr_matrix, whose: str) -> tuple[csr_matrix, str]:
-    """Undo scaling and logs, and say what the values were.
-
-    A cell's smallest value is nearly always one molecule. The right inverse is the one that makes
-    its other values whole multiples of that.
-    """
-    if _are_whole(values.data).all():
-        return values, "counts"
-    probe = values[:: max(1, values.shape[0] // _PROBED_CELLS)]
-    small = values.data.max() <= _LARGEST_LOG
-    for name, inverse in list(_INVERSES.items())[: None if small else 1]:
-        multiples = _over_smallest(probe, inverse).data
-        # Large numbers are whole to within rounding, whatever they are.
-        telling = multiples[(multiples > 1.001) & (multiples < 20)]
-        if len(telling) and np.mean(abs(telling - telling.round()) < 0.03) > 0.6:
-            counts = _over_smallest(values, inverse)
-            counts.data = counts.data.round()
-            return counts, name
-    counts = values.copy()
-    if small:
-        counts.data = np.expm1(counts.data)
-        warn(f"The values of {whose} are not counts, and were taken for logs: counts are safer.")
-    counts.data /= np.median(counts.data)
-    return counts, "logs" if small else "scaled values"
-
-
-def _over_smallest(values: csr_matrix, inverse: Callable[[np.ndarray], np.ndarray]) -> csr_matrix:
-    plain = values.copy()
-    data, lengths = inverse(plain.data), np.diff(plain.indptr)
-    if len(data):
-        smallest = np.minimum.reduceat(data, plain.indptr[:-1][lengths > 0])
-        plain.data = (data / np.repeat(smallest, lengths[lengths > 0])).astype(np.float32)
-    return plain
-
-
-def _are_whole(values: np.ndarray) -> np.ndarray:
-    return values == np.floor(values)
 
 
 def totals(counts: Any, axis: int = 1) -> np.ndarray:

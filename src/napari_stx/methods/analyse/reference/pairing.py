@@ -15,9 +15,17 @@ from napari_stx.methods.analyse.expression import variable_genes
 from napari_stx.methods.analyse.graphs import summing
 from napari_stx.methods.analyse.options import shared_help
 from napari_stx.methods.analyse.prepare import Prepared, prepare
-from napari_stx.methods.analyse.reference.counts import as_counts, as_sparse, stored_values, totals
+from napari_stx.methods.analyse.reference.counts import totals
 from napari_stx.model.errors import InputError
-from napari_stx.model.reference import label_column, match_names, usual_label_column
+from napari_stx.model.reference import (
+    Reference,
+    as_sparse,
+    label_column,
+    match_names,
+    named_like,
+    recover_counts,
+    usual_label_column,
+)
 from napari_stx.model.results import CellValues, Roles, Table
 from napari_stx.model.work import progress, record, warn
 
@@ -31,7 +39,6 @@ MOST_TYPES = 500
 _ENOUGH_GENES = 10
 _FEW_CELLS = 10
 _DEPTH_OF_MEANS = 100  # counts of a typical gene, for a table of means, which has no depth
-_UNLABELLED = ("", "nan", "none", "n/a", "na", "<na>", "unknown", "unassigned")
 _HELP = """reference
     Dissociated cells of the same tissue: an .h5ad file, or a table of counts with a table of
     their labels beside it.
@@ -119,29 +126,23 @@ class Paired:
 def pair(cells: AnnData, reference: AnnData, column: str | None, most_genes: int) -> Paired:
     """Match the genes, and record the overlap. `column` holds the reference's types, if any."""
     progress("Matching genes")
-    _require_cells(reference)
+    read = Reference.of(reference, column)
+    if read.labels is not None and len(types := read.labels.categories) > MOST_TYPES:
+        raise InputError(
+            f"The reference's {column!r} holds {len(types):,} types: "
+            f"set label_key to a column of up to {MOST_TYPES} cell types."
+        )
     data, tissue = tissue_counts(cells)
-    values, var = stored_values(reference)
-    labels, names = None, reference.obs_names
-    if column is not None:
-        labels = _labels(reference, column)
-        if not (known := labels.codes >= 0).all():
-            values, labels, names = values[known], labels[known], names[known]
-    if labels is not None and len(labels) == len(labels.categories) and values.nnz:
-        values, held = values * np.float32(_DEPTH_OF_MEANS / np.median(values.data)), "means"
-    else:
-        values, held = as_counts(values, "the reference")
-    every_gene = _gene_names(var, data.genes)
-    if every_gene.has_duplicates:
-        # Several ids can share a symbol, and the first of them is often empty.
-        codes, every_gene = every_gene.factorize()
-        values = (values @ summing(codes).T).tocsr()
+    values = as_sparse(read.counts)
+    if read.stored_as == "means":
+        values *= np.float32(_DEPTH_OF_MEANS / np.median(values.data))
+    values, every_gene = named_like(data.genes, values, read.genes)
     found = match_names(data.genes, every_gene)
     _require_overlap(data.genes, every_gene, found >= 0, "shares")
     seen = (found >= 0) & (totals(values, 0)[found] > 0) & (totals(tissue, 0) > 0)
     _require_overlap(data.genes, every_gene, seen, "has counts in common with the cells for")
     shared = tissue[:, seen], values[:, found[seen]]
-    paired = Paired(data, data.genes[seen], *shared, names, labels, every_gene, values)
+    paired = Paired(data, data.genes[seen], *shared, read.cells, read.labels, every_gene, values)
     paired = paired.without_empty()
     if len(paired.genes) > most_genes:
         paired = paired.with_genes(_telling_genes(paired, most_genes)).without_empty()
@@ -157,7 +158,7 @@ def pair(cells: AnnData, reference: AnnData, column: str | None, most_genes: int
         genes_used=len(paired.genes),
         cells_used=len(paired.data),
         cells_left_out=cells.n_obs - len(paired.data),
-        reference_values=held,
+        reference_values=read.stored_as,
         reference_cells=len(paired.names),
         reference_cells_left_out=reference.n_obs - len(paired.names),
     )
@@ -170,7 +171,6 @@ def pair_types(
     cells: AnnData, reference: AnnData, label_key: str | None, most_genes: int
 ) -> Paired:
     """`pair`, for the methods that tell the reference's types apart."""
-    _require_cells(reference)
     column = label_column(reference, label_key)
     paired = pair(cells, reference, column, most_genes)
     sizes = pd.Series(paired.labels).value_counts()
@@ -195,7 +195,6 @@ def with_checks(result: CellValues) -> CellValues:
 
 def optional_labels(reference: AnnData, label_key: str | None) -> str | None:
     """The column of types, for a method that can do without one."""
-    _require_cells(reference)
     return label_column(reference, label_key) if label_key else usual_label_column(reference)
 
 
@@ -203,7 +202,7 @@ def tissue_counts(cells: AnnData) -> tuple[Prepared, csr_matrix]:
     """The usable cells and real genes, and their counts."""
     data = prepare(cells, "none")
     data.require_positive("This method")
-    counts = as_counts(as_sparse(data.raw), "the cells")[0]
+    counts = recover_counts(as_sparse(data.raw), "the cells")[0]
     if not counts.nnz:
         raise InputError("The cells have no counts: assign molecules to cells or bins first.")
     return data, counts
@@ -215,14 +214,6 @@ def ranked_markers(profiles: np.ndarray) -> np.ndarray:
     return np.argsort(-gain, axis=1, kind="stable")
 
 
-def _require_cells(reference: object) -> None:
-    if not hasattr(reference, "obs"):
-        raise InputError(
-            f"The reference is a {type(reference).__name__}, not an AnnData: "
-            "read its file with napari_stx.io.reference.read_reference."
-        )
-
-
 def _telling_genes(paired: Paired, most: int) -> np.ndarray:
     if paired.labels is not None:
         return np.sort(pd.unique(ranked_markers(paired.profiles).T.ravel())[:most])
@@ -230,31 +221,6 @@ def _telling_genes(paired: Paired, most: int) -> np.ndarray:
 
     # The genes are named by their numbers.
     return variable_genes(prepare(AnnData(paired.reference), "log"), most).genes.to_numpy(int)
-
-
-def _labels(reference: AnnData, column: str) -> pd.Categorical:
-    given = pd.Categorical(reference.obs[column]).remove_unused_categories()
-    names = given.categories
-    if names.dtype.kind == "f" and (names % 1 == 0).all():
-        names = names.astype(int)
-    spelt = [str(name).strip() for name in names]
-    types = pd.Index([n for n in dict.fromkeys(spelt) if n.casefold() not in _UNLABELLED], object)
-    if names.dtype.kind == "f" or not 0 < len(types) <= MOST_TYPES:
-        kind = "measurements" if names.dtype.kind == "f" else f"{len(types):,} types"
-        raise InputError(
-            f"The reference's {column!r} holds {kind}: "
-            f"set label_key to a column of up to {MOST_TYPES} cell types."
-        )
-    return pd.Categorical.from_codes(np.append(types.get_indexer(spelt), -1)[given.codes], types)
-
-
-def _gene_names(var: pd.DataFrame, panel: pd.Index) -> pd.Index:
-    """The index, or the column of symbols or ids that matches more of the panel."""
-    ids = var.index.astype(str).to_numpy(object)
-    texts = var.select_dtypes(exclude=["number", "bool"])
-    spellings = [ids, *(np.where(one.isna(), ids, one.astype(str)) for _, one in texts.items())]
-    best = max(spellings, key=lambda names: (match_names(panel, names) >= 0).sum())
-    return pd.Index(best, dtype=object).str.strip()
 
 
 def _require_overlap(panel: pd.Index, known: pd.Index, found: np.ndarray, verb: str) -> None:
