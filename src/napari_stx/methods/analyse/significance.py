@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from napari_stx.model.results import GeneTable
+from napari_stx.model.results import GeneTable, Roles
 from napari_stx.numerics.permutations import (
     permutation_pvalue,  # noqa: F401
     shuffle_within,  # noqa: F401
@@ -19,6 +19,9 @@ from napari_stx.numerics.pvalues import (
     simes_combination,  # noqa: F401
 )
 from napari_stx.numerics.pvalues import pearson3_sf as upper_tail  # noqa: F401
+
+PLAIN_CURVES = Roles(value="y", facet="curve")
+"""For curves that are named after neither genes nor groups of cells."""
 
 
 def loadings_table(loadings: pd.DataFrame, label: str = "Loading") -> GeneTable:

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from napari_stx.methods.analyse.expression import describe_cells, nearest_rows, principal_components
 from napari_stx.methods.analyse.options import MinCounts, Neighbours, Normalise, shared_help
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import curves_table, loadings_table
+from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, ResultName, Seed
 from napari_stx.model.results import CellValues, Curves, Result
@@ -51,7 +51,7 @@ def pca(
     variance = curves_table(range(1, len(names) + 1), {"PCA": table.var()})
     extras: dict[str, Result] = {
         "loadings": loadings_table(loadings.set_axis(names, axis=1)),
-        "variance": Curves(variance, label="Variance", x_label="Component"),
+        "variance": Curves(variance, label="Variance", x_label="Component", roles=PLAIN_CURVES),
     }
     return CellValues(
         data.per_cell(table), label="Score", diverging=True, embedding=len(names) > 1, extras=extras

@@ -6,20 +6,30 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.domains.design import Design
+from napari_stx.methods.analyse.domains.outcome import domain_names, domain_roles
 from napari_stx.model.results import PairMatrix, Table
 
 _DRAWS = 40_000
 _PRIOR_FREEDOMS = np.geomspace(0.5, 4, 8)
+_MOST_NAMED = 6
+_ROLES = domain_roles(
+    "domain",
+    value="log_odds_ratio",
+    interval=("low", "high"),
+    significant="changed",
+    facet="effect",
+)
 
 
 def sample_shares(cells: np.ndarray, design: Design) -> PairMatrix:
     """Each domain's share of each sample, from draws of counts (draws x domains x samples)."""
     shares = (cells / cells.sum(axis=1, keepdims=True)).mT.reshape(len(cells), -1)
-    names = [f"Domain {i + 1}" for i in range(cells.shape[1])]
+    names = domain_names(cells.shape[1])
     pairs = pd.MultiIndex.from_product([design.samples, names], names=["first", "second"])
     low, high = np.quantile(shares, [0.025, 0.975], axis=0)
     table = pairs.to_frame(index=False).assign(statistic=shares.mean(axis=0), low=low, high=high)
-    return PairMatrix(table, label="Share of the sample's cells")
+    roles = domain_roles("second", value="statistic", interval=("low", "high"))
+    return PairMatrix(table, label="Share of the sample's cells", roles=roles, shares=True)
 
 
 def differential_abundance(cells: np.ndarray, design: Design, rng: np.random.Generator) -> Table:
@@ -52,7 +62,7 @@ def differential_abundance(cells: np.ndarray, design: Design, rng: np.random.Gen
     # Two domains mirror each other, and so are one comparison.
     effects, comparisons = np.hstack(draws), (count if count > 2 else 1) * design.tested
     low, high = np.quantile(effects, [0.025 / comparisons, 1 - 0.025 / comparisons], axis=0)
-    names, terms = [f"Domain {i + 1}" for i in range(count)], design.terms[1 : 1 + design.tested]
+    names, terms = domain_names(count), design.terms[1 : 1 + design.tested]
     keys = pd.MultiIndex.from_product([terms, names], names=["effect", "domain"])
     table = keys.to_frame(index=False)[["domain", "effect"]].assign(
         log_odds_ratio=np.median(effects, axis=0),
@@ -61,9 +71,19 @@ def differential_abundance(cells: np.ndarray, design: Design, rng: np.random.Gen
         changed=(low > 0) | (high < 0),
         chance_of_increase=(effects > 0).mean(axis=0),
     )
-    return Table(
-        table, label=f"Change in abundance over {len(x)} samples, with joint 95% intervals"
-    )
+    label = f"Change in abundance over {len(x)} samples, with joint 95% intervals"
+    return Table(table, label=label, summary=_summary(table, len(x)), roles=_ROLES)
+
+
+def _summary(table: pd.DataFrame, samples: int) -> str:
+    changed = table[table["changed"]]
+    count = f"{len(changed) or 'no'} clear change{'s' * (len(changed) != 1)}"
+    text = f"{count} in abundance among {samples} samples"
+    named = [
+        f"{', '.join(rows['domain'] + np.where(rows['low'] > 0, ' up', ' down'))} with {effect}"
+        for effect, rows in changed.groupby("effect", sort=False)
+    ]
+    return f"{text} ({'; '.join(named)})" if 0 < len(changed) <= _MOST_NAMED else text
 
 
 def _variances(

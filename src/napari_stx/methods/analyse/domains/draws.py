@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from napari_stx.methods.analyse.domains.outcome import domain_names, domain_roles
+from napari_stx.methods.analyse.significance import PLAIN_CURVES
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced
-from napari_stx.model.results import Curves
+from napari_stx.model.results import Curves, Roles
 from napari_stx.model.work import record, warn
 
 Iterations = Advanced[Annotated[int, Field(ge=20, le=1_000_000)]]
@@ -100,12 +102,14 @@ def traces(draws: Draws, kept: range, order: np.ndarray) -> dict[str, Curves]:
     if (moving & (found["rhat"][:-1] > _SETTLED)).any():
         warn("The domains' sizes had not settled: see the trace, and raise the iterations.")
 
-    def curves(values: Mapping[str, np.ndarray], label: str) -> Curves:
+    def curves(values: Mapping[str, np.ndarray], label: str, roles: Roles) -> Curves:
         table = pd.DataFrame(values).assign(x=kept).melt("x", var_name="curve", value_name="y")
-        return Curves(table[["curve", "x", "y"]], label=label, x_label="Iteration")
+        return Curves(table[["curve", "x", "y"]], label=label, x_label="Iteration", roles=roles)
 
-    named = {f"Domain {i + 1}": share for i, share in enumerate(shares.T)}
+    named = dict(zip(domain_names(len(order)), shares.T, strict=True))
     return {
-        "trace": curves({"Log likelihood": fit}, "Log likelihood"),
-        "trace_shares": curves(named, "Share of cells"),
+        "trace": curves({"Log likelihood": fit}, "Log likelihood", PLAIN_CURVES),
+        "trace_shares": curves(
+            named, "Share of cells", domain_roles("curve", value="y", facet="curve")
+        ),
     }

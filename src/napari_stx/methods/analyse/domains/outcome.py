@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from napari_stx.methods.analyse.expression import marker_genes
 from napari_stx.methods.analyse.neighbours.labelled import cell_types, find_labels
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.model.errors import InputError
-from napari_stx.model.results import CellValues, PairMatrix, Result
+from napari_stx.model.results import CellValues, PairMatrix, Result, Roles, counted
 from napari_stx.model.work import record, warn
 
 if TYPE_CHECKING:
@@ -23,6 +23,17 @@ DomainCount = Annotated[int, Field(ge=1, le=60)] | None
 Smoothness = Annotated[float, Field(ge=0, le=50)]
 
 _CELLS_PER_DOMAIN = 5
+_PREFIX = "Domain "
+
+
+def domain_names(count: int) -> list[str]:
+    """How tables name the domains, whose labels on the cells are bare numbers."""
+    return [f"{_PREFIX}{i + 1}" for i in range(count)]
+
+
+def domain_roles(column: str, **others: Any) -> Roles:
+    """The roles of a table that has `domain_names` in this column."""
+    return Roles(groups=(column,), group_prefix=_PREFIX, **others)
 
 
 def cells_to_divide(
@@ -76,7 +87,8 @@ def domain_result(
     if find_labels(data, labels):
         found["cell_types"] = _make_up(data, domains, labels)
     table = data.per_cell({"domain": domains})
-    return CellValues(table, label="Domain", extras={**found, **extras})
+    summary = f"{counted(left, 'domain')} among {len(table):,} cells"
+    return CellValues(table, label="Domain", summary=summary, extras={**found, **extras})
 
 
 def _make_up(data: Prepared, domains: pd.Categorical, labels: str) -> PairMatrix:
@@ -85,9 +97,10 @@ def _make_up(data: Prepared, domains: pd.Categorical, labels: str) -> PairMatrix
     np.add.at(counts, (domains.codes, kinds.codes), 1)
     counts = counts[:, :-1]
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    names = [f"Domain {name}" for name in domains.categories]
+    names = domain_names(len(domains.categories))
     table = pd.MultiIndex.from_product([names, kinds.names], names=["first", "second"]).to_frame(
         index=False
     )
     table = table.assign(statistic=shares.ravel(), cells=counts.ravel())
-    return PairMatrix(table, label="Share of the domain's cells")
+    roles = domain_roles("first", value="statistic")
+    return PairMatrix(table, label="Share of the domain's cells", roles=roles)

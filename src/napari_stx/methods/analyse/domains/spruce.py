@@ -28,9 +28,10 @@ from napari_stx.methods.analyse.domains.outcome import (
 from napari_stx.methods.analyse.expression import one_thread
 from napari_stx.methods.analyse.neighbours.labelled import USUAL
 from napari_stx.methods.analyse.options import Neighbours, Normalise, shared_help
+from napari_stx.methods.analyse.significance import PLAIN_CURVES
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Labels, Seed
-from napari_stx.model.results import CellValues, Curves, Result, Table
+from napari_stx.model.results import CellValues, Curves, Result, Roles, Table
 from napari_stx.model.work import record, warn
 
 if TYPE_CHECKING:
@@ -138,7 +139,8 @@ def maple(
     if not design.obstacle and counts.shape[1] > 1:
         changes = compared["abundance"] = differential_abundance(counts, design, rng)
         record(changes_found=int(changes.table["changed"].sum()))
-    return domain_result(data, draws.support, labels, extras=compared | extras)
+    result = domain_result(data, draws.support, labels, extras=compared | extras)
+    return result.noting(compared["abundance"].summary) if "abundance" in compared else result
 
 
 def _model(
@@ -164,7 +166,8 @@ def _sample(
         if count is None and not model.seen.averaged:
             count, tried = model.choose(rng)
             table = pd.DataFrame({"curve": "WAIC", "x": tried.keys(), "y": tried.values()})
-            extras["waic"] = Curves(table, label="WAIC (lower is better)", x_label="Domains")
+            label = "WAIC (lower is better)"
+            extras["waic"] = Curves(table, label=label, x_label="Domains", roles=PLAIN_CURVES)
         count = count or model.seen.count
         fit = model.fit(count, kept, rng, "Sampling")
     record(waic=round(fit.waic.sum(), 1))
@@ -173,5 +176,6 @@ def _sample(
     shape = estimates[estimates["parameter"].isin(["mean", "skew", "covariance"])]
     if (shape["rhat"] > 1.5).mean() > 0.05 and not model.seen.averaged:
         warn("Some parameters had not settled: see their rhat, and raise the iterations.")
-    extras["parameters"] = Table(estimates, label="Posterior means and 95% intervals")
+    roles = Roles(groups=("domain",), value="estimate", interval=("low", "high"), facet="parameter")
+    extras["parameters"] = Table(estimates, label="Posterior means and 95% intervals", roles=roles)
     return fit.draws, order, extras | traces(fit.draws, kept, order)

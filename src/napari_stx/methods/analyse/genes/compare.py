@@ -16,10 +16,10 @@ from napari_stx.methods.analyse.genes.sparkx import sparkx
 from napari_stx.methods.analyse.genes.spatialde import spatialde
 from napari_stx.methods.analyse.options import shared_help
 from napari_stx.methods.analyse.prepare import split_names
-from napari_stx.methods.analyse.significance import curves_table
+from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
-from napari_stx.model.results import Curves, GeneTable, PairMatrix, Result
+from napari_stx.model.results import Curves, GeneTable, PairMatrix, Result, Roles
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -81,12 +81,13 @@ def compare_rankings(
         f"{a} and {b}": [(np.maximum(ranked[a], ranked[b]) <= top).sum() / top for top in tops]
         for a, b in combinations(names, 2)
     }
+    agreement = pd.DataFrame(pairs, columns=["first", "second", "statistic"])
+    overlap, roles = curves_table(tops, shared), Roles(value="statistic")
     extras: dict[str, Result] = {
-        "agreement": PairMatrix(
-            pd.DataFrame(pairs, columns=["first", "second", "statistic"]),
-            label="Spearman correlation",
+        "agreement": PairMatrix(agreement, label="Spearman correlation", roles=roles),
+        "overlap": Curves(
+            overlap, label="Share in common", x_label="Top genes", roles=PLAIN_CURVES
         ),
-        "overlap": Curves(curves_table(tops, shared), label="Share in common", x_label="Top genes"),
     }
     table = table.sort_values("statistic", kind="stable").reset_index(drop=True)
     return GeneTable(table, label="Mean rank", extras=extras)

@@ -11,7 +11,7 @@ from napari_stx.methods.analyse.graphs import spacing, summing
 from napari_stx.methods.analyse.options import Normalise, shared_help
 from napari_stx.methods.analyse.prepare import Prepared, prepare, split_names
 from napari_stx.methods.analyse.quadratic import centre
-from napari_stx.methods.analyse.significance import curves_table, gene_table
+from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table, gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, DrawnPath
@@ -83,14 +83,14 @@ def along_path(
     table = curves_table(x, {data.genes[i]: means[:, i] for i in shown})
     margin = 1.96 * np.sqrt(error[shown, None] / sizes).ravel()
     fits = curves_table(x, {f"{data.genes[i]}: {trend[i]}": fitted[:, i] for i in shown})
-    axes = {"label": "Expression", "x_label": "Distance along the path"}
+    x_label = "Distance along the path"
     extras: dict[str, Result] = {
         "trends": trends,
-        "fits": Curves(fits, label=axes["label"], x_label=axes["x_label"]),
-        "position": CellValues(data.per_cell({"position": along}), label=axes["x_label"]),
+        "fits": Curves(fits, label="Expression", x_label=x_label, roles=PLAIN_CURVES),
+        "position": CellValues(data.per_cell({"position": along}), label=x_label),
     }
     table = table.assign(low=table["y"] - margin, high=table["y"] + margin)
-    return Curves(table, label=axes["label"], x_label=axes["x_label"], extras=extras)
+    return Curves(table, label="Expression", x_label=x_label, extras=extras)
 
 
 def _strip(

@@ -21,10 +21,10 @@ from napari_stx.methods.analyse.options import (
 )
 from napari_stx.methods.analyse.patterns.products import Centred, inverse_deviation
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import curves_table, loadings_table
+from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
-from napari_stx.model.results import CellValues, Curves, Result, Table
+from napari_stx.model.results import CellValues, Curves, Result, Roles, Table
 from napari_stx.model.work import check_cancelled, record
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def multispati(
     )
     record(eigenvalues=product[spatial], moran_bounds=bounds)
     extras: dict[str, Result] = {
-        "components": Table(components),
+        "components": Table(components, roles=Roles(value="eigenvalue")),
         "loadings": loadings_table(pd.DataFrame(axes, data.genes, names)),
         "eigenvalues": _plot(components, "eigenvalue", "Eigenvalue"),
         "variance": _plot(components, "variance", "Variance"),
@@ -155,4 +155,5 @@ def _plot(components: pd.DataFrame, column: str, label: str, bounds: Any = ()) -
     count = max(map(len, curves.values()))
     for name, bound in zip(("lowest possible", "highest possible"), bounds, strict=False):
         curves[name] = np.full(count, bound)
-    return Curves(curves_table(range(1, count + 1), curves), label=label, x_label="Component")
+    table = curves_table(range(1, count + 1), curves)
+    return Curves(table, label=label, x_label="Component", roles=PLAIN_CURVES)
