@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +11,7 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from napari_stx.io import folder
+from napari_stx.io import folder, text
 from napari_stx.io.formats import format_of
 from napari_stx.io.layout import matches
 from napari_stx.io.options import Options
@@ -17,35 +19,39 @@ from napari_stx.io.raw.images import open_images
 from napari_stx.io.vendors import detect
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Advanced
+from napari_stx.model.parameters import Advanced, Hint, Names
 from napari_stx.model.work import Work, current
+
+_Pairs = Names | Mapping[str, str]
+_SlideFile = Annotated[Path | None, Hint.OF_SLIDE]
 
 
 def open_data(
     data: Path | str,
     *,
     codebook: Path | None = None,
-    channels: str | None = None,
+    channels: _Pairs | None = None,
     pixel_size_um: PositiveFloat | None = None,
-    masks: Path | None = None,
+    masks: _SlideFile = None,
     layout: Advanced[list[dict[str, str]] | None] = None,
-    exclude: Advanced[list[str] | None] = None,
-    numbers: Advanced[str | None] = None,
+    exclude: Advanced[Annotated[list[str] | None, Hint.OF_SLIDE]] = None,
+    numbers: Advanced[Names | None] = None,
     axes: Advanced[str | None] = None,
-    rounds: Advanced[str | None] = None,
-    positions: Advanced[Path | None] = None,
+    rounds: Advanced[Names | Sequence[int] | None] = None,
+    positions: Advanced[_SlideFile] = None,
     grid: Advanced[str | None] = None,
     overlap: Advanced[Annotated[float, Field(ge=0, le=0.9)] | None] = None,
     projection: Advanced[Literal["none", "max", "mean"]] = "none",
     plane_um: Advanced[PositiveFloat | None] = None,
     mask_pixel_um: Advanced[PositiveFloat | None] = None,
     masks_are: Advanced[Literal["auto", "nuclei", "cells"]] = "auto",
-    columns: Advanced[str | None] = None,
+    columns: Advanced[_Pairs | None] = None,
     min_qv: Advanced[NonNegativeFloat] = 20.0,
 ) -> Dataset:
     """Open raw images, a table of molecules, or another tool's output, where it lies.
 
     Pixels stay on disk. Whatever can be checked without them is checked here, before long work.
+    Options with several values take a list or a dict, as well as text with commas.
 
     Parameters
     ----------
@@ -93,13 +99,27 @@ def open_data(
         cell, tile and quality; 'cell=' ignores a column.
     min_qv
         The Xenium quality value below which a molecule is rejected.
+
+    Returns
+    -------
+    Dataset
+        What the data holds: images and codebook, or molecules, cells and masks.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> folder = stx.simulate.experiment(128).write("raw")
+    >>> data = stx.open_data(folder, rounds=[1, 2, 3, 4], channels={"DAPI": "nuclei"})
+    >>> data.images.channels
+    ('A', 'C', 'G', 'T')
     """
-    given = {name: value for name, value in locals().items() if value not in (None, "")}
+    given = {name: value for name, value in locals().items() if value is not None}
+    given = {name: value for name, value in given.items() if not isinstance(value, str) or value}
     path = Path(given.pop("data", "")).expanduser().absolute()
     for name in {"codebook", "masks", "positions"} & set(given):
         given[name] = Path(given[name]).expanduser().absolute()
-    if isinstance(exclude, str):
-        given["exclude"] = [exclude]
+    for name in {"channels", "numbers", "rounds", "columns", "exclude"} & set(given):
+        given[name] = _items(name, given[name])
     given["exclude"] = [_within(path, pattern) for pattern in given.get("exclude", ())]
     options = Options(**given)
     if not path.exists():
@@ -117,6 +137,17 @@ def open_data(
             raise
     # The pixel size may be the mask's alone, with the table already in micrometres.
     return with_masks(_open(path, replace(options, pixel_size_um=1.0)), own, options)
+
+
+def _items(option: str, value: Any) -> list[str]:
+    """An option's values, with those of a dict as 'key=value'. A pattern or a path stays whole."""
+    if isinstance(value, Mapping):
+        return [f"{key}={item}" for key, item in value.items()]
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(item) for item in value]
+    if option == "exclude" or (option == "channels" and str(value).lower().endswith(text.SUFFIXES)):
+        return [str(value)]
+    return re.split("[,;\n]" if option == "channels" else ",", str(value))
 
 
 def _within(data: Path, pattern: str) -> str:

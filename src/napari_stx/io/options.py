@@ -15,14 +15,14 @@ class Options:
     """The keywords of `open_data`, as its readers pass them on."""
 
     codebook: Path | None = None
-    channels: str | None = None
+    channels: Sequence[str] = ()
     pixel_size_um: float | None = None
     masks: Path | None = None
     layout: Sequence[Mapping[str, Any]] = ()
     exclude: Sequence[str] = ()
-    numbers: str | None = None
+    numbers: Sequence[str] = ()
     axes: str | None = None
-    rounds: str | None = None
+    rounds: Sequence[str] = ()
     positions: Path | None = None
     grid: str | None = None
     overlap: float | None = None
@@ -30,5 +30,5 @@ class Options:
     plane_um: float | None = None
     mask_pixel_um: float | None = None
     masks_are: Literal["auto", "nuclei", "cells"] = "auto"
-    columns: str | None = None
+    columns: Sequence[str] = ()
     min_qv: float = 20.0

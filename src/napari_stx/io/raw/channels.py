@@ -41,9 +41,9 @@ class Channels:
     """Whether the order is more than a guess from the dyes' names."""
 
 
-def parse(given: str) -> list[Pair]:
-    """From 'Y5=A,DAPI=nuclei', 'Cy3,Cy5' or 'nuclei,spots'."""
-    items = [item.rpartition("=") for item in re.split(r"[,;\n]", given) if item.strip()]
+def parse(given: Sequence[str]) -> list[Pair]:
+    """From items such as 'Y5=A', 'DAPI=nuclei', 'Cy3' or 'nuclei'."""
+    items = [item.rpartition("=") for item in given if item.strip()]
     return [(name.strip(), meaning.strip()) for name, _, meaning in items]
 
 

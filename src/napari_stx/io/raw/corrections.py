@@ -87,13 +87,15 @@ def excused_signal(entries: Sequence[Entry]) -> list[Entry]:
     ]
 
 
-def round_order(entries: Sequence[Entry], given: str | None) -> tuple[list[str], list[int]]:
+def round_order(entries: Sequence[Entry], given: Sequence[str]) -> tuple[list[str], list[int]]:
     """The rounds in the codebook's order, and the codebook's rounds that were not imaged."""
     present = natsorted({entry.round for entry in entries})
     if not given:
         return present, []
-    listed = [label.strip() for label in given.split(",")]
+    listed = [label.strip() for label in given]
     rounds = [label for label in listed if label != "-"]
     if not rounds or len(set(rounds)) < len(rounds) or not set(rounds) & set(present):
-        raise InputError(f"--rounds '{given}' does not fit: list some of {', '.join(present)}.")
+        raise InputError(
+            f"--rounds '{','.join(given)}' does not fit: list some of {', '.join(present)}."
+        )
     return rounds, [at for at, label in enumerate(listed) if label == "-"]

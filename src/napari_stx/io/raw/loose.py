@@ -118,10 +118,10 @@ def _drop_sample_names(names: list[Name]) -> None:
 def _meanings(header: Header, files: list[File], options: Options) -> list[str | None]:
     if options.axes:
         return [options.axes]
-    listed = re.split(r"[,;]", options.channels or "")
+    listed = list(options.channels) or [""]
     if len(files) == 1 and header.axes == "S":
         return ["C" if len(listed) > 1 or "=" in listed[0] or _colourful(header, listed) else None]
-    trial = readings([file.name for file in files], (), None)
+    trial = readings([file.name for file in files], (), ())
     named = {a for a in AXES if all(len(set(one.labels[a])) > 1 for one in trial)}
     named |= {"channel"} if len({tuple(file.name.dyes) for file in files}) > 1 else set()
     named |= {"round"} if any("round" in file.name.axes for file in files) else set()

@@ -50,7 +50,9 @@ class Reading:
     doubtful: bool = False
 
 
-def readings(names: Sequence[Name], within: Collection[str], numbers: str | None) -> list[Reading]:
+def readings(
+    names: Sequence[Name], within: Collection[str], numbers: Sequence[str]
+) -> list[Reading]:
     """The possible readings, likeliest first. `within` are the axes that the files hold inside."""
     labels = {axis: [name.axes.get(axis, "") for name in names] for axis in AXES}
     spots = [not name.dyes or role_of(name.dyes[-1]) == "signal" for name in names]
@@ -139,13 +141,14 @@ def _needed(columns: list[Column], known: list[list[str]]) -> list[Column]:
     return columns
 
 
-def _chosen(numbers: str, columns: list[Column]) -> list[str]:
-    axes = [axis.strip().lower() for axis in numbers.split(",")]
+def _chosen(numbers: Sequence[str], columns: list[Column]) -> list[str]:
+    axes = [axis.strip().lower() for axis in numbers]
     if len(axes) != len(columns) or not set(axes) <= set(AXES):
         examples = ", ".join(next(filter(None, column.values)) for column in columns)
         raise InputError(
             f"The file names have {len(columns)} unlabelled parts ({examples or 'none'}), which "
-            f"--numbers '{numbers}' does not fit: give tile, round, channel or z for each."
+            f"--numbers '{','.join(numbers)}' does not fit: give tile, round, channel or z for "
+            "each."
         )
     return axes
 

@@ -39,7 +39,7 @@ def read(files: Folder, options: Options) -> Dataset:
         cells.table = cell_table(table, names, "CenterX_global_px", "CenterY_global_px", step)
         cells.table["fov"] = table["fov"].array
     if path := files.take(f"[^/]*tx_file{TABLE}"):
-        columns = f"x=x_global_px,y=y_global_px,cell=cell_ID,{options.columns or ''}"
+        columns = ["x=x_global_px", "y=y_global_px", "cell=cell_ID", *options.columns]
         molecules, _ = read_molecules(path, replace(options, columns=columns))
         if "cell" in molecules:
             molecules["cell"] = cell_names(molecules, per_field=True)

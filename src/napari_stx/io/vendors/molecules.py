@@ -60,12 +60,12 @@ def is_header(cells: Iterable[str], given: Mapping[str, str] | None = None) -> b
 
 def named_columns(options: Options) -> dict[str, str]:
     """What the user said of the columns."""
-    pairs = [item.partition("=") for item in (options.columns or "").split(",") if item.strip()]
+    pairs = [item.partition("=") for item in options.columns if item.strip()]
     given = {name.strip().lower(): column.strip() for name, _, column in pairs}
     if set(given) - set(NAMES):
         raise InputError(
-            f"--columns '{options.columns}' is not understood: give pairs such as 'x=posX', for "
-            "x, y, z, gene, cell, tile, sample or quality."
+            f"--columns '{','.join(options.columns)}' is not understood: give pairs such as "
+            "'x=posX', for x, y, z, gene, cell, tile, sample or quality."
         )
     return given
 
