@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from stained import balls, ellipses, f1, stain
 
-from napari_stx.methods.segment import cellpose_weights
-from napari_stx.methods.segment.cellpose_masks import cellpose_cells, cellpose_nuclei
+from napari_stx.methods.segment.cellpose import cellpose_cells, cellpose_nuclei
+from napari_stx.methods.segment.cellpose import weights as cellpose_weights
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import Work

@@ -9,9 +9,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from napari_stx.methods.register.affine_model import Layout
+from napari_stx.methods.register.consensus import fill_rounds, pool_lens, with_lens
 from napari_stx.methods.register.features import measure_sigma, survey_bytes
-from napari_stx.methods.register.layout import Layout
-from napari_stx.methods.register.pool import fill_rounds, pool_lens, with_lens
 from napari_stx.methods.register.stitch import UNPLACED, Outline
 from napari_stx.methods.register.stitch import stitch as stitch_outlines
 from napari_stx.methods.register.summary import report_colours, report_placement, report_warps

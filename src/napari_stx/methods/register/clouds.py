@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from napari_stx.methods.register.features import Features
-from napari_stx.methods.register.pictures import Landmarks
-from napari_stx.methods.register.points import STILL_PX, Match, distinct, move, neighbours, vote
+from napari_stx.methods.register.intensity import Landmarks
+from napari_stx.methods.register.point_sets import STILL_PX, Match, distinct, move, neighbours, vote
 from napari_stx.model.experiment import Image
 
 NEAR = 16

@@ -9,8 +9,8 @@ import numpy as np
 
 from napari_stx.methods.register.clouds import NEAR, Cloud, as_landmarks, match_clouds
 from napari_stx.methods.register.features import Features
-from napari_stx.methods.register.pictures import Landmarks, correlate, landmarks, texture
-from napari_stx.methods.register.points import Match, move, rigid, vote
+from napari_stx.methods.register.intensity import Landmarks, correlate, landmarks, texture
+from napari_stx.methods.register.point_sets import Match, move, rigid, vote
 from napari_stx.model.experiment import Image
 from napari_stx.model.work import check_cancelled
 

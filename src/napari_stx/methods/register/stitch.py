@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_stx.methods.register.features import shrinkage
-from napari_stx.methods.register.pictures import correlate, landmarks
-from napari_stx.methods.register.points import neighbours, vote
+from napari_stx.methods.register.intensity import correlate, landmarks
+from napari_stx.methods.register.point_sets import neighbours, vote
 from napari_stx.model.work import check_cancelled, track
 
 UNPLACED = "nothing in its overlaps matches its neighbours, so it lies where the stage put it"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from napari_stx.methods.register.layout import Layout
+from napari_stx.methods.register.affine_model import Layout
 from napari_stx.methods.register.stitch import Placement
 from napari_stx.methods.register.warps import FAR, LOOSE, UNMATCHED
 from napari_stx.model.experiment import Experiment

@@ -7,13 +7,13 @@ from itertools import compress
 
 import numpy as np
 
-from napari_stx.methods.register.adjust import Adjustment, Pairs
+from napari_stx.methods.register.affine_model import Layout
+from napari_stx.methods.register.bundle_adjustment import Adjustment, Pairs
 from napari_stx.methods.register.clouds import without_dirt
 from napari_stx.methods.register.coarse import Search, copies
 from napari_stx.methods.register.features import Features, shrinkage, survey
-from napari_stx.methods.register.layout import Layout
-from napari_stx.methods.register.pictures import texture
-from napari_stx.methods.register.points import distinct, surprise
+from napari_stx.methods.register.intensity import texture
+from napari_stx.methods.register.point_sets import distinct, surprise
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_stx.methods.register.bend import WORTHWHILE_PX, grid
+from napari_stx.methods.register.affine_model import Layout
+from napari_stx.methods.register.deformation import WORTHWHILE_PX, grid
 from napari_stx.methods.register.features import SPOTTED
-from napari_stx.methods.register.layout import Layout
-from napari_stx.methods.register.points import move, rigid
+from napari_stx.methods.register.point_sets import move, rigid
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.warp import Warp, interpolate

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from napari_stx import simulate
-from napari_stx.methods.decode.classic.flow import cheapest_paths, link_spots
-from napari_stx.methods.decode.classic.letters import call_letters
-from napari_stx.methods.decode.classic.maxima import per_round_maximum
-from napari_stx.methods.decode.classic.pixelwise import decode_pixels, nearest_words
+from napari_stx.methods.decode.classic.base_calling import call_letters
+from napari_stx.methods.decode.classic.graph_iss import cheapest_paths, link_spots
+from napari_stx.methods.decode.classic.merlin import decode_pixels, nearest_words
+from napari_stx.methods.decode.classic.per_round_maximum import per_round_maximum
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import COLUMNS, passing

@@ -12,10 +12,10 @@ import pandas as pd
 from pydantic import Field
 
 from napari_stx.methods.decode.blanks import add_blanks
-from napari_stx.methods.decode.calibration import Calibration, calibrate
 from napari_stx.methods.decode.chunks import Finder, find_in_chunks
 from napari_stx.methods.decode.classic import filters
 from napari_stx.methods.decode.error_rate import blank_halves, select_calls
+from napari_stx.methods.decode.matching_pursuit.calibration import Calibration, calibrate
 from napari_stx.methods.decode.pixels import read_aligned
 from napari_stx.methods.decode.quality import call_quality
 from napari_stx.model.codebook import Codebook

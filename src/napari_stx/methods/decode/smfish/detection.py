@@ -11,7 +11,7 @@ import numpy as np
 
 from napari_stx.methods.decode.pixels import read_aligned
 from napari_stx.methods.decode.smfish.fitting import fit_spots
-from napari_stx.methods.decode.smfish.response import SpotFilter, sample
+from napari_stx.methods.decode.smfish.laplacian import SpotFilter, sample
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.warp import Window

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from napari_stx.methods.decode.smfish.gaussians import HEIGHT, SKEW, STRETCH, X, Y, draw, refine
-from napari_stx.methods.decode.smfish.response import NoiseGauge, SpotFilter, peaks, sample
+from napari_stx.methods.decode.smfish.laplacian import NoiseGauge, SpotFilter, peaks, sample
 from napari_stx.model.work import check_cancelled
 
 _SWEEPS = 3

@@ -10,8 +10,8 @@ import pandas as pd
 from pydantic import Field
 
 from napari_stx.methods.decode.chunks import find_in_chunks
+from napari_stx.methods.decode.smfish.calibration import ENOUGH, on_sample, survey
 from napari_stx.methods.decode.smfish.detection import LOWEST_SNR, Detector, bytes_per_pixel, detect
-from napari_stx.methods.decode.smfish.survey import ENOUGH, on_sample, survey
 from napari_stx.methods.decode.smfish.thresholds import Cut, choose_cut
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from napari_stx.methods.decode.smfish.calibration import ENOUGH
 from napari_stx.methods.decode.smfish.detection import LOWEST_SNR
-from napari_stx.methods.decode.smfish.response import SpotFilter
-from napari_stx.methods.decode.smfish.survey import ENOUGH
+from napari_stx.methods.decode.smfish.laplacian import SpotFilter
 
 _FALSE_SHARE = 0.005  # of the calls: what pure noise may add
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.pursuit.compiled import kernel
-from napari_stx.methods.decode.pursuit.spots import Field
+from napari_stx.methods.decode.matching_pursuit.compiled import kernel
+from napari_stx.methods.decode.matching_pursuit.least_squares import Field
 
 ROOT_OF_NORMAL = 0.8222  # the mean of sqrt(abs(x)) for a standard normal x
 _LEAST_NOISE = 0.01  # of the typical molecule's height

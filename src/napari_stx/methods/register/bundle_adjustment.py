@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_stx.methods.register.bend import Bend, grid
+from napari_stx.methods.register.affine_model import Layout
 from napari_stx.methods.register.coarse import Start
+from napari_stx.methods.register.deformation import Bend, grid
 from napari_stx.methods.register.features import Features
-from napari_stx.methods.register.layout import Layout
-from napari_stx.methods.register.points import neighbours
+from napari_stx.methods.register.point_sets import neighbours
 from napari_stx.model.experiment import Image
 from napari_stx.model.work import check_cancelled
 

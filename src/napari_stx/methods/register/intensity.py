@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from napari_stx.methods.register.points import rigid
+from napari_stx.methods.register.point_sets import rigid
 
 _PATCH = 25
 

@@ -10,14 +10,14 @@ import pandas as pd
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from napari_stx.methods.decode.blanks import add_blanks
-from napari_stx.methods.decode.calibration import Calibration, calibrate
 from napari_stx.methods.decode.chunks import find_in_chunks
 from napari_stx.methods.decode.error_rate import blank_halves, select_calls
-from napari_stx.methods.decode.flat_field import fit_flat_field, illumination
-from napari_stx.methods.decode.one_colour import drowned_calls
-from napari_stx.methods.decode.order import check_order, check_repeats
+from napari_stx.methods.decode.matching_pursuit.autofluorescence import drowned_calls
+from napari_stx.methods.decode.matching_pursuit.calibration import Calibration, calibrate
+from napari_stx.methods.decode.matching_pursuit.decoder import Decoder, pursue
+from napari_stx.methods.decode.matching_pursuit.flat_field import fit_flat_field, illumination
+from napari_stx.methods.decode.matching_pursuit.order import check_order, check_repeats
 from napari_stx.methods.decode.pixels import read_aligned
-from napari_stx.methods.decode.pursuit.window import Decoder, pursue
 from napari_stx.methods.decode.quality import call_quality
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook

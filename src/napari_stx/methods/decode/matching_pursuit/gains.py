@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_stx.methods.decode.mixing import Calibration
-from napari_stx.methods.decode.sample import (
+from napari_stx.methods.decode.matching_pursuit.mixing import Calibration
+from napari_stx.methods.decode.matching_pursuit.sample import (
     noise_of,
     passing_peaks,
 )

@@ -20,7 +20,7 @@ _OPTIONS: dict[str, Any] = {
     "_nrt": False,
 }
 
-_HELPERS = ("compiled.py", "spots.py", "words.py")
+_HELPERS = ("compiled.py", "least_squares.py", "scoring.py")
 _SOURCES = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in _HELPERS))
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from napari_stx.methods.decode.matching_pursuit.least_squares import Shape
 from napari_stx.methods.decode.pixels import band_pass
-from napari_stx.methods.decode.pursuit.spots import Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_stx.methods.decode.pursuit.compiled import LANES, add_lanes, helper, inlined
+from napari_stx.methods.decode.matching_pursuit.compiled import LANES, add_lanes, helper, inlined
 
 VALUE, DZ, DY, DX, VARIANCE, SHARE, ROWS = range(7)
 """The rows of a reading: a spot's height in each image, the slopes there, the height's variance,

@@ -7,8 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_stx.methods.decode.pursuit.compiled import LANES, add_lanes, helper, inlined
-from napari_stx.methods.decode.pursuit.spots import DX, DY, DZ, SHARE, VALUE, VARIANCE, Model, Shape
+from napari_stx.methods.decode.matching_pursuit.compiled import LANES, add_lanes, helper, inlined
+from napari_stx.methods.decode.matching_pursuit.least_squares import (
+    DX,
+    DY,
+    DZ,
+    SHARE,
+    VALUE,
+    VARIANCE,
+    Model,
+    Shape,
+)
 
 SHORTLIST = 5
 WORD, SCORE, LEVEL, SHIFT_Z, SHIFT_Y, SHIFT_X, OFFSET, FIELDS = range(8)

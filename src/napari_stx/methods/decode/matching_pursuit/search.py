@@ -6,8 +6,8 @@ from math import exp, log, sqrt
 
 import numpy as np
 
-from napari_stx.methods.decode.pursuit.compiled import helper, inlined, kernel
-from napari_stx.methods.decode.pursuit.spots import (
+from napari_stx.methods.decode.matching_pursuit.compiled import helper, inlined, kernel
+from napari_stx.methods.decode.matching_pursuit.least_squares import (
     VALUE,
     VARIANCE,
     Field,
@@ -17,7 +17,7 @@ from napari_stx.methods.decode.pursuit.spots import (
     find_neighbours,
     measure,
 )
-from napari_stx.methods.decode.pursuit.words import (
+from napari_stx.methods.decode.matching_pursuit.scoring import (
     LEVEL,
     OFFSET,
     SCORE,

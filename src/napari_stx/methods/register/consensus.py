@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_stx.methods.register.layout import Layout
+from napari_stx.methods.register.affine_model import Layout
 from napari_stx.model.tasks import Arrays
 
 

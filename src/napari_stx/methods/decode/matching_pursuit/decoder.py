@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_stx.methods.decode.pursuit import search
-from napari_stx.methods.decode.pursuit.compiled import LANES
-from napari_stx.methods.decode.pursuit.leftovers import find_seeds, measure_noise
-from napari_stx.methods.decode.pursuit.rims import merge_rims
-from napari_stx.methods.decode.pursuit.spots import (
+from napari_stx.methods.decode.matching_pursuit import search
+from napari_stx.methods.decode.matching_pursuit.compiled import LANES
+from napari_stx.methods.decode.matching_pursuit.duplicates import merge_rims
+from napari_stx.methods.decode.matching_pursuit.least_squares import (
     MOST_COUPLED,
     MOST_NEIGHBOURS,
     ROWS,
@@ -18,7 +17,8 @@ from napari_stx.methods.decode.pursuit.spots import (
     Model,
     Shape,
 )
-from napari_stx.methods.decode.pursuit.words import FIELDS, SHORTLIST, Words
+from napari_stx.methods.decode.matching_pursuit.residual import find_seeds, measure_noise
+from napari_stx.methods.decode.matching_pursuit.scoring import FIELDS, SHORTLIST, Words
 from napari_stx.model.work import check_cancelled
 
 _DENSITY = 0.01  # molecules per spot area that the odds start from

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
 
+from napari_stx.methods.decode.classic.base_calling import call_letters, find_peaks
 from napari_stx.methods.decode.classic.common import (
     ErrorRate,
     Filter,
@@ -17,7 +18,6 @@ from napari_stx.methods.decode.classic.common import (
     barcodes,
     decode,
 )
-from napari_stx.methods.decode.classic.letters import call_letters, find_peaks
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError

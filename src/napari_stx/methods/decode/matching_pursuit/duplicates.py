@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.decode.pursuit.spots import Shape
+from napari_stx.methods.decode.matching_pursuit.least_squares import Shape
 
 _UNRESOLVED = 1.6  # spot widths within which two spots of one word look like one
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from napari_stx.methods.decode.gains import (
+from napari_stx.methods.decode.matching_pursuit.decoder import Decoder, pursue
+from napari_stx.methods.decode.matching_pursuit.gains import (
     corrected,
     first_gains,
     shrunk_median,
     tied_images,
     unlit_images,
 )
-from napari_stx.methods.decode.mixing import Calibration
-from napari_stx.methods.decode.pursuit.spots import Model
-from napari_stx.methods.decode.pursuit.window import Decoder, pursue
-from napari_stx.methods.decode.sample import (
+from napari_stx.methods.decode.matching_pursuit.least_squares import Model
+from napari_stx.methods.decode.matching_pursuit.mixing import Calibration
+from napari_stx.methods.decode.matching_pursuit.sample import (
     pixel_noise,
     read_sample,
     spot_widths,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.decode.smfish.response import peaks, sample
+from napari_stx.methods.decode.smfish.laplacian import peaks, sample
 
 _DARK = 0.3  # of a spot's brightest round: where a code has dark rounds, less than this is dark
 

@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from napari_stx.methods.decode.chunks import split
+from napari_stx.methods.decode.matching_pursuit.residual import ROOT_OF_NORMAL
 from napari_stx.methods.decode.pixels import band_pass, hot_pixels, read_aligned
-from napari_stx.methods.decode.pursuit.leftovers import ROOT_OF_NORMAL
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.warp import Window

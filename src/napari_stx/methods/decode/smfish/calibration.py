@@ -17,7 +17,7 @@ from napari_stx.methods.decode.smfish.detection import (
     read_filled,
     shows_everywhere,
 )
-from napari_stx.methods.decode.smfish.response import NoiseGauge, SpotFilter, peaks, sample
+from napari_stx.methods.decode.smfish.laplacian import NoiseGauge, SpotFilter, peaks, sample
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
 from napari_stx.model.warp import Window

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from napari_stx.methods.registry import method
-from napari_stx.methods.segment.cellpose_weights import check_weights, find_weights, major_version
+from napari_stx.methods.segment.cellpose.weights import check_weights, find_weights, major_version
 from napari_stx.methods.segment.filters import link_planes
 from napari_stx.methods.segment.nuclei import find_nuclei, nucleus_width
 from napari_stx.methods.segment.sampling import Sample, sample_stain, stained_level

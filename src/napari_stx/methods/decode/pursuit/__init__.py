@@ -1,1 +1,0 @@
-"""The compiled core of `matching_pursuit`: one aligned, filtered window in, molecules out."""
