@@ -5,9 +5,8 @@ from reference_pairs import halves, mixed, nnls, read_pair, simulated
 from scipy import integrate, optimize, stats
 
 from napari_stx import rctd, spatial_dwls
-from napari_stx.methods.analyse.deconvolution.dwls import dampened_fit
-from napari_stx.methods.analyse.deconvolution.lognormal import PoissonLognormal, _density
-from napari_stx.methods.analyse.deconvolution.rctd import fit_weights
+from napari_stx.methods.analyse.deconvolution.rctd import PoissonLognormal, _density, fit_weights
+from napari_stx.methods.analyse.deconvolution.spatial_dwls import dampened_fit
 from napari_stx.model.work import Work
 
 both = pytest.mark.parametrize("split", [rctd, spatial_dwls])

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from napari_stx.methods.analyse.prepare import Prepared, split_names
+from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import USUAL_LABELS, as_names, label_columns
+from napari_stx.model.parameters import USUAL_LABELS, Names, as_names, label_columns
 from napari_stx.model.work import record
 
 USUAL = USUAL_LABELS
@@ -34,15 +34,15 @@ class Labelled:
         return {"first": np.repeat(names, len(names)), "second": np.tile(names, len(names))}
 
 
-def find_labels(data: Prepared, labels: str) -> str | None:
+def find_labels(data: Prepared, labels: Names) -> str | None:
     """The first of the named columns that the cells have; None if the usual ones are absent."""
     columns = data.cells.obs.columns
-    labels = labels if as_names(labels) else USUAL
-    missing = None if labels == USUAL else ", ".join(as_names(labels))
+    labels = labels if as_names(labels) else USUAL_LABELS
+    missing = None if labels == USUAL_LABELS else ", ".join(as_names(labels))
     return next(iter(label_columns(labels, columns)), missing)
 
 
-def cell_types(data: Prepared, labels: str, types: str = "") -> Labelled:
+def cell_types(data: Prepared, labels: Names, types: Names = "") -> Labelled:
     """The labels that a method's parameters ask for, with the choice recorded."""
     column = find_labels(data, labels) or "cell_type"
     found = data.labels(column)
@@ -50,7 +50,7 @@ def cell_types(data: Prepared, labels: str, types: str = "") -> Labelled:
     present = list(found.categories)
     if len(data) and not present:
         raise InputError(f"No cell has a label in {column!r}: choose other labels.")
-    names = _named(types, present, column) if types.strip() else present
+    names = _named(types, present, column) if as_names(types) else present
     if len(names) > MOST_TYPES:
         raise InputError(
             f"{column!r} has {len(names):,} different labels, and the limit is {MOST_TYPES}: "
@@ -72,15 +72,15 @@ def members_of(groups: np.ndarray) -> list[np.ndarray]:
     return list(pd.Series(groups).groupby(groups).indices.values())
 
 
-def _named(text: str, present: list[str], column: str) -> list[str]:
+def _named(types: Names, present: list[str], column: str) -> list[str]:
     known = {name.casefold(): name for name in present} | {name: name for name in present}
-    # Semicolons let a name hold commas.
-    parts = [part.strip() for part in text.split(";")]
-    whole = [
-        [part] if {part, part.casefold()} & set(known) else split_names(part) for part in parts
-    ]
+    if isinstance(types, str):
+        # Semicolons let a name hold commas.
+        parts = [part.strip() for part in types.split(";")]
+        names = ([one] if {one, one.casefold()} & set(known) else as_names(one) for one in parts)
+        types = [name for part in names for name in part]
     found = []
-    for name in (name for names in whole for name in names):
+    for name in types:
         if not (match := known.get(name) or known.get(name.casefold())):
             raise InputError(f"{column!r} has no label {name!r}: it has {', '.join(present[:40])}.")
         found.append(match)

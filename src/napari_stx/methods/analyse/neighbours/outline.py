@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from napari_stx.methods.analyse.graphs import spacing
+from napari_stx.numerics.neighbours import spacing
 
 _GAP_RANK = 16  # about one disc in ten million that should hold 16 scattered cells is empty
 _DEPTH_NODES = 12

@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.expression import variable_genes
-from napari_stx.methods.analyse.graphs import summing
 from napari_stx.methods.analyse.options import shared_help
 from napari_stx.methods.analyse.prepare import Prepared, prepare
-from napari_stx.methods.analyse.reference.counts import totals
+from napari_stx.methods.analyse.reference.matrices import totals
 from napari_stx.model.errors import InputError
 from napari_stx.model.reference import (
     Reference,
@@ -28,6 +27,7 @@ from napari_stx.model.reference import (
 )
 from napari_stx.model.results import CellValues, Roles, Table
 from napari_stx.model.work import progress, record, warn
+from napari_stx.numerics.graphs import indicator_matrix
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -39,21 +39,28 @@ MOST_TYPES = 500
 _ENOUGH_GENES = 10
 _FEW_CELLS = 10
 _DEPTH_OF_MEANS = 100  # counts of a typical gene, for a table of means, which has no depth
-_HELP = """reference
-    Dissociated cells of the same tissue: an .h5ad file, or a table of counts with a table of
-    their labels beside it.
-"""
-_LABEL_HELP = """label_key
-    The reference's column of cell types. By default, one with a usual name such as cell_type,
-    or the only one with text.
-"""
+_HELP = {
+    "reference": """Dissociated cells of the same tissue: an .h5ad file, or a table of counts with a
+    table of their labels beside it.""",
+    "label_key": """The reference's column of cell types. By default, one with a usual name such as
+    cell_type, or the only one with text.""",
+    "most_genes": """If more genes than this are shared, the types' best markers are used, or with
+    no types the most variable.""",
+    "neighbours": "How many reference cells are averaged. The nearer ones weigh far more.",
+    "size_weight": """How far values follow the cell's total: 0 not at all, 1 as raw counts do. The
+    default is about as far as measured counts of a rare gene do, once scaled and logged.""",
+    "groups": "A side with more cells than this is condensed to so many groups of similar cells.",
+    "share_of": """Whether a weight is a type's share of the spot's cells, or of its molecules. They
+    differ where one type has more molecules than another.""",
+}
 
 
 def reference_help(function: F) -> F:
-    """`shared_help`, which also describes the reference and its labels."""
+    """`shared_help`, which also describes the parameters that methods with a reference share."""
     doc = inspect.cleandoc(function.__doc__ or "")
-    entries = _HELP + _LABEL_HELP * ("label_key" not in doc.splitlines()) + "{shared}"
-    function.__doc__ = doc.replace("{shared}", entries)
+    names = set(inspect.signature(function).parameters) - set(doc.splitlines())
+    entries = "".join(f"{name}\n    {text}\n" for name, text in _HELP.items() if name in names)
+    function.__doc__ = doc.replace("{shared}", entries + "{shared}")
     return shared_help(function)
 
 
@@ -79,12 +86,12 @@ class Paired:
 
     @cached_property
     def pooled(self) -> np.ndarray:
-        """Types by genes: the reference's counts, summed."""
-        return (summing(self.labels.codes).astype(float) @ self.reference).toarray()
+        """(types, genes): the reference's counts, summed."""
+        return (indicator_matrix(self.labels.codes).astype(float) @ self.reference).toarray()
 
     @cached_property
     def profiles(self) -> np.ndarray:
-        """Types by genes: the share of a type's molecules that each gene has. None is zero."""
+        """(types, genes): the share of a type's molecules that each gene has. None is zero."""
         common = (self.pooled / self.pooled.sum(axis=1, keepdims=True)).mean(axis=0)
         padded = self.pooled + 0.1 + 0.1 * common * len(common)
         return padded / padded.sum(axis=1, keepdims=True)
@@ -145,7 +152,7 @@ def pair(cells: AnnData, reference: AnnData, column: str | None, most_genes: int
     paired = Paired(data, data.genes[seen], *shared, read.cells, read.labels, every_gene, values)
     paired = paired.without_empty()
     if len(paired.genes) > most_genes:
-        paired = paired.with_genes(_telling_genes(paired, most_genes)).without_empty()
+        paired = paired.with_genes(_informative_genes(paired, most_genes)).without_empty()
     missing = data.genes[found < 0]
     if (found >= 0).sum() < min(len(data.genes), len(every_gene)) / 2:
         warn(
@@ -214,7 +221,7 @@ def ranked_markers(profiles: np.ndarray) -> np.ndarray:
     return np.argsort(-gain, axis=1, kind="stable")
 
 
-def _telling_genes(paired: Paired, most: int) -> np.ndarray:
+def _informative_genes(paired: Paired, most: int) -> np.ndarray:
     if paired.labels is not None:
         return np.sort(pd.unique(ranked_markers(paired.profiles).T.ravel())[:most])
     from anndata import AnnData

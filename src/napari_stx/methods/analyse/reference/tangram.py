@@ -1,4 +1,4 @@
-"""Placing reference cells so that they rebuild the tissue's genes."""
+"""Tangram: a mapping of reference cells that maximises each gene's cosine with the tissue's."""
 
 from __future__ import annotations
 
@@ -10,26 +10,25 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
-from napari_stx.methods.analyse.graphs import summing
 from napari_stx.methods.analyse.options import MostGenes
-from napari_stx.methods.analyse.reference.counts import logged, totals
-from napari_stx.methods.analyse.reference.links import unit_rows
+from napari_stx.methods.analyse.reference.mapping import Groups, Metacells, map_cells
+from napari_stx.methods.analyse.reference.matrices import log_normalised, totals, unit_rows
 from napari_stx.methods.analyse.reference.pairing import (
     Paired,
     optional_labels,
     pair,
     reference_help,
 )
-from napari_stx.methods.analyse.reference.placing import Groups, Side, place
 from napari_stx.methods.registry import method
-from napari_stx.model.parameters import Advanced, Seed
+from napari_stx.model.parameters import Advanced, Names, Seed
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import track
+from napari_stx.numerics.graphs import indicator_matrix
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_RATE = 0.1  # the paper's
+_LEARNING_RATE = 0.1  # the paper's
 _LEAST_STEPS, _MOST_STEPS = 30, 300  # before 30, cells are still spread over most places
 _PATIENCE = 20
 
@@ -41,7 +40,7 @@ def tangram(
     reference: AnnData,
     *,
     label_key: str | None = None,
-    genes: str = "",
+    genes: Names = "",
     density_weight: Advanced[Annotated[float, Field(ge=0, le=100)]] = 1.0,
     iterations: Advanced[Annotated[int, Field(ge=1, le=10_000)] | None] = None,
     groups: Groups = 1500,
@@ -51,52 +50,64 @@ def tangram(
     """Place reference cells so that together they rebuild each gene's pattern (Tangram).
 
     It suits spots and bins as well as cells. Every reference cell is placed, so the reference
-    should have about the tissue's proportions of types. The result is like that of
-    place_by_transport: each type's share, each reference cell's place, and the accuracy.
+    should have about the tissue's proportions of types.
 
     Parameters
     ----------
     genes
-        Genes of the reference to carry over with its cells, separated by commas. They become the
-        extra "imputed".
+        Genes of the reference to carry over with its cells, as the extra "imputed".
     density_weight
         The weight of placing cells in proportion to each place's molecules.
     iterations
         How many steps of gradient descent. By default as many as still improve withheld genes.
-    groups
-        A side with more cells than this is condensed to so many groups of similar cells.
     {shared}
+
+    Returns
+    -------
+    CellValues
+        Each type's share, with the extras of place_by_transport.
 
     References
     ----------
     Biancalani et al. (2021) Deep learning and alignment of spatially resolved single-cell
     transcriptomes with Tangram. Nature Methods 18, 1352-1362.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue(100, types=3).to_anndata()  # also its own reference
+    >>> list(stx.tangram(cells, cells).table)
+    ['Type 1', 'Type 2', 'Type 3']
     """
     paired = pair(cells, reference, optional_labels(reference, label_key), most_genes)
     solver = partial(tangram_plan, density_weight=density_weight, iterations=iterations)
-    return place(paired, solver, genes, groups, seed)
+    return map_cells(paired, solver, genes, groups, seed)
 
 
 def tangram_plan(
-    paired: Paired, tissue: Side, reference: Side, density_weight: float, iterations: int | None
+    paired: Paired,
+    tissue: Metacells,
+    reference: Metacells,
+    density_weight: float,
+    iterations: int | None,
 ) -> np.ndarray:
     """The mass of each reference group at each place."""
     sources, measured = (
-        summing(side.group).astype(np.float32) @ logged(counts, totals(counts))
+        indicator_matrix(side.group).astype(np.float32) @ log_normalised(counts, totals(counts))
         for side, counts in ((reference, paired.reference), (tissue, paired.tissue))
     )
     density = np.bincount(tissue.group, totals(paired.tissue)).astype(np.float32) + 1e-3
     density *= density_weight / density.sum()
     supply = (reference.sizes / reference.sizes.sum()).astype(np.float32)
     targets = unit_rows(measured.T).T
-    steps = iterations or _best_steps(sources, targets, supply, density, tissue.sizes)
-    mappings = _descend(sources, targets, supply, density)
+    steps = iterations or _early_stopping(sources, targets, supply, density, tissue.sizes)
+    mappings = _adam(sources, targets, supply, density)
     for _ in track(range(steps), "Placing cells"):
         mapping = next(mappings)
     return mapping * supply
 
 
-def _best_steps(
+def _early_stopping(
     sources: np.ndarray,
     targets: np.ndarray,
     supply: np.ndarray,
@@ -111,35 +122,35 @@ def _best_steps(
 
     withheld = np.arange(sources.shape[1]) % 5 == 0
     measured = standardised(targets[:, withheld], sizes)
-    mappings = _descend(sources[:, ~withheld], targets[:, ~withheld], supply, density)
-    best, most = _LEAST_STEPS, -np.inf
+    mappings = _adam(sources[:, ~withheld], targets[:, ~withheld], supply, density)
+    best, highest = _LEAST_STEPS, -np.inf
     for step in track(range(1, _MOST_STEPS + 1), "Choosing when to stop"):
         mapping = next(mappings)
         predicted = standardised(mapping @ sources[:, withheld], mapping @ supply)
-        if step >= _LEAST_STEPS and (correlation := (predicted * measured).sum()) > most:
-            best, most = step, correlation
+        if step >= _LEAST_STEPS and (correlation := (predicted * measured).sum()) > highest:
+            best, highest = step, correlation
         elif step > best + _PATIENCE:
             break
     return best
 
 
-def _descend(
+def _adam(
     sources: np.ndarray, targets: np.ndarray, supply: np.ndarray, density: np.ndarray
 ) -> Iterator[np.ndarray]:
     """The mapping after each step of Adam on its logits, from an even spread."""
     logits, mean, square = np.zeros((3, len(targets), len(sources)), np.float32)
     mapping = _softmax(logits)
     for step in count(1):
-        slope = objective(mapping, sources, targets, supply, density)[1]
+        gradient = objective(mapping, sources, targets, supply, density)[1]
         mean *= 0.9
-        mean += 0.1 * slope
+        mean += 0.1 * gradient
         square *= 0.999
-        square += 0.001 * np.square(slope, out=slope)
-        np.sqrt(square, out=slope)
-        slope += 1e-8 * (1 - 0.999**step) ** 0.5
-        np.divide(mean, slope, out=slope)
-        slope *= _RATE * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
-        logits -= slope
+        square += 0.001 * np.square(gradient, out=gradient)
+        np.sqrt(square, out=gradient)
+        gradient += 1e-8 * (1 - 0.999**step) ** 0.5
+        np.divide(mean, gradient, out=gradient)
+        gradient *= _LEARNING_RATE * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
+        logits -= gradient
         mapping = _softmax(logits)
         yield mapping
 
@@ -151,19 +162,19 @@ def objective(
     supply: np.ndarray,
     density: np.ndarray,
 ) -> tuple[float, np.ndarray]:
-    """The loss, and its gradient in the logits of `mapping` (places by sources).
+    """The loss, and its gradient in the logits of `mapping` (places, sources).
 
     The loss is the cross-entropy of the placed cells against `density`, less the genes' mean cosine
-    with `targets`, whose columns have length one.
+    with `targets` (places, genes), whose columns have length one. `sources` is (sources, genes).
     """
     rebuilt, placed = mapping @ sources, mapping @ supply + 1e-20
     lengths = np.linalg.norm(rebuilt, axis=0) + 1e-12
     cosines = (rebuilt * targets).sum(axis=0) / lengths
     by_gene = (rebuilt * (cosines / lengths) - targets) / (lengths * len(cosines))
-    slope = np.c_[by_gene, -density / placed] @ np.c_[sources, supply].T
-    slope -= np.einsum("ij,ij->j", slope, mapping)
-    slope *= mapping
-    return float(-cosines.mean() - density @ np.log(placed)), slope
+    gradient = np.c_[by_gene, -density / placed] @ np.c_[sources, supply].T
+    gradient -= np.einsum("ij,ij->j", gradient, mapping)
+    gradient *= mapping
+    return float(-cosines.mean() - density @ np.log(placed)), gradient
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

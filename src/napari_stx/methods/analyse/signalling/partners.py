@@ -95,4 +95,4 @@ def _subunits(name: str, panel: dict[str, int]) -> list[str]:
         part.strip() for part in re.split(r"[+&,;|]", name.removeprefix("COMPLEX:").strip("()"))
     )
     genes = ([part] if part.casefold() in panel else part.split("_") for part in parts)
-    return [gene for some in genes for gene in some if gene]
+    return [gene for subsample in genes for gene in subsample if gene]

@@ -7,18 +7,18 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
-from numba import njit
 
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules, gene_names
 from napari_stx.model.work import record, track
+from napari_stx.numerics.jit import kernel
 
 _BATCH = 200_000  # molecules between reports of progress
 _DISC_POINTS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class MoleculeGeometry:
     """The accepted molecules of real genes in outlined cells: a value for each, sorted by cell."""
 
     genes: pd.Index
@@ -40,12 +40,12 @@ class Placed:
     """Molecules of the same gene within the radius, over the share of that disc inside the cell."""
 
 
-def place(
+def measure_molecules(
     molecules: pd.DataFrame,
     outlines: pd.Series,
     nucleus_outlines: pd.Series | None,
     radius: float | None,
-) -> Placed:
+) -> MoleculeGeometry:
     """Measure every molecule against its cell's outline, its nucleus and its other molecules."""
     import shapely
 
@@ -87,7 +87,7 @@ def place(
     for first, last in track(list(pairwise(cuts)), "Measuring molecules"):
         edges = (*_edges(cells[first:last]), *_edges(nuclei[first:last]))
         _measure(x, y, gene, starts[first : last + 1], *edges, radius, found)
-    return Placed(genes, ids, areas, radius, gene, cell, *found)
+    return MoleculeGeometry(genes, ids, areas, radius, gene, cell, *found)
 
 
 def _shapes(outlines: pd.Series) -> np.ndarray:
@@ -97,7 +97,7 @@ def _shapes(outlines: pd.Series) -> np.ndarray:
 
 
 def _edges(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every side of every ring as (x, y, x, y), and where each shape's sides start."""
+    """Every ring's sides, (sides, 4) as x, y, x, y; and where each shape's sides start."""
     import shapely
 
     parts, shape = shapely.get_parts(shapes, return_index=True)
@@ -109,7 +109,7 @@ def _edges(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return sides, np.searchsorted(owner, np.arange(len(shapes) + 1))
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _inside(x: float, y: float, sides: np.ndarray) -> bool:
     inside = False
     for k in range(len(sides)):
@@ -119,7 +119,7 @@ def _inside(x: float, y: float, sides: np.ndarray) -> bool:
     return inside
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _distance(x: float, y: float, sides: np.ndarray) -> float:
     least = np.inf
     for k in range(len(sides)):
@@ -130,7 +130,7 @@ def _distance(x: float, y: float, sides: np.ndarray) -> float:
     return np.sqrt(least)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _share_inside(x: float, y: float, radius: float, sides: np.ndarray) -> float:
     """The share of a disc that lies in a shape, from points laid out as a sunflower's seeds."""
     count = 0
@@ -140,7 +140,7 @@ def _share_inside(x: float, y: float, radius: float, sides: np.ndarray) -> float
     return max(count / _DISC_POINTS, 0.25)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _count_close(
     x: np.ndarray,
     y: np.ndarray,
@@ -164,7 +164,7 @@ def _count_close(
                     found[4, k] += alike
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _measure(
     x: np.ndarray,
     y: np.ndarray,
@@ -177,7 +177,7 @@ def _measure(
     radius: float,
     found: np.ndarray,
 ) -> None:
-    """Fill the last five arrays of `Placed`, as the rows of `found`, for a run of cells."""
+    """Fill `found` (5, molecules), the last arrays of `MoleculeGeometry`, for a run of cells."""
     for c in range(len(starts) - 1):
         first, last = starts[c], starts[c + 1]
         outline = cell_sides[cell_starts[c] : cell_starts[c + 1]]

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 from pydantic import PositiveFloat
 
-from napari_stx.methods.analyse.significance import gene_table, upper_tail
-from napari_stx.methods.analyse.subcellular.geometry import Placed, place
+from napari_stx.methods.analyse.significance import gene_table
+from napari_stx.methods.analyse.subcellular.geometry import MoleculeGeometry, measure_molecules
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import GeneTable, Roles, Table
 from napari_stx.model.work import progress
+from napari_stx.numerics.pvalues import pearson3_sf
 
 
 @method(recommended=True)
@@ -24,10 +25,6 @@ def localisation(
 ) -> GeneTable:
     """Test whether a gene is more nuclear, peripheral or clustered than its cells' other molecules.
 
-    Each test is a group of the table, and its statistic is a z-score. Observed and expected are
-    the share in the nucleus, the mean rank (0 to 1) of nearness to the outline, or the number of
-    close pairs.
-
     Parameters
     ----------
     molecules
@@ -39,23 +36,36 @@ def localisation(
     radius_um
         Molecules this close count as clustered. By default a quarter of the median cell's radius.
 
+    Returns
+    -------
+    GeneTable
+        A group of z-scores for each test. Observed and expected are the share in the nucleus, the
+        mean rank (0 to 1) of nearness to the outline, or the number of close pairs.
+
     References
     ----------
     Battich, Stoeger and Pelkmans (2013), Nature Methods 10:1127.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> tissue = stx.simulate.tissue(50)
+    >>> stx.localisation(tissue.molecules, tissue.outlines()).describe()  # none were simulated
+    '0 of 40 genes at q < 0.05'
     """
-    placed = place(molecules, outlines, nucleus_outlines, radius_um)
+    geometry = measure_molecules(molecules, outlines, nucleus_outlines, radius_um)
     progress("Testing genes")
-    nuclear, known = placed.to_nucleus == 0, np.isfinite(placed.to_nucleus)
+    nuclear, known = geometry.to_nucleus == 0, np.isfinite(geometry.to_nucleus)
     tests = {}
     if known.any():
-        tests["nuclear"] = _test_scores(placed, known, nuclear[known].astype(float), step=1)
+        tests["nuclear"] = _test_scores(geometry, known, nuclear[known].astype(float), step=1)
     # The nucleus is set apart, or beside one nuclear gene all others would seem peripheral.
-    depth = pd.Series(-placed.to_outline[~nuclear]).groupby(placed.cell[~nuclear])
+    depth = pd.Series(-geometry.to_outline[~nuclear]).groupby(geometry.cell[~nuclear])
     nearness = ((depth.rank() - 0.5) / depth.transform("size")).to_numpy(float)
-    tests["peripheral"] = _test_scores(placed, ~nuclear, nearness, step=0)
-    tests["clustered"] = _test_pairs(placed, 2 * placed.cell + nuclear)
+    tests["peripheral"] = _test_scores(geometry, ~nuclear, nearness, step=0)
+    tests["clustered"] = _test_pairs(geometry, 2 * geometry.cell + nuclear)
     parts = [
-        gene_table(placed.genes, z, p, "", observed=observed, expected=expected).table.assign(
+        gene_table(geometry.genes, z, p, "", observed=observed, expected=expected).table.assign(
             group=name
         )
         for name, (z, p, observed, expected) in tests.items()
@@ -88,33 +98,47 @@ def subcellular(
     radius_um
         The radius of Ripley's L. By default a quarter of the median cell's radius.
 
+    Returns
+    -------
+    Table
+        A row for each gene in each cell. The extra "genes" has the means over all cells.
+
     References
     ----------
     Battich, Stoeger and Pelkmans (2013), Nature Methods 10:1127.
     Samacoits et al. (2018), Nature Communications 9:4584.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> tissue = stx.simulate.tissue(50)
+    >>> stx.subcellular(tissue.molecules, tissue.outlines()).table.columns[-3:].tolist()
+    ['to_outline_um', 'to_nucleus_um', 'ripley_l_um']
     """
-    placed = place(molecules, outlines, nucleus_outlines, radius_um)
+    geometry = measure_molecules(molecules, outlines, nucleus_outlines, radius_um)
     progress("Summing by gene and cell")
-    cell, gene, count, row = _by_gene(placed.cell, placed.gene, len(placed.genes))
+    cell, gene, count, row = _by_gene(geometry.cell, geometry.gene, len(geometry.genes))
     measures = {
-        "nuclear_share": np.where(np.isnan(placed.to_nucleus), np.nan, placed.to_nucleus == 0),
-        "to_outline_um": placed.to_outline,
-        "to_nucleus_um": placed.to_nucleus,
+        "nuclear_share": np.where(np.isnan(geometry.to_nucleus), np.nan, geometry.to_nucleus == 0),
+        "to_outline_um": geometry.to_outline,
+        "to_nucleus_um": geometry.to_nucleus,
     }
-    ripley = placed.areas[cell] * np.bincount(row, placed.ripley) / _positive(count * (count - 1))
+    ripley = (
+        geometry.areas[cell] * np.bincount(row, geometry.ripley) / _positive(count * (count - 1))
+    )
     table = pd.DataFrame(
         {
-            "gene": pd.Categorical.from_codes(gene, placed.genes),
-            "cell_id": placed.cell_ids[cell],
+            "gene": pd.Categorical.from_codes(gene, geometry.genes),
+            "cell_id": geometry.cell_ids[cell],
             "molecules": count.astype(int),
             **{name: np.bincount(row, values) / count for name, values in measures.items()},
             "ripley_l_um": np.sqrt(ripley / np.pi),
         }
     )
-    means = pd.DataFrame(measures).groupby(placed.gene).mean().reindex(range(len(placed.genes)))
+    means = pd.DataFrame(measures).groupby(geometry.gene).mean().reindex(range(len(geometry.genes)))
     genes = means.rename(columns={"nuclear_share": "statistic"})
-    genes.insert(0, "gene", placed.genes)
-    genes["molecules"] = np.bincount(placed.gene, minlength=len(genes))
+    genes.insert(0, "gene", geometry.genes)
+    genes["molecules"] = np.bincount(geometry.gene, minlength=len(genes))
     genes = genes.sort_values("statistic", ascending=False, kind="stable", ignore_index=True)
     extras = {"genes": GeneTable(genes, label="Nuclear share")}
     return Table(table, roles=Roles(genes=("gene",), value="nuclear_share"), extras=extras)
@@ -131,32 +155,32 @@ def _positive(values: np.ndarray) -> np.ndarray:
 
 
 def _test_scores(
-    placed: Placed, used: np.ndarray, scores: np.ndarray, step: float
+    geometry: MoleculeGeometry, used: np.ndarray, scores: np.ndarray, step: float
 ) -> tuple[np.ndarray, ...]:
     """Each gene's sum of scores, against drawing as many molecules at random from each cell."""
-    cells, genes = placed.cell[used], placed.gene[used]
-    cell, gene, k, _ = _by_gene(cells, genes, len(placed.genes))
+    cells, genes = geometry.cell[used], geometry.gene[used]
+    cell, gene, k, _ = _by_gene(cells, genes, len(geometry.genes))
     sizes = np.maximum(np.bincount(cells), 1).astype(float)
     means = np.bincount(cells, scores) / sizes
     second, third = (np.bincount(cells, (scores - means[cells]) ** p) / sizes for p in (2, 3))
     n = sizes[cell]
-    drawn = k * (n - k) / np.maximum(n - 1, 1)
+    hypergeometric = k * (n - k) / np.maximum(n - 1, 1)
     moments = (
         k * means[cell],
-        drawn * second[cell],
-        drawn * (n - 2 * k) / np.maximum(n - 2, 1) * third[cell],
+        hypergeometric * second[cell],
+        hypergeometric * (n - 2 * k) / np.maximum(n - 2, 1) * third[cell],
     )
-    observed = np.bincount(genes, scores, len(placed.genes))
-    zscore, pvalue, expected = _judge(observed, gene, moments, step)
+    observed = np.bincount(genes, scores, len(geometry.genes))
+    zscore, pvalue, expected = _moment_test(observed, gene, moments, step)
     count = _positive(np.bincount(genes, minlength=len(observed)))
     return zscore, pvalue, observed / count, expected / count
 
 
-def _test_pairs(placed: Placed, groups: np.ndarray) -> tuple[np.ndarray, ...]:
+def _test_pairs(geometry: MoleculeGeometry, groups: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each gene's close pairs, against shuffling the genes of each group of molecules."""
-    group, gene, k, _ = _by_gene(groups, placed.gene, len(placed.genes))
+    group, gene, k, _ = _by_gene(groups, geometry.gene, len(geometry.genes))
     group, gene, k = group[k > 1], gene[k > 1], k[k > 1]
-    close = placed.close.astype(float)
+    close = geometry.close.astype(float)
     n = np.bincount(groups)[group]
     pairs = np.bincount(groups, close)[group] / 2
     touching = np.bincount(groups, close * (close - 1))[group]  # pairs of pairs with a shared end
@@ -168,16 +192,16 @@ def _test_pairs(placed: Placed, groups: np.ndarray) -> tuple[np.ndarray, ...]:
     variance = (mean + touching * three + (pairs * (pairs - 1) - touching) * four - mean**2).clip(0)
     # The skewness is taken from a negative binomial of this mean and variance.
     third = variance * np.maximum(2 * variance / np.maximum(mean, 1e-300) - 1, 1)
-    observed = np.bincount(placed.gene, placed.close_alike, len(placed.genes)) / 2
-    zscore, pvalue, expected = _judge(observed, gene, (mean, variance, third), step=1)
+    observed = np.bincount(geometry.gene, geometry.close_alike, len(geometry.genes)) / 2
+    zscore, pvalue, expected = _moment_test(observed, gene, (mean, variance, third), step=1)
     return zscore, pvalue, observed, expected
 
 
-def _judge(
+def _moment_test(
     observed: np.ndarray, gene: np.ndarray, moments: tuple[np.ndarray, ...], step: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Z-scores, p-values and expected totals, for totals that move in steps of `step`."""
     mean, variance, third = (np.bincount(gene, one, len(observed)) for one in moments)
-    spread = np.sqrt(_positive(variance))
-    pvalue = upper_tail((observed - step / 2 - mean) / spread, third / spread**3)
-    return (observed - mean) / spread, pvalue, mean
+    sd = np.sqrt(_positive(variance))
+    pvalue = pearson3_sf((observed - step / 2 - mean) / sd, third / sd**3)
+    return (observed - mean) / sd, pvalue, mean

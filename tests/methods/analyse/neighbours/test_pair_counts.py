@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 from typed_tissues import attracted, by_pair, placed
 
 from napari_stx import InputError, co_occurrence, ripley
-from napari_stx.methods.analyse.neighbours import distances
+from napari_stx.methods.analyse.neighbours import pair_counts
 from napari_stx.methods.analyse.neighbours.outline import Window, tissue_window
 from napari_stx.model.work import Work
 
@@ -50,7 +50,7 @@ def test_the_part_of_a_disc_or_ball_inside_is_exact():
 
 
 def test_ripley_equals_brute_force(monkeypatch):
-    monkeypatch.setattr(distances, "_PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr(pair_counts, "_PAIRS_AT_ONCE", 1000)
     points, rng = scattered(360), np.random.default_rng(0)
     labels, sample = rng.choice(["a", "b"], 360), np.arange(360) < 120
     labels[5] = "c"

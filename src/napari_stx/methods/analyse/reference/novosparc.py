@@ -1,4 +1,4 @@
-"""Placing reference cells by optimal transport."""
+"""novoSpaRc and SpaOTsc: fused Gromov-Wasserstein transport of reference cells."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import numpy as np
 from pydantic import Field
 
 from napari_stx.methods.analyse.options import MostGenes
-from napari_stx.methods.analyse.reference.links import unit_rows
+from napari_stx.methods.analyse.reference.mapping import Groups, Metacells, map_cells
+from napari_stx.methods.analyse.reference.matrices import unit_rows
 from napari_stx.methods.analyse.reference.pairing import (
     Paired,
     optional_labels,
     pair,
     reference_help,
 )
-from napari_stx.methods.analyse.reference.placing import Groups, Side, place
 from napari_stx.methods.registry import method
-from napari_stx.model.parameters import Advanced, Fraction, Seed
+from napari_stx.model.parameters import Advanced, Fraction, Names, Seed
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import track
 
@@ -38,7 +38,7 @@ def place_by_transport(
     reference: AnnData,
     *,
     label_key: str | None = None,
-    genes: str = "",
+    genes: Names = "",
     structure: Fraction = 0.2,
     same_proportions: bool = False,
     entropy: Advanced[Annotated[float, Field(ge=0.003, le=10)]] = 0.04,
@@ -48,15 +48,12 @@ def place_by_transport(
 ) -> CellValues:
     """Place reference cells on the tissue by optimal transport (novoSpaRc, SpaOTsc).
 
-    Cells go where the shared genes match, and cells that are alike go near each other. Gives the
-    share of each type on each cell of the tissue. The extras are each reference cell's likeliest
-    place, and how well the placing predicts withheld genes.
+    Cells go where the shared genes match, and cells that are alike go near each other.
 
     Parameters
     ----------
     genes
-        Genes of the reference to carry over with its cells, separated by commas. They become the
-        extra "imputed".
+        Genes of the reference to carry over with its cells, as the extra "imputed".
     structure
         The weight of keeping similar cells near each other, against that of matching genes. Raise
         it for few genes in a smoothly graded tissue; where types interleave, keep it low.
@@ -65,39 +62,55 @@ def place_by_transport(
         reference's proportions of types on the tissue.
     entropy
         How widely a cell is spread over places that suit it almost as well.
-    groups
-        A side with more cells than this is condensed to so many groups of similar cells.
     {shared}
+
+    Returns
+    -------
+    CellValues
+        Each type's share of each cell. The extras are the reference cells' likeliest "places", the
+        "accuracy" on withheld genes, and the "overlap" of the panel with the reference.
 
     References
     ----------
     Nitzan et al. (2019) Gene expression cartography. Nature 576, 132-137.
     Cang and Nie (2020) Inferring spatial and signaling relationships between cells from single
     cell transcriptomic data. Nature Communications 11, 2084.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue(100, types=3).to_anndata()  # also its own reference
+    >>> list(stx.place_by_transport(cells, cells).table)
+    ['Type 1', 'Type 2', 'Type 3']
     """
     paired = pair(cells, reference, optional_labels(reference, label_key), most_genes)
     slack = np.inf if same_proportions else _SLACK
     solver = partial(transport_plan, structure=structure, entropy=entropy, slack=slack)
-    return place(paired, solver, genes, groups, seed)
+    return map_cells(paired, solver, genes, groups, seed)
 
 
 def transport_plan(
-    paired: Paired, tissue: Side, reference: Side, structure: float, entropy: float, slack: float
+    paired: Paired,
+    tissue: Metacells,
+    reference: Metacells,
+    structure: float,
+    entropy: float,
+    slack: float,
 ) -> np.ndarray:
     """Entropic fused Gromov-Wasserstein transport, which fills every place of the tissue."""
     import ot
 
     ours, theirs = (unit_rows(side.mean @ side.scores) for side in (tissue, reference))
     mismatch = (1 - ours @ theirs.T) / 2
-    room, supply = (side.sizes / side.sizes.sum() for side in (tissue, reference))
-    sample = np.empty(len(room), int)
+    demand, supply = (side.sizes / side.sizes.sum() for side in (tissue, reference))
+    sample = np.empty(len(demand), int)
     sample[tissue.group] = paired.data.samples
-    apart = _steps_apart(tissue.mean @ paired.data.positions, sample)
-    unlike = _steps_apart(theirs, np.zeros(len(theirs), int))
-    plan = np.outer(room, supply)
+    in_space = _geodesic_distances(tissue.mean @ paired.data.positions, sample)
+    in_expression = _geodesic_distances(theirs, np.zeros(len(theirs), int))
+    plan = np.outer(demand, supply)
     for _ in track(range(_ROUNDS if structure else 1), "Transporting cells"):
         masses = plan.sum(axis=1, dtype=np.float32), plan.sum(axis=0, dtype=np.float32)
-        parts = ot.gromov.init_matrix(apart, unlike, *masses)
+        parts = ot.gromov.init_matrix(in_space, in_expression, *masses)
         distortion = ot.gromov.gwggrad(*parts, plan.astype(np.float32))
         cost = ((1 - structure) * mismatch + structure * distortion).astype(float)
         cost -= cost.min(axis=1, keepdims=True)
@@ -105,14 +118,14 @@ def transport_plan(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "If reg_type = entropy")
             plan = ot.sinkhorn_unbalanced(
-                room, supply, cost, entropy, (np.inf, slack), numItermax=200, stopThr=1e-4
+                demand, supply, cost, entropy, (np.inf, slack), numItermax=200, stopThr=1e-4
             )
         if abs(plan - last).sum() < 0.01:
             break
     return plan
 
 
-def _steps_apart(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
+def _geodesic_distances(points: np.ndarray, sample: np.ndarray) -> np.ndarray:
     """Shortest paths through each point's nearest few, from 0 to 1; 1 where there is no path."""
     from scipy.sparse.csgraph import shortest_path
     from sklearn.neighbors import kneighbors_graph

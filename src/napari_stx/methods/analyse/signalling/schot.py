@@ -1,4 +1,4 @@
-"""Pairs of genes whose correlation is not the same all over the tissue."""
+"""scHOT: the variance of a pair of genes' local, weighted Spearman correlation."""
 
 from __future__ import annotations
 
@@ -7,21 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
+import scipy
 from pydantic import Field
 
 from napari_stx.methods.analyse.expression import most_varied
-from napari_stx.methods.analyse.graphs import split_evenly
 from napari_stx.methods.analyse.neighbours.labelled import cell_types, members_of, strata
-from napari_stx.methods.analyse.neighbours.shuffles import Shuffles, compare, shuffled
+from napari_stx.methods.analyse.neighbours.permutation_test import (
+    NullDraws,
+    observed_and_null,
+    permutation_test,
+)
 from napari_stx.methods.analyse.options import Normalise, shared_help
-from napari_stx.methods.analyse.prepare import prepare, split_names
+from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.methods.analyse.quadratic import centre
-from napari_stx.methods.analyse.significance import fdr
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Advanced, Labels, Seed
+from napari_stx.model.parameters import Advanced, Labels, Names, Seed, as_names
 from napari_stx.model.results import CellValues, PairMatrix, Roles, Table
 from napari_stx.model.work import record
+from napari_stx.numerics.neighbours import kd_partition
+from napari_stx.numerics.pvalues import fdr
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -37,12 +42,12 @@ class _Patches:
     """One sample, cut into compact patches of about equal count."""
 
     slots: np.ndarray
-    """Patches by places, holding cells; -1 pads the smaller patches."""
+    """(patches, places), holding cells; -1 pads the smaller patches."""
     kernel: np.ndarray
-    """Each patch's weight (columns) in the window around each patch (rows)."""
+    """(windows, patches): triangular weights, with a window around each patch."""
 
     def correlations(self, order: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-        """Windows by pairs of genes. Each patch is centred, so that trends in level drop out."""
+        """(windows, gene pairs) from (cells, genes). Each patch is centred, to take out trends."""
         real = (self.slots >= 0)[:, :, None].astype(np.float32)
         block = ranks[order[self.slots]]
         block -= real.swapaxes(1, 2) @ block / real.sum(axis=1, keepdims=True)
@@ -59,22 +64,22 @@ class _Patches:
 def changing_correlation(
     cells: AnnData,
     *,
-    genes: str = "",
+    genes: Names = "",
     labels: Labels = "",
     span: Advanced[Annotated[float, Field(gt=0, le=0.5)]] = 0.1,
     most_genes: Advanced[Annotated[int, Field(ge=2, le=MOST_GENES)]] = 50,
     normalise: Normalise = None,
-    permutations: Shuffles = 199,
+    permutations: NullDraws = 199,
     seed: Seed = 0,
 ) -> PairMatrix:
-    """Find pairs of genes that go together in one part of the tissue and not in another.
+    """scHOT: pairs of genes that go together in one part of the tissue and not in another.
 
     It measures Spearman's correlation in windows, and tests how much that varies between them.
 
     Parameters
     ----------
     genes
-        The genes whose pairs are tested, separated by commas. By default the most variable.
+        The genes whose pairs are tested. By default the most variable.
     labels
         Cell types to allow for, so that a change in their mix does not count. By default none.
     span
@@ -83,31 +88,43 @@ def changing_correlation(
     permutations
         How many times to shuffle the cells within each sample.
 
+    Returns
+    -------
+    PairMatrix
+        A test for each pair, both ways round. The extra "map" has the best pairs' correlations.
+
     References
     ----------
     Ghazanfar et al. (2020), Nature Methods 17:799.
-    """
-    from scipy.stats import rankdata
 
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> list(stx.changing_correlation(cells, genes=["Gene01", "Gene02"]).extras["map"].table)
+    ['Gene01 with Gene02']
+    """
     data = prepare(cells, normalise)
-    if named := split_names(genes):
+    if named := as_names(genes):
         data = data.with_genes(np.unique(data.find_genes(named)))
         if not 2 <= len(data.genes) <= MOST_GENES:
             raise InputError(f"genes names {len(data.genes)}: name from 2 to {MOST_GENES} genes.")
     else:
         data = most_varied(data, most_genes)
-    groups = strata(data, cell_types(data, labels).codes) if labels.strip() else data.samples
+    groups = strata(data, cell_types(data, labels).codes) if as_names(labels) else data.samples
     ranks = data.dense().astype(np.float32)
     for rows in data.members:
-        ranks[rows] = rankdata(ranks[rows], axis=0) / len(rows)
+        ranks[rows] = scipy.stats.rankdata(ranks[rows], axis=0) / len(rows)
     centre(ranks, groups)
-    samples = [_cut(data.positions[rows], rows, span) for rows in data.members]
+    samples = [_partition(data.positions[rows], rows, span) for rows in data.members]
     samples = [one for one in samples if len(one.slots) > 2]
     record(windows=sum(len(one.slots) for one in samples))
-    variances = shuffled(_variance, (ranks, samples), members_of(groups), permutations, seed)
-    found = compare(variances)
+    variances = observed_and_null(
+        _variance, (ranks, samples), members_of(groups), permutations, seed
+    )
+    found = permutation_test(variances)
     first, second = (data.genes[side] for side in np.triu_indices(len(data.genes), 1))
-    order = np.lexsort((-found.zscore, found.higher))
+    order = np.lexsort((-found.zscore, found.greater))
     best = order[:_MOST_MAPS]
     local = np.full((len(data), len(best)), np.nan, np.float32)
     low, high = np.full((2, len(order)), np.nan)
@@ -120,8 +137,8 @@ def changing_correlation(
             "first": first,
             "second": second,
             "statistic": found.zscore,
-            "pvalue": found.higher,
-            "qvalue": fdr(found.higher),
+            "pvalue": found.greater,
+            "qvalue": fdr(found.greater),
             "deviation": np.sqrt(variances[0].astype(float)),
             "lowest": low,
             "highest": high,
@@ -143,18 +160,16 @@ def changing_correlation(
     )
 
 
-def _cut(points: np.ndarray, rows: np.ndarray, span: float) -> _Patches:
-    from scipy.spatial.distance import cdist
-
+def _partition(points: np.ndarray, rows: np.ndarray, span: float) -> _Patches:
     count = int(np.clip(len(rows) // _PATCH_CELLS, 1, _MOST_PATCHES))
-    patches = members_of(split_evenly(points, count))
+    patches = members_of(kd_partition(points, count))
     slots = np.full((count, max(map(len, patches))), -1)
     for places, patch in zip(slots, patches, strict=True):
         places[: len(patch)] = rows[patch]
     centres = np.array([points[patch].mean(axis=0) for patch in patches])
-    distances = cdist(centres, centres)
-    reach = np.sort(distances)[:, [min(max(2, round(span * count)), count - 1)]]
-    kernel = (1 - distances / np.where(reach > 0, reach, np.inf)).clip(min=0)
+    distances = scipy.spatial.distance.cdist(centres, centres)
+    bandwidth = np.sort(distances)[:, [min(max(2, round(span * count)), count - 1)]]
+    kernel = (1 - distances / np.where(bandwidth > 0, bandwidth, np.inf)).clip(min=0)
     return _Patches(slots, kernel.astype(np.float32))
 
 

@@ -6,7 +6,7 @@ from scipy import optimize
 from sklearn.decomposition import LatentDirichletAllocation
 
 from napari_stx import simulate, stdeconvolve
-from napari_stx.methods.analyse.deconvolution.topics import allocate
+from napari_stx.methods.analyse.deconvolution.stdeconvolve import allocate
 
 
 def planted(topics, spots=200):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.methods.analyse.reference.pairing import Paired, with_checks
-from napari_stx.methods.analyse.reference.platform import efficiency_table
+from napari_stx.methods.analyse.reference.platform_effects import efficiency_table
 from napari_stx.model.results import CellValues, Result
 
 ShareOf = Literal["cells", "molecules"]

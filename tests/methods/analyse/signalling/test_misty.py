@@ -7,7 +7,7 @@ from typed_tissues import Tissue, by_pair
 from napari_stx import variance_views
 from napari_stx.methods.analyse.graphs import row_standardised, spatial_graph, undirected
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.signalling.views import VIEWS, _wider_tissue
+from napari_stx.methods.analyse.signalling.misty import VIEWS, _paraview
 
 
 @pytest.mark.parametrize("axes", [2, 3])
@@ -48,7 +48,7 @@ def test_the_wider_tissue_is_a_gaussian_mean_without_the_cell_and_its_neighbours
     values = np.column_stack([smooth, np.arange(1200) == 0]).astype(np.float32)
     data = prepare(as_cells(values, positions, sample=sample))
     edges = undirected(spatial_graph(data))
-    found = _wider_tissue(data, values, edges, 0.1)
+    found = _paraview(data, values, edges, 0.1)
     kernel = np.exp(-cdist(positions, positions, "sqeuclidean") / 0.02)
     kernel *= (sample[:, None] == sample) & (edges.toarray() + np.eye(1200) == 0)
     assert abs(found[:, 0] - kernel @ smooth / kernel.sum(axis=1)).mean() < 0.02

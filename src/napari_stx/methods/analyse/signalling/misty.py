@@ -1,4 +1,4 @@
-"""How much of a gene's variance the cell itself, the wider tissue and the neighbours explain."""
+"""MISTy: variance explained by the intrinsic, wider (para) and neighbouring (juxta) views."""
 
 from __future__ import annotations
 
@@ -10,15 +10,7 @@ import pandas as pd
 from pydantic import Field, PositiveFloat
 
 from napari_stx.methods.analyse.expression import most_varied
-from napari_stx.methods.analyse.graphs import (
-    kd_tree,
-    row_standardised,
-    spacing,
-    spatial_graph,
-    split_evenly,
-    summing,
-    undirected,
-)
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.neighbours.labelled import members_of
 from napari_stx.methods.analyse.options import GraphKind, Neighbours, Obsp, Radius, shared_help
 from napari_stx.methods.analyse.prepare import Prepared, prepare
@@ -27,6 +19,8 @@ from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import GeneTable, PairMatrix, Result
 from napari_stx.model.work import progress, record, track
+from napari_stx.numerics.graphs import indicator_matrix, row_standardised, undirected
+from napari_stx.numerics.neighbours import kd_partition, kd_tree, spacing
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -50,7 +44,7 @@ def variance_views(
     radius_um: Radius = None,
     obsp: Obsp = "",
 ) -> GeneTable:
-    """Split each gene's variance between the cell's own state, the wider tissue and its neighbours.
+    """MISTy: split each gene's variance between the cell, the wider tissue and its neighbours.
 
     Each view in turn predicts what the earlier ones left, in parts of the tissue that it was not
     fitted on. Genes are ranked by the share that the two spatial views add.
@@ -62,10 +56,21 @@ def variance_views(
         that takes in about 50 cells.
     {shared}
 
+    Returns
+    -------
+    GeneTable
+        Each view's share. The extras are those "shares" by view, and the neighbours' "effects".
+
     References
     ----------
     Tanevski et al. (2022), Genome Biology 23:97.
     Arnol et al. (2019), Cell Reports 29:202.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.variance_views(stx.simulate.tissue().to_anndata()).table.columns[2:].tolist()
+    ['intrinsic', 'tissue', 'neighbours', 'unexplained']
     """
     data = prepare(cells)
     # Scaled to a fixed total, every gene could be worked out from the others.
@@ -74,19 +79,21 @@ def variance_views(
     values = _standardised(data.dense().astype(np.float32), data.samples)
     patch = np.zeros(len(data), np.intp)
     for rows in data.members:
-        patch[rows] = split_evenly(data.positions[rows], _PATCHES)
-    folds, left = members_of(patch % _FOLDS), values.copy()
+        patch[rows] = kd_partition(data.positions[rows], _PATCHES)
+    folds, residuals = members_of(patch % _FOLDS), values.copy()
     total = np.square(values).sum(axis=0, dtype=float)
     total[total == 0] = np.nan
     shares = {}
     for name in VIEWS:
         if name == "tissue":
-            view = _standardised(_wider_tissue(data, values, edges, scale_um), data.samples)
+            view = _standardised(_paraview(data, values, edges, scale_um), data.samples)
         elif name == "neighbours":
             view = _standardised(row_standardised(edges).astype(np.float32) @ values, data.samples)
         else:
             view = values
-        explained, effects = _explain(view, left, folds, own_gene=name == "tissue", label=name)
+        explained, effects = _cross_validated_ridge(
+            view, residuals, folds, own_gene=name == "tissue", label=name
+        )
         shares[name] = explained / total
     table = pd.DataFrame({"gene": data.genes, "statistic": shares["tissue"] + shares["neighbours"]})
     table = table.assign(**shares, unexplained=1 - sum(shares.values()))
@@ -97,18 +104,18 @@ def variance_views(
     by_view = by_view.sort_values("statistic", ascending=False, kind="stable", ignore_index=True)
     extras: dict[str, Result] = {
         "shares": GeneTable(by_view, label="Share of variance"),
-        "effects": _strongest(effects, shares["neighbours"], data.genes),
+        "effects": _strongest_effects(effects, shares["neighbours"], data.genes),
     }
     return GeneTable(table, label="Share of variance from tissue and neighbours", extras=extras)
 
 
 def _standardised(block: np.ndarray, samples: np.ndarray) -> np.ndarray:
-    spread = np.sqrt(centre(block, samples)[0].sum(axis=0) / max(len(block), 1))
-    block /= np.where(spread > 0, spread, np.inf).astype(block.dtype)
+    sd = np.sqrt(centre(block, samples)[0].sum(axis=0) / max(len(block), 1))
+    block /= np.where(sd > 0, sd, np.inf).astype(block.dtype)
     return block
 
 
-def _wider_tissue(
+def _paraview(
     data: Prepared, values: np.ndarray, edges: csr_matrix, scale: float | None
 ) -> np.ndarray:
     """Gaussian means around each cell, without itself and its neighbours.
@@ -126,7 +133,7 @@ def _wider_tissue(
     view = np.zeros_like(values)
     for rows, points in zip(data.members, tissues, strict=True):
         box = np.unique((points - points.min(axis=0)) // scale, axis=0, return_inverse=True)[1]
-        pool = summing(box.ravel())
+        pool = indicator_matrix(box.ravel())
         sizes = np.asarray(pool.sum(axis=1))
         boxes = kd_tree(pool @ points / sizes)
         near = kd_tree(points).sparse_distance_matrix(boxes, 3 * scale, output_type="ndarray")
@@ -141,35 +148,35 @@ def _wider_tissue(
     return view
 
 
-def _explain(
-    view: np.ndarray, left: np.ndarray, folds: list[np.ndarray], *, own_gene: bool, label: str
+def _cross_validated_ridge(
+    view: np.ndarray, residuals: np.ndarray, folds: list[np.ndarray], *, own_gene: bool, label: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Take from `left`, in place, what ridge regression on the view predicts in unseen folds.
+    """Take from `residuals` (cells, genes), in place, what the view predicts in unseen folds.
 
-    Gives each gene's fall in its sum of squares, and the coefficients (predictors by targets).
+    Gives each gene's fall in its sum of squares, and the coefficients (predictors, targets).
     """
     genes = view.shape[1]
-    gram, cross = (view.T @ view).astype(float), (view.T @ left).astype(float)
-    predicted, effects = np.zeros_like(left), np.zeros((genes, genes))
+    gram, cross = (view.T @ view).astype(float), (view.T @ residuals).astype(float)
+    predicted, effects = np.zeros_like(residuals), np.zeros((genes, genes))
     for rows in track(folds, f"Fitting the {label} view"):
         held = view[rows]
         inverse = np.linalg.inv(gram - held.T @ held + 2 * genes * np.eye(genes))
-        coefficients = inverse @ (cross - held.T @ left[rows])
+        coefficients = inverse @ (cross - held.T @ residuals[rows])
         # The same as fitting each gene again without its own column. Where that column is
         # allowed, a negative weight would only find the cell that the average leaves out.
         own = coefficients.diagonal().clip(max=0 if own_gene else np.inf)
         coefficients -= inverse * (own / inverse.diagonal())
         predicted[rows] = held @ coefficients.astype(np.float32)
         effects += coefficients / len(folds)
-    agreement = np.einsum("ij,ij->j", predicted, left, dtype=float).clip(min=0)
+    agreement = np.einsum("ij,ij->j", predicted, residuals, dtype=float).clip(min=0)
     size = np.einsum("ij,ij->j", predicted, predicted, dtype=float)
     slope = agreement / np.where(size > 1e-12, size, np.inf)
     predicted *= slope.astype(np.float32)
-    left -= predicted
+    residuals -= predicted
     return slope * agreement, effects * slope
 
 
-def _strongest(effects: np.ndarray, share: np.ndarray, genes: pd.Index) -> PairMatrix:
+def _strongest_effects(effects: np.ndarray, share: np.ndarray, genes: pd.Index) -> PairMatrix:
     """The genes that neighbours explain best, against the neighbours' genes that do it."""
     targets = np.argsort(-share, kind="stable")[:_SHOWN]
     sources = np.argsort(-abs(effects[:, targets]).max(axis=1, initial=0), kind="stable")[:_SHOWN]

@@ -7,7 +7,7 @@ import pandas as pd
 
 from napari_stx.model.results import GeneTable
 
-SPREAD = 1.0
+PRIOR_SD = 1.0
 """The prior standard deviation of a gene's log efficiency, as in RCTD."""
 
 
@@ -20,19 +20,19 @@ def bulk_efficiency(bulk: np.ndarray, profiles: np.ndarray) -> np.ndarray:
     from scipy.optimize import minimize
 
     observed = np.log((bulk + 0.5) / bulk.sum())
-    precision = 1 / (SPREAD**2 + 1 / (bulk + 0.5))
+    precision = 1 / (PRIOR_SD**2 + 1 / (bulk + 0.5))
 
-    def misfit(roots: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss(roots: np.ndarray) -> tuple[float, np.ndarray]:
         expected = roots**2 @ profiles
-        gap = observed - np.log(expected)
-        return precision @ gap**2, -4 * roots * (profiles @ (precision * gap / expected))
+        residual = observed - np.log(expected)
+        return precision @ residual**2, -4 * roots * (profiles @ (precision * residual / expected))
 
     start = np.full(len(profiles), len(profiles) ** -0.5)
-    shares = minimize(misfit, start, jac=True, method="L-BFGS-B").x ** 2
-    return np.exp((observed - np.log(shares @ profiles)) * precision * SPREAD**2)
+    shares = minimize(loss, start, jac=True, method="L-BFGS-B").x ** 2
+    return np.exp((observed - np.log(shares @ profiles)) * precision * PRIOR_SD**2)
 
 
-def as_seen(profiles: np.ndarray, efficiency: np.ndarray) -> np.ndarray:
+def platform_profiles(profiles: np.ndarray, efficiency: np.ndarray) -> np.ndarray:
     """The types' profiles as the tissue's platform would measure them; each sums to one."""
     seen = profiles * efficiency
     return seen / seen.sum(axis=1, keepdims=True)

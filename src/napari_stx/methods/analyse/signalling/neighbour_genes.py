@@ -1,4 +1,4 @@
-"""Genes that change in one cell type where it touches another."""
+"""Interaction-changed genes, as in Giotto."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from napari_stx.methods.analyse.graphs import spatial_graph, undirected
-from napari_stx.methods.analyse.neighbours.labelled import USUAL, cell_types
-from napari_stx.methods.analyse.neighbours.shuffles import lumpy_tail
+from napari_stx.methods.analyse.graphs import spatial_graph
+from napari_stx.methods.analyse.neighbours.labelled import cell_types
+from napari_stx.methods.analyse.neighbours.permutation_test import discrete_sf
 from napari_stx.methods.analyse.options import GraphKind, Neighbours, Obsp, Radius, shared_help
-from napari_stx.methods.analyse.signalling.contrasts import Contrast, contrasts, linear_values
-from napari_stx.methods.analyse.significance import fdr
+from napari_stx.methods.analyse.signalling.contact_regression import (
+    Contrast,
+    contrasts,
+    linear_values,
+)
 from napari_stx.methods.registry import method
-from napari_stx.model.parameters import Advanced, Fraction, Labels
+from napari_stx.model.parameters import USUAL_LABELS, Advanced, Fraction, Labels, Names
 from napari_stx.model.results import GeneTable
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.graphs import undirected
+from napari_stx.numerics.pvalues import fdr
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -32,8 +37,8 @@ _COLUMNS |= {"second": object, "cells_beside": int, "cells_apart": int}
 def neighbour_genes(
     cells: AnnData,
     *,
-    labels: Labels = USUAL,
-    types: str = "",
+    labels: Labels = USUAL_LABELS,
+    types: Names = "",
     max_leak: Advanced[Fraction] = 0.5,
     min_cells: Advanced[Annotated[int, Field(ge=2)]] = 10,
     graph: GraphKind = None,
@@ -41,7 +46,7 @@ def neighbour_genes(
     radius_um: Radius = None,
     obsp: Obsp = "",
 ) -> GeneTable:
-    """Find genes that rise or fall in one cell type where it touches another.
+    """Interaction-changed genes: those that rise or fall in one type where it touches another.
 
     Where a border is drawn wrongly, a neighbour's molecules are counted in the cell. Only the part
     of a change that such leakage cannot explain is tested.
@@ -53,23 +58,35 @@ def neighbour_genes(
         A pair of types is tested if this many cells of the first touch the second, and as many
         do not.
 
+    Returns
+    -------
+    GeneTable
+        A z-score and a fold change for each gene in each group, such as "A beside B".
+
     References
     ----------
     Dries et al. (2021), Genome Biology 22:78.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue(300, types=3).to_anndata()
+    >>> stx.neighbour_genes(cells).describe()  # none were simulated
+    '0 of 40 genes at q < 0.05'
     """
     data = linear_values(cells, "neighbour_genes")
-    kinds = cell_types(data, labels)
-    wanted = np.isin(kinds.names, cell_types(data, labels, types).names)
+    labelled = cell_types(data, labels)
+    wanted = np.isin(labelled.names, cell_types(data, labels, types).names)
     edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))
     parts = []
     for code, found in enumerate(
-        contrasts(data, data.values, edges, kinds, max_leak, jointly=True)
+        contrasts(data, data.values, edges, labelled, max_leak, jointly=True)
     ):
         enough = np.minimum(found.touching, found.apart) >= min_cells
         for row in np.flatnonzero(enough & wanted & wanted[code]).tolist():
-            first, second = kinds.names[code], kinds.names[row]
+            first, second = labelled.names[code], labelled.names[row]
             names = {"group": f"{first} beside {second}", "first": first, "second": second}
-            parts.append(pd.DataFrame({"gene": data.genes, **names, **_tested(found, row)}))
+            parts.append(pd.DataFrame({"gene": data.genes, **names, **_test(found, row)}))
     record(pairs_of_types_tested=len(parts))
     if not parts:
         warn(f"No type has {min_cells} cells that touch another type and {min_cells} that do not.")
@@ -79,18 +96,20 @@ def neighbour_genes(
     return GeneTable(table.iloc[order].reset_index(drop=True), label="z-score beyond leakage")
 
 
-def _tested(found: Contrast, row: int) -> dict[str, np.ndarray]:
-    change, spread = found.change[row], np.sqrt(found.variance[row])
-    zscore = (change - change.clip(found.least[row], found.most[row])) / spread
-    skewness = np.sign(change) * found.third[row] / spread**3
+def _test(found: Contrast, row: int) -> dict[str, np.ndarray]:
+    change, sd = found.change[row], np.sqrt(found.variance[row])
+    zscore = (change - change.clip(found.lower[row], found.upper[row])) / sd
+    skewness = np.sign(change) * found.kappa3[row] / sd**3
     # One molecule among the touching cells keeps the ratio finite.
     floor = 1 / found.touching[row]
-    ratio = (found.beside[row] + floor) / (np.maximum(found.beside[row] - change, 0) + floor)
+    ratio = (found.mean_touching[row] + floor) / (
+        np.maximum(found.mean_touching[row] - change, 0) + floor
+    )
     return {
         "statistic": zscore,
-        "pvalue": np.where(zscore == 0, 1, np.minimum(2 * lumpy_tail(abs(zscore), skewness), 1)),
+        "pvalue": np.where(zscore == 0, 1, np.minimum(2 * discrete_sf(abs(zscore), skewness), 1)),
         "log2_fold_change": np.log2(ratio),
-        "unguarded_zscore": change / spread,
+        "unguarded_zscore": change / sd,
         "cells_beside": found.touching[row],
         "cells_apart": found.apart[row],
     }

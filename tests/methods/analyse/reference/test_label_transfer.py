@@ -6,7 +6,7 @@ from reference_pairs import halves, logistic, read_pair, simulated
 from scipy import sparse, special, stats
 
 from napari_stx import transfer_labels
-from napari_stx.methods.analyse.reference.type_model import negative_binomial
+from napari_stx.methods.analyse.reference.nb_mixture import negative_binomial
 from napari_stx.model.work import Work
 
 

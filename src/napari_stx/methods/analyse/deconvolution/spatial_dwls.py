@@ -1,4 +1,4 @@
-"""Dampened weighted least squares, on the types that each spot shows signs of."""
+"""spatialDWLS: dampened weighted least squares, on the types that PAGE finds in each spot."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import PositiveFloat
 
-from napari_stx.methods.analyse.deconvolution.weights import (
+from napari_stx.methods.analyse.deconvolution.nnls import batch_size, batched_nnls, weighted_gram
+from napari_stx.methods.analyse.deconvolution.proportions import (
     ShareOf,
     molecules_per_cell,
     type_mixture,
 )
 from napari_stx.methods.analyse.options import MostGenes
-from napari_stx.methods.analyse.reference.counts import some, totals
+from napari_stx.methods.analyse.reference.matrices import subsample, totals
 from napari_stx.methods.analyse.reference.pairing import pair_types, ranked_markers, reference_help
-from napari_stx.methods.analyse.reference.platform import as_seen, bulk_efficiency
+from napari_stx.methods.analyse.reference.platform_effects import bulk_efficiency, platform_profiles
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Seed
 from napari_stx.model.results import CellValues
@@ -45,21 +46,21 @@ def spatial_dwls(
     """Split each bin or spot into types by dampened weighted least squares (spatialDWLS).
 
     Errors count relative to each gene's expected level, so that weak markers of rare types have a
-    say. Types that a spot shows no sign of get a weight of exactly zero. The result is like that
-    of rctd.
+    say. Types that a spot shows no sign of get a weight of exactly zero.
 
     Parameters
     ----------
-    share_of
-        Whether a weight is a type's share of the spot's cells, or of its molecules.
     min_share
         Types with a smaller share of a spot's cells are dropped, and the rest fitted again.
     dampening
         The most that one gene may weigh over another. By default, the value at which fits on
         different halves of the genes agree best.
-    most_genes
-        If more genes than this are shared, the types' best markers are used.
     {shared}
+
+    Returns
+    -------
+    CellValues
+        A column of weights for each type, which sum to one, with the extras of rctd.
 
     References
     ----------
@@ -67,15 +68,23 @@ def spatial_dwls(
     Genome Biology 22, 145.
     Tsoucas et al. (2019) Accurate estimation of cell-type composition from gene expression data.
     Nature Communications 10, 2975.
-    """
-    from napari_stx.methods.analyse.deconvolution.least_squares import batch_size
 
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue(100, types=3).to_anndata()  # also its own reference
+    >>> stx.spatial_dwls(cells, cells).table.idxmax(axis=1).head(3).tolist()
+    ['Type 2', 'Type 1', 'Type 1']
+    """
     paired = pair_types(cells, reference, label_key, most_genes)
     efficiency = bulk_efficiency(totals(paired.tissue, 0), paired.profiles)
-    profiles, sizes = as_seen(paired.profiles, efficiency), molecules_per_cell(paired, efficiency)
+    profiles, sizes = (
+        platform_profiles(paired.profiles, efficiency),
+        molecules_per_cell(paired, efficiency),
+    )
     step, depth = batch_size(profiles), totals(paired.tissue)[:, None]
-    probe = some(len(depth), min(step, 200), seed)
-    dampening = dampening or _steadiest(
+    probe = subsample(len(depth), min(step, 200), seed)
+    dampening = dampening or _choose_dampening(
         paired.tissue[probe].toarray() / depth[probe], profiles, seed
     )
     record(dampening=dampening)
@@ -93,22 +102,20 @@ def spatial_dwls(
 def dampened_fit(
     shares: np.ndarray, profiles: np.ndarray, ceiling: float, allowed: np.ndarray | bool = True
 ) -> np.ndarray:
-    """Least squares, reweighted by 1 / fitted^2 up to `ceiling` times the lightest weight."""
-    from napari_stx.methods.analyse.deconvolution.least_squares import curvature, descend
-
+    """(spots, types) by IRLS, with weights 1 / fitted^2 of up to `ceiling` times the lightest."""
     barred = np.broadcast_to(np.where(allowed, 0, -np.inf), (len(shares), len(profiles)))
-    found, busy = np.zeros(barred.shape), np.arange(len(shares))
+    found, active = np.zeros(barred.shape), np.arange(len(shares))
     for step in range(30):
         check_cancelled()
-        last = found[busy]
+        last = found[active]
         fitted = last @ profiles + 1e-12
         weights = np.minimum((fitted.max(axis=1, keepdims=True) / fitted) ** 2, max(ceiling, 1))
-        pull = (weights * (shares[busy] - fitted)) @ profiles.T + barred[busy]
-        new = descend(curvature(profiles, weights), pull, last, 0.0)
+        gradient = (weights * (shares[active] - fitted)) @ profiles.T + barred[active]
+        new = batched_nnls(weighted_gram(profiles, weights), gradient, last, 0.0)
         # Reweighting swings from side to side unless its steps are cut.
-        found[busy] = (last + new) / 2 if step else new
-        busy = busy[abs(new - last).max(axis=1) > 0.005]
-        if not len(busy):
+        found[active] = (last + new) / 2 if step else new
+        active = active[abs(new - last).max(axis=1) > 0.005]
+        if not len(active):
             break
     return found
 
@@ -125,12 +132,12 @@ def _enriched(shares: np.ndarray, profiles: np.ndarray) -> np.ndarray:
     return scores >= np.minimum(scores.max(axis=1, keepdims=True), _LACKING)
 
 
-def _steadiest(shares: np.ndarray, profiles: np.ndarray, seed: int) -> float:
+def _choose_dampening(shares: np.ndarray, profiles: np.ndarray, seed: int) -> float:
     """The ceiling at which the weights vary least between random halves of the genes."""
     rng, genes = np.random.default_rng(seed), profiles.shape[1]
     halves = [rng.permutation(genes)[: -(-genes // 2)] for _ in range(6)]
-    spread = []
+    variances = []
     for ceiling in track(_CEILINGS, "Choosing the dampening"):
         fits = np.array([dampened_fit(shares[:, h], profiles[:, h], ceiling) for h in halves])
-        spread.append((fits / (fits.sum(axis=2, keepdims=True) + 1e-12)).var(axis=0).mean())
-    return float(_CEILINGS[np.argmin(spread)])
+        variances.append((fits / (fits.sum(axis=2, keepdims=True) + 1e-12)).var(axis=0).mean())
+    return float(_CEILINGS[np.argmin(variances)])

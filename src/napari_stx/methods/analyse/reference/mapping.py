@@ -1,4 +1,4 @@
-"""What the ways of placing reference cells share: condensing both sides, and the result."""
+"""Mapping reference cells to the tissue by a coupling between metacells of the two."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from napari_stx.methods.analyse.graphs import row_standardised, summing
-from napari_stx.methods.analyse.reference.counts import comparable
-from napari_stx.methods.analyse.reference.imputed import accuracy, chosen_genes, imputed_genes
-from napari_stx.methods.analyse.reference.links import principal_axes, unit_rows
+from napari_stx.methods.analyse.reference.imputation import accuracy, chosen_genes, imputed_genes
+from napari_stx.methods.analyse.reference.matrices import jointly_scaled, unit_rows
 from napari_stx.methods.analyse.reference.pairing import Paired, with_checks
-from napari_stx.model.parameters import Advanced
+from napari_stx.model.parameters import Advanced, Names, as_names
 from napari_stx.model.results import CellValues, Result, Table
 from napari_stx.model.work import progress, record, track, warn
+from napari_stx.numerics.graphs import indicator_matrix, row_standardised
+from napari_stx.numerics.pca import varying_axes
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 Groups = Advanced[Annotated[int, Field(ge=10, le=5000)]]
 
 _COMPONENTS = 30
-_PULL_OF_PLACE = 0.5  # the tissue's extent, beside expression as a vector of length one
+_SPATIAL_WEIGHT = 0.5  # the tissue's extent, beside expression as a vector of length one
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Metacells:
     """The cells of one data set, in groups that are few enough to pair all with all."""
 
     scores: np.ndarray
@@ -43,19 +43,19 @@ class Side:
     @property
     def mean(self) -> csr_matrix:
         """The matrix that averages the cells of each group."""
-        return row_standardised(summing(self.group)).astype(np.float32)
+        return row_standardised(indicator_matrix(self.group)).astype(np.float32)
 
 
-Solver = Callable[[Paired, Side, Side], np.ndarray]
-"""From the tissue's and the reference's sides, the mass that joins each pair of their groups."""
+Solver = Callable[[Paired, Metacells, Metacells], np.ndarray]
+"""Gives the transport plan: (the tissue's metacells, the reference's)."""
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class Coupling:
     """A plan between groups, which multiplies like weights of tissue cells by reference cells."""
 
-    tissue: Side
-    reference: Side
+    tissue: Metacells
+    reference: Metacells
     plan: np.ndarray
 
     def __matmul__(self, values: np.ndarray) -> np.ndarray:
@@ -63,47 +63,47 @@ class Placement:
         return (weights @ (self.reference.mean @ values)).astype(np.float32)[self.tissue.group]
 
 
-def solve(paired: Paired, solver: Solver, groups: int, seed: int) -> Placement:
+def solve(paired: Paired, solver: Solver, groups: int, seed: int) -> Coupling:
     """Condense both sides to at most so many groups, and find the plan between them."""
     progress("Grouping cells")
-    tissue, reference = comparable(paired.tissue, paired.reference)
-    axes = principal_axes(reference, _COMPONENTS)
+    tissue, reference = jointly_scaled(paired.tissue, paired.reference)
+    axes = varying_axes(reference, _COMPONENTS)
     ours, theirs = unit_rows(tissue @ axes), unit_rows(reference @ axes)
     places = paired.data.positions - paired.data.positions.mean(axis=0)
-    places *= _PULL_OF_PLACE / (np.sqrt(places.var(axis=0).sum()) or 1)
+    places *= _SPATIAL_WEIGHT / (np.sqrt(places.var(axis=0).sum()) or 1)
     types = np.zeros(len(theirs), int) if paired.labels is None else paired.labels.codes
     sides = (
-        Side(ours, _condense(np.c_[ours, places], paired.data.samples, groups, seed)),
-        Side(theirs, _condense(theirs, types, groups, seed)),
+        Metacells(ours, _metacells(np.c_[ours, places], paired.data.samples, groups, seed)),
+        Metacells(theirs, _metacells(theirs, types, groups, seed)),
     )
-    return Placement(*sides, solver(paired, *sides).astype(float) + 1e-300)
+    return Coupling(*sides, solver(paired, *sides).astype(float) + 1e-300)
 
 
-def place(paired: Paired, solver: Solver, genes: str, groups: int, seed: int) -> CellValues:
+def map_cells(paired: Paired, solver: Solver, genes: Names, groups: int, seed: int) -> CellValues:
     """The types that land on each cell; with each reference cell's place, and the accuracy."""
-    columns = chosen_genes(paired, genes) if genes.strip() else None
-    placement = solve(paired, solver, groups, seed)
-    record(tissue_groups=placement.plan.shape[0], reference_groups=placement.plan.shape[1])
+    columns = chosen_genes(paired, genes) if as_names(genes) else None
+    coupling = solve(paired, solver, groups, seed)
+    record(tissue_groups=coupling.plan.shape[0], reference_groups=coupling.plan.shape[1])
     labels = paired.labels
     if labels is None:
         warn(
             "No column of the reference is clearly cell types, so it was clustered: set label_key."
         )
-        found = _condense(placement.reference.scores, np.zeros(len(paired.names), int), 10, seed)
+        found = _metacells(coupling.reference.scores, np.zeros(len(paired.names), int), 10, seed)
         labels = pd.Categorical.from_codes(found, [f"group_{i + 1}" for i in np.unique(found)])
-    shares = placement @ np.eye(len(labels.categories), dtype=np.float32)[labels.codes]
+    shares = coupling @ np.eye(len(labels.categories), dtype=np.float32)[labels.codes]
     extras: dict[str, Result] = {
-        "places": _places(paired, placement, labels),
+        "places": _likeliest_places(paired, coupling, labels),
         "accuracy": accuracy(paired, lambda rest: solve(rest, solver, groups, seed), seed, folds=1),
         "overlap": paired.overlap,
     }
     if columns is not None:
-        extras["imputed"] = imputed_genes(paired, placement, columns)
+        extras["imputed"] = imputed_genes(paired, coupling, columns)
     table = paired.data.per_cell(pd.DataFrame(shares, columns=labels.categories))
     return with_checks(CellValues(table, label="Share of the cells placed here", extras=extras))
 
 
-def _condense(points: np.ndarray, classes: np.ndarray, most: int, seed: int) -> np.ndarray:
+def _metacells(points: np.ndarray, classes: np.ndarray, most: int, seed: int) -> np.ndarray:
     """Number about `most` groups of similar points, none of which spans two classes."""
     from sklearn.cluster import MiniBatchKMeans
 
@@ -120,11 +120,11 @@ def _condense(points: np.ndarray, classes: np.ndarray, most: int, seed: int) -> 
     return np.unique(group, return_inverse=True)[1]
 
 
-def _places(paired: Paired, placement: Placement, labels: pd.Categorical) -> Table:
+def _likeliest_places(paired: Paired, coupling: Coupling, labels: pd.Categorical) -> Table:
     """For each reference cell, its likeliest cell of the tissue, and how sure that is."""
-    tissue, reference, data = placement.tissue, placement.reference, paired.data
-    chances = placement.plan / placement.plan.sum(axis=0)
-    home = (chances / tissue.sizes[:, None]).argmax(axis=0)[reference.group]
+    tissue, reference, data = coupling.tissue, coupling.reference, paired.data
+    posterior = coupling.plan / coupling.plan.sum(axis=0)
+    home = (posterior / tissue.sizes[:, None]).argmax(axis=0)[reference.group]
     members = pd.Series(tissue.group).groupby(tissue.group).indices
     best = np.empty(len(home), np.intp)
     for group, rows in pd.Series(home).groupby(home).indices.items():
@@ -134,7 +134,7 @@ def _places(paired: Paired, placement: Placement, labels: pd.Categorical) -> Tab
     table = {
         "reference_cell": paired.names.to_numpy(object),
         "type": np.asarray(labels, object),
-        "probability": chances[home, reference.group] / tissue.sizes[home],
+        "probability": posterior[home, reference.group] / tissue.sizes[home],
         "cell": cells.index.to_numpy(object),
         **dict(zip("xyz", data.positions[best].T, strict=False)),
         **({"sample": cells["sample"].to_numpy(object)} if "sample" in cells else {}),

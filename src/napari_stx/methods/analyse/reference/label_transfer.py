@@ -1,4 +1,4 @@
-"""Cell types from a labelled reference."""
+"""Label transfer by a negative binomial mixture, with classifiers and novelty detection."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import scipy
 
 from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.patterns.products import patches
-from napari_stx.methods.analyse.reference.counts import totals
+from napari_stx.methods.analyse.reference.matrices import totals
+from napari_stx.methods.analyse.reference.nb_mixture import TypeModel, fit_types
 from napari_stx.methods.analyse.reference.novelty import novelty
 from napari_stx.methods.analyse.reference.pairing import (
     Paired,
@@ -18,8 +20,7 @@ from napari_stx.methods.analyse.reference.pairing import (
     reference_help,
     with_checks,
 )
-from napari_stx.methods.analyse.reference.platform import efficiency_table
-from napari_stx.methods.analyse.reference.type_model import TypeModel, fit_types
+from napari_stx.methods.analyse.reference.platform_effects import efficiency_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Fraction, Seed
 from napari_stx.model.results import CellValues, Result
@@ -44,27 +45,36 @@ def transfer_labels(
     most_genes: MostGenes = 1000,
     seed: Seed = 0,
 ) -> CellValues:
-    """Give each cell a type from a labelled scRNA-seq reference, or "unknown".
+    """Label transfer by a negative binomial mixture: a type for each cell, or "unknown".
 
     Each gene's efficiency on the two platforms is learned along with the types' proportions, which
-    need not be those of the reference. Cells that are like none of its types are "unknown". The
-    extras are each label's confidence, the probability of every type, and the efficiencies.
+    need not be those of the labelled scRNA-seq reference. Cells that are like none of its types are
+    "unknown".
 
     Parameters
     ----------
     min_confidence
         Cells whose best type is less probable than this are "unknown" too.
-    most_genes
-        If more genes than this are shared, the types' best markers are used.
     {shared}
+
+    Returns
+    -------
+    CellValues
+        The column cell_type. The extras are its "confidence", every type's "probability", each
+        gene's "efficiency", and the "overlap" of the panel with the reference.
 
     References
     ----------
     Cable et al. (2022) Robust decomposition of cell type mixtures in spatial transcriptomics.
     Nature Biotechnology 40, 517-526, for the genes' efficiencies.
-    """
-    from scipy.special import softmax
 
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue(100, types=3).to_anndata()  # also its own reference
+    >>> stx.transfer_labels(cells, cells).table["cell_type"].head(3).tolist()
+    ['Type 2', 'Type 1', 'Type 1']
+    """
     paired = pair_types(cells, reference, label_key, most_genes)
     model = fit_types(paired, seed)
     progress("Scoring cells")
@@ -74,13 +84,13 @@ def transfer_labels(
     scores = known + prior
     if len(paired.names) > len(paired.types):
         # Counts are not as independent as the model has them, so it is far too sure of itself.
-        drawn = _redrawn(paired, model, softmax(scores, axis=1), seed)
-        scores = _learned(paired, *drawn, seed) + 0.15 * known + prior
-    chances = softmax(scores, axis=1)
+        drawn = _simulated_training_set(paired, model, scipy.special.softmax(scores, axis=1), seed)
+        scores = _classifier_scores(paired, *drawn, seed) + 0.15 * known + prior
+    posterior = scipy.special.softmax(scores, axis=1)
     novel = novelty(paired.tissue, model, likelihood, seed)
-    confidence = chances.max(axis=1)
-    chosen = np.where((novel > 0.5) | (confidence < min_confidence), -1, chances.argmax(axis=1))
-    chances = np.c_[chances * (1 - novel[:, None]), novel]
+    confidence = posterior.max(axis=1)
+    chosen = np.where((novel > 0.5) | (confidence < min_confidence), -1, posterior.argmax(axis=1))
+    posterior = np.c_[posterior * (1 - novel[:, None]), novel]
 
     names, data = [*paired.types, UNKNOWN], paired.data
     labels = data.per_cell({"cell_type": pd.Categorical.from_codes(chosen % len(names), names)})
@@ -91,11 +101,11 @@ def transfer_labels(
             f"{share:.0%} of the cells are like no type of the reference: "
             "check that it is of the same tissue."
         )
-    sure = data.per_cell({"confidence": np.where(novel > 0.5, novel, confidence)}).fillna(0)
+    confidences = data.per_cell({"confidence": np.where(novel > 0.5, novel, confidence)}).fillna(0)
     extras: dict[str, Result] = {
-        "confidence": CellValues(sure, label="Confidence"),
+        "confidence": CellValues(confidences, label="Confidence"),
         "probability": CellValues(
-            data.per_cell(pd.DataFrame(chances, columns=names)), label="Probability"
+            data.per_cell(pd.DataFrame(posterior, columns=names)), label="Probability"
         ),
         "efficiency": efficiency_table(paired.genes, model.efficiency),
         "overlap": paired.overlap,
@@ -103,8 +113,8 @@ def transfer_labels(
     return with_checks(CellValues(labels.fillna(UNKNOWN), label="Cell type", extras=extras))
 
 
-def _redrawn(
-    paired: Paired, model: TypeModel, chances: np.ndarray, seed: int
+def _simulated_training_set(
+    paired: Paired, model: TypeModel, posterior: np.ndarray, seed: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Reference cells as the tissue's platform would count them, their types, and genes' units."""
     rng, codes = np.random.default_rng(seed), paired.labels.codes
@@ -115,7 +125,7 @@ def _redrawn(
 
     depth = np.log(rates.sum(axis=1))
     usual = depth.reshape(-1, each).mean(axis=1)
-    gap = np.log(totals(paired.tissue)) - chances @ usual
+    gap = np.log(totals(paired.tissue)) - posterior @ usual
     # Sizes count for less, the less the tissue's follow those of the reference.
     jitter = np.sqrt(max(gap.var() - np.var(depth - usual[types]), 0))
     rates *= np.exp(rng.normal(gap.mean(), jitter, (len(rows), 1)))
@@ -125,7 +135,7 @@ def _redrawn(
     return rng.poisson(rates), types, unit
 
 
-def _learned(
+def _classifier_scores(
     paired: Paired, counts: np.ndarray, types: np.ndarray, unit: np.ndarray, seed: int
 ) -> np.ndarray:
     """Weighted log probabilities from a logistic regression and a forest, trained on `counts`.
@@ -137,19 +147,19 @@ def _learned(
     from sklearn.linear_model import LogisticRegression
 
     progress("Learning the types")
-    logs, kinds = np.log1p(counts / unit, dtype=np.float32), len(paired.types)
+    logs, n_types = np.log1p(counts / unit, dtype=np.float32), len(paired.types)
     regression = LogisticRegression(C=200 / len(logs), max_iter=100, tol=1e-3)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         regression.fit(logs, types)
     check_cancelled()
     forest = ExtraTreesClassifier(
-        100, min_samples_leaf=3, max_leaf_nodes=_LEAF_VALUES // kinds, random_state=seed
+        100, min_samples_leaf=3, max_leaf_nodes=_LEAF_VALUES // n_types, random_state=seed
     ).fit(logs, types)
-    scores = np.empty((len(paired.data), kinds))
+    scores = np.empty((len(paired.data), n_types))
     for part in patches(paired.data, "Scoring cells"):
         logs = np.log1p(paired.tissue[part].toarray() / unit)
         linear = regression.decision_function(logs)
         linear = linear if linear.ndim == 2 else np.c_[np.zeros(len(linear)), linear]
-        scores[part] = 0.4 * linear + 0.8 * np.log(forest.predict_proba(logs) + 0.05 / kinds)
+        scores[part] = 0.4 * linear + 0.8 * np.log(forest.predict_proba(logs) + 0.05 / n_types)
     return scores

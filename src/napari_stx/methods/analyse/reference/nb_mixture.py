@@ -6,12 +6,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy
 
-from napari_stx.methods.analyse.graphs import summing
-from napari_stx.methods.analyse.reference.counts import some, totals
+from napari_stx.methods.analyse.reference.matrices import subsample, totals
 from napari_stx.methods.analyse.reference.pairing import Paired
-from napari_stx.methods.analyse.reference.platform import SPREAD, as_seen, bulk_efficiency
+from napari_stx.methods.analyse.reference.platform_effects import (
+    PRIOR_SD,
+    bulk_efficiency,
+    platform_profiles,
+)
 from napari_stx.model.work import check_cancelled, track
+from napari_stx.numerics.graphs import indicator_matrix
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -30,7 +35,7 @@ class TypeModel:
 
     profiles: np.ndarray
     dispersion: np.ndarray
-    """Types by genes: the squared coefficient of variation, beyond that of counting."""
+    """(types, genes): the squared coefficient of variation, beyond that of counting."""
     average: np.ndarray
     """Each gene's share of the tissue's molecules."""
     efficiency: np.ndarray
@@ -45,33 +50,34 @@ class TypeModel:
 
         That type could be anything: its genes vary at least as much as they do between types.
         """
-        known = (1 - self.stray) * as_seen(self.profiles, self.efficiency)
+        known = (1 - self.stray) * platform_profiles(self.profiles, self.efficiency)
         known += self.stray * self.average
         within = self.dispersion + self.extra_dispersion
         mean = known.mean(axis=0)
-        spread = (known**2 * (1 + within)).mean(axis=0) / mean**2 - 1
-        spread = np.maximum(spread, np.median(spread))
-        return np.vstack([known, (mean + self.average) / 2]), np.vstack([within, spread])
+        between = (known**2 * (1 + within)).mean(axis=0) / mean**2 - 1
+        between = np.maximum(between, np.median(between))
+        return np.vstack([known, (mean + self.average) / 2]), np.vstack([within, between])
 
     def log_likelihood(self, counts: csr_matrix) -> np.ndarray:
-        """Cells by types, with the unknown type last."""
+        """(cells, types + 1), with the unknown type last."""
         return negative_binomial(counts, *self.parameters())
 
 
 def negative_binomial(counts: csr_matrix, means: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
-    """The log likelihood of each cell under each row of `means`, summed over the cell's size.
+    """The log likelihood (cells, types) under `means` (types, genes), summed over cell sizes.
 
     Terms that are the same for all rows are left out. Sizes lie on a grid, so that all the work is
     in sparse products.
     """
-    from scipy.special import gammaln
-
     shape, genes = 1 / dispersion, counts.shape[1]
     codes = np.ceil(counts.data).astype(np.int64) * genes + counts.indices
     pairs, column = np.unique(codes, return_inverse=True)
     value, gene = np.divmod(pairs, genes)
     occurs = type(counts)((np.ones(len(codes)), column, counts.indptr))
-    fixed = occurs @ (gammaln(value + shape[:, gene]) - gammaln(shape)[:, gene]).T
+    fixed = (
+        occurs
+        @ (scipy.special.gammaln(value + shape[:, gene]) - scipy.special.gammaln(shape)[:, gene]).T
+    )
 
     nearest = np.round(np.log(totals(counts)) / _SIZE_STEP).astype(int)
     summed = np.full(fixed.shape, -np.inf)
@@ -85,9 +91,7 @@ def negative_binomial(counts: csr_matrix, means: np.ndarray, dispersion: np.ndar
 
 
 def fit_types(paired: Paired, seed: int) -> TypeModel:
-    """Learn efficiencies and the types' shares together, by expectation and maximisation."""
-    from scipy.special import softmax
-
+    """Learn efficiencies and the types' shares together, by expectation-maximisation."""
     bulk, types = totals(paired.tissue, 0), len(paired.types)
     model = TypeModel(
         paired.profiles,
@@ -96,14 +100,16 @@ def fit_types(paired: Paired, seed: int) -> TypeModel:
         bulk_efficiency(bulk, paired.profiles),
         np.full(types, 1 / types),
     )
-    counts = paired.tissue[some(len(paired.data), _FITTED_CELLS, seed)]
+    counts = paired.tissue[subsample(len(paired.data), _FITTED_CELLS, seed)]
     for done in track(range(_ROUNDS), "Learning the genes' efficiencies"):
         if done % 4 == 3:
             model = _best_noise(model, counts[:: 1 + counts.shape[0] // 1000])
         prior = np.append(model.shares, 1 / types)
-        chances = softmax(model.log_likelihood(counts) + np.log(prior), axis=1)[:, :-1]
-        shares = chances.sum(axis=0) + 1
-        efficiency = _efficiency(model, chances.T @ counts, chances.sum(axis=0))
+        posterior = scipy.special.softmax(model.log_likelihood(counts) + np.log(prior), axis=1)[
+            :, :-1
+        ]
+        shares = posterior.sum(axis=0) + 1
+        efficiency = _efficiency(model, posterior.T @ counts, posterior.sum(axis=0))
         model = replace(model, efficiency=efficiency, shares=shares / shares.sum())
     return model
 
@@ -112,7 +118,7 @@ def _dispersion(paired: Paired) -> np.ndarray:
     """By moments. A type with few counts of a gene leans on the other types."""
     observed, depth = paired.reference.toarray(), totals(paired.reference).astype(np.float32)
     expected = paired.profiles.astype(np.float32)[paired.labels.codes] * depth[:, None]
-    by_type, weight = summing(paired.labels.codes), (1 + expected) ** -2
+    by_type, weight = indicator_matrix(paired.labels.codes), (1 + expected) ** -2
     excess = by_type @ (((observed - expected) ** 2 - expected) * weight)
     evidence = by_type @ (expected**2 * weight)
     overall = max(excess.sum() / evidence.sum(), _LEAST_DISPERSION)
@@ -124,14 +130,14 @@ def _dispersion(paired: Paired) -> np.ndarray:
 
 def _best_noise(model: TypeModel, counts: csr_matrix) -> TypeModel:
     """The likeliest stray share and extra dispersion, among the cells that have a known type."""
-    from scipy.special import logsumexp
-
     first = model.log_likelihood(counts)
     known = first[:, :-1].max(axis=1) - first[:, -1]
     counts = counts[known >= min(0, np.median(known))]
 
     def evidence(tried: TypeModel) -> float:
-        return logsumexp(tried.log_likelihood(counts)[:, :-1], axis=1, b=model.shares).sum()
+        return scipy.special.logsumexp(
+            tried.log_likelihood(counts)[:, :-1], axis=1, b=model.shares
+        ).sum()
 
     model = max((replace(model, stray=one) for one in _STRAY), key=evidence)
     return max((replace(model, extra_dispersion=one) for one in _EXTRA_DISPERSION), key=evidence)
@@ -143,12 +149,12 @@ def _efficiency(model: TypeModel, observed: np.ndarray, cells: np.ndarray) -> np
     A type's weight is bounded however many cells it has, since its profile is only so exact.
     """
     depth, logs = observed.sum(axis=1, keepdims=True), np.log(model.efficiency)
-    doubt = 0.05 + (model.dispersion + model.extra_dispersion) / (1 + cells[:, None])
+    variance = 0.05 + (model.dispersion + model.extra_dispersion) / (1 + cells[:, None])
     for _ in range(5):
-        own = depth * (1 - model.stray) * as_seen(model.profiles, np.exp(logs))
+        own = depth * (1 - model.stray) * platform_profiles(model.profiles, np.exp(logs))
         expected = own + depth * model.stray * model.average + 1e-9
-        weight = own / (expected * (1 + doubt * expected))
-        slope = (weight * (observed - expected)).sum(axis=0) - logs / SPREAD**2
-        logs += np.clip(slope / ((weight * own).sum(axis=0) + SPREAD**-2), -1, 1)
+        weight = own / (expected * (1 + variance * expected))
+        gradient = (weight * (observed - expected)).sum(axis=0) - logs / PRIOR_SD**2
+        logs += np.clip(gradient / ((weight * own).sum(axis=0) + PRIOR_SD**-2), -1, 1)
         logs -= logs.mean()
     return np.exp(logs)

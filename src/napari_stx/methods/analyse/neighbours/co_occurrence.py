@@ -1,0 +1,91 @@
+"""Co-occurrence of cell types in rings of distance, as in Squidpy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from napari_stx.methods.analyse.neighbours.labelled import cell_types
+from napari_stx.methods.analyse.neighbours.pair_counts import (
+    Steps,
+    add_pairs,
+    close_pairs,
+    envelope_curves,
+    possible_pairs,
+    ring_radii,
+    zero_counts,
+)
+from napari_stx.methods.analyse.neighbours.permutation_test import NullDraws
+from napari_stx.methods.analyse.options import shared_help
+from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.methods.registry import method
+from napari_stx.model.parameters import USUAL_LABELS, Labels, Names, Seed
+from napari_stx.model.results import Curves
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+
+@method
+@shared_help
+def co_occurrence(
+    cells: AnnData,
+    *,
+    labels: Labels = USUAL_LABELS,
+    types: Names = "",
+    max_distance_um: PositiveFloat | None = None,
+    steps: Steps = 10,
+    permutations: NullDraws = 199,
+    seed: Seed = 0,
+) -> Curves:
+    """Co-occurrence: how much commoner one cell type is at each distance from another.
+
+    A curve is the share of the second type in rings around cells of the first, over its share in
+    the sample: 1 is chance. The band holds 95% of shuffles.
+
+    Parameters
+    ----------
+    {shared}
+    max_distance_um
+        The longest distance. By default that which takes in about 100 cells.
+    steps
+        How many rings of equal width there are.
+    permutations
+        How many times to shuffle the labels within each sample.
+
+    Returns
+    -------
+    Curves
+        A curve for each pair, the strongest first. The extra "pairs" tests each as a whole.
+
+    References
+    ----------
+    Tosti et al. (2021), Gastroenterology 160:1330.
+    Palla et al. (2022), Nature Methods 19:171.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue(300, types=3).to_anndata()
+    >>> stx.co_occurrence(cells).describe()
+    '9 curves'
+    """
+    data = prepare(cells, "none")
+    labelled = cell_types(data, labels, types)
+    radii = ring_radii(data, data.positions, max_distance_um, steps)
+    counts = zero_counts(labelled, steps, permutations)
+    expected = np.zeros(counts.shape[1:])
+    for sample, everyone in enumerate(data.members):
+        if len(rows := everyone[labelled.known[everyone]]) > 1:
+            probability = possible_pairs(labelled, rows) / (len(rows) * (len(rows) - 1))
+            for pairs in close_pairs(data.positions[rows], radii):
+                add_pairs(counts, labelled.codes[rows], pairs, seed + sample)
+                expected += np.bincount(pairs[2], minlength=steps)[:, None, None] * probability
+    # Like Ripley's L, the root of a running count is about as noisy at every distance.
+    summary = np.array([np.sqrt(one.cumsum(axis=0)).sum(axis=0) for one in counts])
+    counts /= np.where(expected > 0, expected, np.nan)
+    return envelope_curves(
+        labelled, radii - radii[0] / 2, counts, summary, "Observed / expected", data, {}
+    )

@@ -1,0 +1,160 @@
+"""Pairs of cells, counted by distance and by type under permutations; and the curves of those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from napari_stx.methods.analyse.neighbours.labelled import Labelled, members_of
+from napari_stx.methods.analyse.neighbours.outline import Window
+from napari_stx.methods.analyse.neighbours.permutation_test import (
+    check_size,
+    observed_and_null,
+    permutation_test,
+)
+from napari_stx.methods.analyse.prepare import Prepared
+from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Advanced
+from napari_stx.model.results import Curves, PairMatrix
+from napari_stx.model.work import record, track, warn
+from napari_stx.numerics.jit import kernel
+from napari_stx.numerics.neighbours import kd_partition, kd_tree, spacing
+from napari_stx.numerics.pvalues import fdr
+
+if TYPE_CHECKING:
+    pass
+
+Steps = Advanced[Annotated[int, Field(ge=1, le=200)]]
+
+MOST_PAIRS = 500_000_000
+_PAIRS_AT_ONCE = 4_000_000
+_USUAL_REACH = 100  # cells
+_LEAST_SHARE = 0.02  # of a ring, so that no pair on a sliver of tissue outweighs the rest
+
+
+def ball_volume(radius: np.ndarray | float, axes: int) -> np.ndarray:
+    """In two dimensions, the area of a disc."""
+    return np.pi * (4 / 3 if axes == 3 else 1) * np.power(radius, axes)
+
+
+def ring_radii(
+    data: Prepared, positions: np.ndarray, longest: float | None, steps: int
+) -> np.ndarray:
+    if longest is None:
+        tissues = [positions[rows] for rows in data.members if len(rows) > 1]
+        # In a small sample, the reach takes in a fifth of the cells.
+        reach = [spacing(one, int(np.clip(len(one) // 5, 1, _USUAL_REACH))) for one in tissues]
+        longest = float(f"{np.median(reach):.2g}") if reach else 1.0
+    record(max_distance_um=longest)
+    return np.linspace(0, longest, steps + 1)[1:]
+
+
+def zero_counts(labelled: Labelled, steps: int, permutations: int) -> np.ndarray:
+    """(1 + permutations, rings, types, types), with the observed counts first."""
+    types = len(labelled.names)
+    check_size(steps * types**2, permutations)
+    return np.zeros((permutations + 1, steps, types, types), np.float32)
+
+
+def add_pairs(
+    counts: np.ndarray, codes: np.ndarray, pairs: tuple[np.ndarray, ...], seed: int
+) -> None:
+    """Count some of one sample's pairs. One seed gives all of them the same shuffles."""
+    arguments = (codes, counts.shape[2], counts.shape[1], pairs)
+    counts += observed_and_null(_count, arguments, [np.arange(len(codes))], len(counts) - 1, seed)
+
+
+def possible_pairs(labelled: Labelled, rows: np.ndarray) -> np.ndarray:
+    sizes = np.bincount(labelled.codes[rows], minlength=len(labelled.names) + 1)[:-1]
+    return np.outer(sizes, sizes) - np.diag(sizes)
+
+
+def close_pairs(
+    points: np.ndarray, radii: np.ndarray, window: Window | None = None
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Ordered pairs as first, second, ring and weight, for one patch of first cells at a time."""
+    tree, longest = kd_tree(points), radii[-1]
+    probes = points[:: max(1, len(points) // 200)]
+    total = tree.query_ball_point(probes, longest, return_length=True).mean() * len(points)
+    if total > MOST_PAIRS:
+        raise InputError(
+            f"A distance of {longest:g} joins about {total:,.0f} pairs of cells, and the limit is "
+            f"{MOST_PAIRS:,}: use a smaller max_distance_um."
+        )
+    patches = members_of(kd_partition(points, 1 + int(total // _PAIRS_AT_ONCE)))
+    rings = np.diff(ball_volume(radii, points.shape[1]), prepend=0)
+    for rows in track(patches, "Finding pairs of cells"):
+        near = kd_tree(points[rows]).sparse_distance_matrix(tree, longest, output_type="ndarray")
+        near = near[rows[near["i"]] != near["j"]]
+        ring = np.searchsorted(radii[:-1], near["v"]).astype(np.uint8)
+        weight = np.ones(len(near), np.float32)
+        if window is not None:
+            share = np.diff(window.covered(points[rows], radii), prepend=0) / rings
+            weight /= np.maximum(share, _LEAST_SHARE)[near["i"], ring]
+        yield rows[near["i"]].astype(np.uint32), near["j"].astype(np.uint32), ring, weight
+
+
+def envelope_curves(
+    labelled: Labelled,
+    x: np.ndarray,
+    values: np.ndarray,
+    summary: np.ndarray,
+    label: str,
+    data: Prepared,
+    columns: dict[str, np.ndarray],
+) -> Curves:
+    """Curves with their envelopes, and a test of each one's summary; the strongest first."""
+    if len(labelled.names) == 1 and not labelled.codes[labelled.known].any():
+        warn("All cells have one label, so shuffles give no band or test: label the others too.")
+    found = permutation_test(summary.reshape(len(summary), -1))
+    tests = pd.DataFrame(
+        {
+            **labelled.every_pair(),
+            "statistic": found.zscore,
+            "pvalue": found.two_sided,
+            "qvalue": fdr(found.two_sided),
+        }
+    )
+    rank = max(1, len(values) // 40)
+    limits = np.array(
+        [np.sort(values[1:, step], axis=0)[[rank - 1, -rank]] for step in range(len(x))]
+    )
+    columns = {"y": values[0], "low": limits[:, 0], "high": limits[:, 1], **columns}
+    # B around A is nearly the same curve as A around B, so one of the two waits until the end.
+    mirrored = np.tri(len(labelled.names), k=-1).ravel()
+    order = np.lexsort((-abs(found.zscore), mirrored))
+    first, second = (
+        tests[side].to_numpy(object)[order].repeat(len(x)) for side in ("first", "second")
+    )
+    table = {
+        "curve": np.where(first == second, first, second + " around " + first),
+        "x": np.tile(x, len(order)),
+        **{k: v.reshape(len(x), -1).T[order].ravel().astype(float) for k, v in columns.items()},
+        "first": first,
+        "second": second,
+    }
+    pairs = PairMatrix(tests, label="z-score over all distances", labels=labelled.column)
+    unit = "px" if data.cells.uns.get("unit", "um") != "um" else "µm"
+    return Curves(
+        pd.DataFrame(table),
+        label=label,
+        x_label=f"Distance ({unit})",
+        labels=labelled.column,
+        extras={"pairs": pairs},
+    )
+
+
+@kernel
+def _count(
+    order: np.ndarray, codes: np.ndarray, types: int, rings: int, pairs: tuple[np.ndarray, ...]
+) -> np.ndarray:
+    """(rings, types, types): the summed weights of `close_pairs`, with codes in this order."""
+    first, second, ring, weight = pairs
+    permuted, counts = codes[order], np.zeros((rings, types + 1, types + 1))
+    for k in range(len(first)):
+        counts[ring[k], np.uint16(permuted[first[k]]), np.uint16(permuted[second[k]])] += weight[k]
+    return counts[:, :types, :types].astype(np.float32)
