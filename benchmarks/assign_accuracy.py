@@ -3,9 +3,8 @@
 Usage: python benchmarks/assign_accuracy.py [yardstick] [merscope] [pciseq] [types]
 """
 
+import argparse
 import ast
-import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,9 +12,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pandas as pd
+from common import phantom, public_data, score
 from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
-from yardstick import SHARED, phantom, score
 
 import napari_stx as stx
 from napari_stx import simulate
@@ -23,8 +22,6 @@ from napari_stx.io.open import open_data
 from napari_stx.io.reference import read_reference
 from napari_stx.model.molecules import passing
 from napari_stx.model.raster import Masks, Raster
-
-TABLES = Path(os.environ.get("NAPARI_STX_DATA", SHARED / "data")) / "tables"
 
 
 def yardstick():
@@ -47,7 +44,7 @@ def yardstick():
 
 def merscope():
     """Agreement with the vendor's outlines of the first plane, over the molecules inside them."""
-    folder = TABLES / "merscope-brain-mini"
+    folder = public_data() / "tables/merscope-brain-mini"
     vendor = open_data(folder).assignment
     molecules, theirs = vendor.molecules, vendor.molecules["cell_id"].to_numpy()
 
@@ -92,7 +89,7 @@ def merscope():
 
 def pciseq():
     """Class families against the published calls of probability above 0.8."""
-    folder = TABLES / "pciseq-ca1"
+    folder = public_data() / "tables/pciseq-ca1"
     molecules = pd.read_csv(folder / "spots.csv").rename(columns={"Gene": "gene"})
     nuclei = sparse.load_npz(folder / "label_image.coo.npz").toarray()
     reference = read_reference(folder / "test_scRNAseq.csv")
@@ -132,7 +129,9 @@ def types():
 
 
 if __name__ == "__main__":
-    for part in (yardstick, merscope, pciseq, types):
-        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            table = pd.DataFrame(part()).round(3).to_string(index=False)
-            print(part.__doc__, table, "", sep="\n", flush=True)
+    parts = {part.__name__: part for part in (yardstick, merscope, pciseq, types)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    for name in parser.parse_args().parts:
+        table = pd.DataFrame(parts[name]()).round(3).to_string(index=False)
+        print(parts[name].__doc__, table, "", sep="\n", flush=True)

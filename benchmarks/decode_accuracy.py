@@ -6,7 +6,7 @@ python benchmarks/decode_accuracy.py [scenarios] [variants] [--seeds 3]
 import argparse
 import time
 
-from yardstick import phantom, score
+from common import phantom, score
 
 from napari_stx.io.open import open_data
 from napari_stx.methods.decode.matching_pursuit import matching_pursuit

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
-from yardstick import YARDSTICK, phantom, score
+from common import YARDSTICK, phantom, score
 
 OURS = (sys.executable, "-c", "import sys, napari_stx.cli as cli; sys.exit(cli.main())")
 

@@ -7,7 +7,6 @@ python benchmarks/domains.py speed
 """
 
 import argparse
-import os
 import sys
 from collections import defaultdict
 from functools import partial
@@ -16,6 +15,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
+from common import public_data
 from genes import measure
 from sklearn.decomposition import PCA
 from sklearn.metrics import adjusted_rand_score
@@ -46,7 +46,7 @@ def peer(cells, count, seed=0):
 
 
 def accuracy(given):
-    tables = Path(os.environ.get("NAPARI_STX_DATA", "../shared/data"), "tables")
+    tables = public_data() / "tables"
     mice = anndata.read_h5ad(tables / "starmap-mpfc/starmap_mpfc.h5ad")
     spots = anndata.read_h5ad(tables / "dlpfc-151510-counts/dlpfc151510.h5ad")
     tissues = {x: (mice[mice.obs["sample"] == x], "domain") for x in mice.obs["sample"].unique()}

@@ -10,7 +10,6 @@ PEER is the Python of an environment with `pip install squidpy SpatialDE NaiveDE
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import shapely
+from common import public_data
 from scipy import sparse
 
 import napari_stx
@@ -128,8 +128,7 @@ def squidpy(given):
 
 
 def spatialde(given):
-    folder = Path(os.environ.get("NAPARI_STX_DATA", "../shared/data"))
-    file = folder / "tables/breast-st/breast_layer2.h5ad"
+    file = public_data() / "tables/breast-st/breast_layer2.h5ad"
     theirs = pd.DataFrame(peer(given, file, "--every", given.every))
     ours = napari_stx.spatialde(anndata.read_h5ad(file)).table.set_index("gene")
     print(f"Spearman {ours['statistic'].corr(theirs['LLR'], 'spearman'):.3f}, {len(theirs)} genes")

@@ -2,10 +2,11 @@
 
     python benchmarks/nuclei.py [PHANTOM ...]
 
-Scores the Data Science Bowl sample in NAPARI_STX_DATA (default ../shared/data), simulated hard
-cases, and the nuclear stain of any single-field phantoms that the yardstick wrote.
+Scores the Data Science Bowl sample if NAPARI_STX_DATA is set, simulated hard cases, and the
+nuclear stain of any single-field phantoms that the yardstick wrote.
 """
 
+import argparse
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from common import public_data
 from scipy import ndimage
 from skimage.feature import peak_local_max
 from skimage.filters import threshold_otsu
@@ -61,10 +63,14 @@ def score(segment, pairs):
 
 
 def main():
-    data = Path(os.environ.get("NAPARI_STX_DATA", ROOT.parent / "shared" / "data"))
-    sets = {"nuclei-dsb2018": list(dsb2018(data))} if data.is_dir() else {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("phantoms", nargs="*", type=Path)
+    phantoms = parser.parse_args().phantoms
+    sets = {}
+    if "NAPARI_STX_DATA" in os.environ:
+        sets["nuclei-dsb2018"] = list(dsb2018(public_data()))
     sets |= {name: [hard_case(name, seed) for seed in (10, 11)] for name in HARD_CASES}
-    sets |= {Path(folder).name: phantom(Path(folder)) for folder in sys.argv[1:]}
+    sets |= {folder.name: phantom(folder) for folder in phantoms}
     ours(*sets["small"][0])  # imports are not timed
     print("| Images | F1 | Otsu and watershed | CPU time, as a multiple of theirs |")
     print("|---|---|---|---|")

@@ -7,7 +7,6 @@ All but `scale` read the public data in NAPARI_STX_DATA.
 """
 
 import argparse
-import os
 import sys
 import warnings
 from collections import defaultdict
@@ -18,6 +17,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
+from common import public_data
 from genes import measure, tissue
 from sklearn.neighbors import NearestNeighbors
 
@@ -28,7 +28,6 @@ from napari_stx.model.work import Work
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from reference_pairs import PAIRS, halves, logistic, mixed, nnls, read_pair
 
-DATA = Path(os.environ.get("NAPARI_STX_DATA", "../shared/data"))
 GENES = ["impute_spage", "impute_harmony", "place_by_transport", "tangram"]
 METHODS = ["transfer_labels", *GENES, "rctd", "spatial_dwls", "stdeconvolve"]
 
@@ -36,7 +35,7 @@ METHODS = ["transfer_labels", *GENES, "rctd", "spatial_dwls", "stdeconvolve"]
 def splits(given):
     """Each reference in two halves, with the types as common in both, or not."""
     for name in PAIRS:
-        reference = read_pair(DATA, name)[1]
+        reference = read_pair(public_data(), name)[1]
         for skewed in (False, True):
             title = f"{name}, {'other' if skewed else 'same'} proportions"
             yield title, [halves(reference, seed, skewed) for seed in range(given.seeds)]
@@ -63,7 +62,7 @@ def labels(given):
 
 def unknown(given):
     for name in PAIRS:
-        whole, rows = read_pair(DATA, name)[1], {}
+        whole, rows = read_pair(public_data(), name)[1], {}
         for seed, absent in product(range(given.seeds), whole.obs["cell_type"].unique()):
             cells, reference = halves(whole, seed)
             rest = reference[reference.obs["cell_type"] != absent]
@@ -99,7 +98,7 @@ def mixtures(given):
 
 def genes(given):
     for name in PAIRS:
-        cells, reference = read_pair(DATA, name)
+        cells, reference = read_pair(public_data(), name)
         for method in given.methods or GENES:
             rows = []
             for seed in range(given.seeds):
@@ -138,7 +137,7 @@ def averages(given):
     for weight in (0, 1):
         imputers[f"size_weight={weight}"] = partial(napari_stx.impute_spage, size_weight=weight)
     for name, halved in product(PAIRS, (False, True)):
-        cells, reference = read_pair(DATA, name)
+        cells, reference = read_pair(public_data(), name)
         cells, reference = halves(reference) if halved else (cells, reference)
         shared = cells.var_names.intersection(reference.var_names)
         cells = cells[:, shared]

@@ -7,14 +7,12 @@ tiles where the stage put them. "aligned" is the same tissue, imaged with no mis
 """
 
 import argparse
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
 import numpy as np
+from common import phantom, score
 from skimage.registration import phase_cross_correlation
-from yardstick import PHANTOMS, YARDSTICK, phantom, score
 
 from napari_stx.io.open import open_data
 from napari_stx.methods.register.align import register_spots
@@ -24,14 +22,6 @@ from napari_stx.model.warp import Warp
 from napari_stx.model.work import Work
 
 SCENARIOS = ("iss", "merfish", "crowded", "warped", "tiled", "volume", "smfish")
-
-
-def aligned_phantom(scenario, seed):
-    folder = PHANTOMS / f"{scenario}-{seed}-aligned"
-    if not (folder / "truth" / "masks.npz").exists():
-        options = [scenario, folder, "--seed", str(seed), "--aligned"]
-        subprocess.run([sys.executable, YARDSTICK / "phantom.py", *options], check=True)
-    return folder
 
 
 def shift_on_nuclei(images, _codebook):
@@ -71,7 +61,7 @@ def main():
         for seed in options.seeds:
             ours, seconds = measure(phantom(scenario, seed), register_spots)
             theirs, peer_seconds = measure(phantom(scenario, seed), shift_on_nuclei)
-            ideal, _ = measure(aligned_phantom(scenario, seed), lambda images, _: images)
+            ideal, _ = measure(phantom(scenario, seed, aligned=True), lambda images, _: images)
             print(
                 f"| `{scenario}` | {seed} | {ours:.3f} | {ideal:.3f} | {theirs:.3f} "
                 f"| {seconds / peer_seconds:.1f} |",

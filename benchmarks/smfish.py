@@ -1,19 +1,15 @@
 """Accuracy and CPU time of find_spots and the classic decoders.
 
-python benchmarks/smfish.py [yardstick] [variants] [piscis] [classic] [--phantoms FOLDER]
+python benchmarks/smfish.py [yardstick] [variants] [piscis] [classic]
 """
 
 import argparse
 import json
-import os
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import pandas as pd
 import tifffile
+from common import phantom, public_data, score
 
 from napari_stx import simulate
 from napari_stx.io.open import open_data
@@ -21,9 +17,6 @@ from napari_stx.methods.registry import find_method
 from napari_stx.model.molecules import passing
 from napari_stx.model.work import Work
 
-SHARED = Path(__file__).parents[2] / "shared"
-YARDSTICK = Path(os.environ.get("NAPARI_STX_YARDSTICK", SHARED / "yardstick"))
-DATA = Path(os.environ.get("NAPARI_STX_DATA", SHARED / "data"))
 FILTERS = ("band_pass", "top_hat", "richardson_lucy")
 VARIANTS = (
     {},
@@ -45,21 +38,15 @@ def run(name, *data, **parameters):
     return result, work.measured, time.process_time() - start
 
 
-def phantom(folder, scenario, seed):
+def registered(scenario, seed):
     """A yardstick scenario's folder, its registered images and its codebook."""
-    folder = folder / f"{scenario}-{seed}"
-    if not folder.exists():
-        command = [YARDSTICK / "phantom.py", scenario, folder, "--seed", str(seed)]
-        subprocess.run([sys.executable, *command], check=True, capture_output=True)
+    folder = phantom(scenario, seed)
     data = open_data(folder / "raw")
     return folder, run("register_spots", data.images, data.codebook)[0], data.codebook
 
 
 def graded(folder, molecules):
     """Precision, recall and F1 by the yardstick's own scorer."""
-    sys.path.append(str(YARDSTICK))
-    from score import score
-
     figures = score(folder, passing(molecules))
     return [figures[name] for name in ("precision", "recall", "f1")]
 
@@ -69,14 +56,14 @@ def show(label, figures, seconds, note=""):
     print(f"{label:<48} P {precision:.3f}  R {recall:.3f}  F1 {f1:.3f}  {seconds:4.1f} s {note}")
 
 
-def yardstick(phantoms):
+def yardstick():
     for seed in range(3):
-        folder, images, codebook = phantom(phantoms, "smfish", seed)
+        folder, images, codebook = registered("smfish", seed)
         molecules, _, seconds = run("find_spots", images, codebook)
         show(folder.name, graded(folder, molecules), seconds)
 
 
-def variants(_):
+def variants():
     for options in VARIANTS:
         settings = {"size": 384, "granules": 10, "hot_pixels": 5, "seed": 7} | options
         sample = simulate.experiment(code="smfish", **settings)
@@ -84,8 +71,8 @@ def variants(_):
         show(str(options), sample.score(molecules), seconds)
 
 
-def piscis(_):
-    folder = DATA / "images" / "smfish-piscis"
+def piscis():
+    folder = public_data() / "images" / "smfish-piscis"
     points = json.loads(next(folder.glob("*.json")).read_text())["annotations"]
     truth = pd.DataFrame([point["coordinates"][0] for point in points])[["y", "x"]] - 0.5
     molecules, _, seconds = run("find_spots", tifffile.imread(next(folder.glob("*.tif")))[1])
@@ -93,12 +80,12 @@ def piscis(_):
     show(folder.name, figures, seconds)
 
 
-def classic(phantoms):
+def classic():
     for scenario, names in (
         ("iss", ("per_round_maximum", "link_spots", "decode_pixels")),
         ("merfish", ("decode_pixels",)),
     ):
-        folder, images, codebook = phantom(phantoms, scenario, 0)
+        folder, images, codebook = registered(scenario, 0)
         trials = [(name, {"filter": one}) for name in names for one in FILTERS]
         for name, parameters in [("matching_pursuit", {}), *trials]:
             molecules, measured, seconds = run(name, images, codebook, **parameters)
@@ -111,8 +98,5 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (yardstick, variants, piscis, classic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--phantoms", type=Path, help="a folder that keeps phantoms between runs")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.parts:
-            parts[name](arguments.phantoms or Path(scratch))
+    for name in parser.parse_args().parts:
+        parts[name]()

@@ -1,0 +1,32 @@
+"""What the benchmarks share: the public data, and making and scoring the yardstick's phantoms."""
+
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from yardstick.phantom import SCENARIOS, write_phantom
+from yardstick.score import score
+
+__all__ = ["YARDSTICK", "phantom", "public_data", "score"]
+
+YARDSTICK = Path(__file__).with_name("yardstick")
+PHANTOMS = Path(os.environ.get("NAPARI_STX_PHANTOMS", Path(tempfile.gettempdir()) / "phantoms"))
+
+
+def public_data():
+    """The folder of public data sets, laid out as docs/measurements/data.md says."""
+    folder = os.environ.get("NAPARI_STX_DATA")
+    if not folder or not Path(folder).is_dir():
+        sys.exit("Set NAPARI_STX_DATA to the public data's folder: see docs/measurements/data.md.")
+    return Path(folder)
+
+
+def phantom(scenario, seed=0, aligned=False, **changes):
+    """The folder of a scenario with some of its fields changed. It is made once, and kept."""
+    name = "-".join([scenario, str(seed), *(f"{key}={value}" for key, value in changes.items())])
+    folder = PHANTOMS / (f"{name}-aligned" if aligned else name)
+    if not (folder / "truth" / "masks.npz").exists():
+        write_phantom(replace(SCENARIOS[scenario], **changes), folder, seed, aligned)
+    return folder
