@@ -1,0 +1,83 @@
+site_name: napari-stx
+site_description: From raw smFISH, ISS and MERFISH images to molecules, cells and spatial analyses
+site_dir: build/site
+use_directory_urls: false  # so that the built pages also open from a disk
+hooks: [docs/hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # nothing is fetched from elsewhere
+  features: [navigation.sections, navigation.indexes, content.code.copy]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            heading_level: 3
+            members_order: source
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+nav:
+  - Home: index.md
+  - How to:
+      - how-to/install.md
+      - how-to/tutorial.md
+      - how-to/open.md
+      - how-to/molecules.md
+      - how-to/cells.md
+      - how-to/which-method.md
+      - how-to/genes.md
+      - how-to/domains.md
+      - how-to/neighbours.md
+      - how-to/reference-data.md
+      - how-to/slides.md
+  - Models:
+      - models/registration.md
+      - models/decoding.md
+      - models/smfish.md
+      - models/segmentation.md
+      - models/assignment.md
+      - models/genes.md
+      - models/domains.md
+      - models/neighbours.md
+      - models/reference-data.md
+  - Measurements:
+      - measurements/index.md
+      - measurements/molecules.md
+      - measurements/cells.md
+      - measurements/analyses.md
+      - measurements/speed.md
+      - measurements/data.md
+  - Reference:
+      - viewer.md
+      - input-formats.md
+      - other-tools.md
+      - scripting.md
+      - python.md
+      - methods.md
+      - api.md
+  - Development:
+      - own-method.md
+      - architecture.md
+      - Changelog: changelog.md
+      - Licence: licence.md
