@@ -9,12 +9,11 @@ from napari_stx import Recipe, Step, simulate
 from napari_stx.io.export import write_h5ad
 from napari_stx.methods.registry import REQUIRED, all_methods
 from napari_stx.model.parameters import Hint
-from napari_stx.pipeline.plan import FILE_INPUTS, all_parameters
+from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.steps import all_parameters
 from napari_stx.report.figures.results import result_figure
 
 METHODS = list(all_methods())
-DATA = {"images", "codebook", "nuclear_stain", "cell_stain", "masks", "molecules", "cells"}
-DATA |= {"outlines", "nucleus_outlines", *FILE_INPUTS}
 RESERVED = {"name", "method", "work", "on_step", "workers", "memory", "scheduler", "project"}
 
 every_method = pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
@@ -24,7 +23,7 @@ every_method = pytest.mark.parametrize("method", METHODS, ids=lambda method: met
 def test_it_describes_itself(method):
     assert getattr(napari_stx, method.name) is method.function
     assert method.summary.endswith(".") and method.question
-    assert set(method.inputs) <= DATA
+    assert set(method.inputs) <= set(KINDS)
     assert not RESERVED & set(method.parameters)
     for name, parameter in method.parameters.items():
         assert parameter.help, f"{name} is not documented"
@@ -56,7 +55,7 @@ def tissue(tmp_path_factory):
 
 
 def required(method, values):
-    given = {name: values[name] for name in FILE_INPUTS if method.inputs.get(name)}
+    given = {name: values[name] for name in values if method.inputs.get(name)}
     for name, parameter in method.parameters.items():
         if parameter.default is REQUIRED:
             given[name] = next(values[key] for key in (name, *parameter.hints) if key in values)

@@ -4,8 +4,8 @@ import pytest
 
 from napari_stx import Raster
 from napari_stx.model.molecules import as_molecules
-from napari_stx.model.results import Map
-from napari_stx.pipeline import formats
+from napari_stx.model.results import Map, RgbPicture
+from napari_stx.pipeline import formats, result_kinds
 
 
 @pytest.mark.parametrize(
@@ -13,8 +13,9 @@ from napari_stx.pipeline import formats
 )
 def test_maps_come_back_in_place(tmp_path, shape, rgb):
     pixels = np.random.default_rng(0).integers(0, 255, shape).astype("u1")
-    formats.save(tmp_path, "results", {"a": Map(Raster(pixels, 0.5, 1.0, (3, -4)), rgb=rgb)}, "um")
-    back = formats.load(tmp_path, "results")["a"].raster
+    kind = RgbPicture if rgb else Map
+    result_kinds.save(tmp_path, {"a": kind(Raster(pixels, 0.5, 1.0, (3, -4)))}, "um")
+    back = result_kinds.load(tmp_path)["a"].raster
     assert np.array_equal(back, pixels)
     assert (back.pixel_um, back.origin_um) == (0.5, (3, -4))
     assert [np.array_equal(level.compute(), pixels[::2, ::2]) for level in back.coarser] == [
@@ -24,5 +25,5 @@ def test_maps_come_back_in_place(tmp_path, shape, rgb):
 
 def test_an_empty_table_keeps_its_genes(tmp_path):
     empty = as_molecules(pd.DataFrame({"x": [], "y": [], "gene": []}), ["B", "A"])
-    formats.save(tmp_path, "molecules", empty, "um")
-    assert list(formats.load(tmp_path, "molecules").gene.cat.categories) == ["B", "A"]
+    formats.save_molecules(tmp_path, empty)
+    assert list(formats.load_molecules(tmp_path).gene.cat.categories) == ["B", "A"]

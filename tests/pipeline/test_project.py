@@ -118,7 +118,7 @@ def test_switching_method_keeps_the_project_whole_and_switching_back_is_free(
     small_project.apply("expand", distance_um=0.5)
     assert set(states(small_project).values()) == {"done"}
     assert (small_project.molecules.cell_id > 0).sum() < (first > 0).sum()
-    monkeypatch.setattr(formats, "save", None)
+    monkeypatch.setattr(formats, "save_outlines", None)
     small_project.recipe = small_project.recipe.with_step("assign", napari_stx.Step())
     assert small_project.run("assign").molecules.cell_id.equals(first)
 
@@ -219,7 +219,7 @@ def test_a_cancelled_step_and_a_full_disk_leave_the_old_result(small_project, mo
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"disk .* is full"):
-        patch.setattr(formats, "save", full)
+        patch.setattr(formats, "write_raster", full)
         small_project.run()
     reopened = napari_stx.open_project(small_project.folder)
     assert np.array_equal(reopened.masks.nuclei, nuclei)

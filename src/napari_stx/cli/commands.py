@@ -17,8 +17,8 @@ from napari_stx.model.results import families
 from napari_stx.model.work import Work
 from napari_stx.pipeline import api
 from napari_stx.pipeline.estimate import estimate
-from napari_stx.pipeline.opening import OPEN
 from napari_stx.pipeline.plan import Planned
+from napari_stx.pipeline.steps import OPEN
 
 _DATA = "a folder of raw images, one image, a molecule table, a vendor's folder or an .h5ad"
 _LONG_SECONDS = 60

@@ -10,8 +10,8 @@ from typing import Any
 
 from napari_stx.methods.registry import REQUIRED, Method, Parameter
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Hint
-from napari_stx.pipeline.plan import FILE_INPUTS
+from napari_stx.model.parameters import Hint, as_names
+from napari_stx.pipeline.steps import settings_of
 
 _ALIASES = {"pixel_size_um": ["--pixel-size"]}
 
@@ -24,10 +24,7 @@ def flag(name: str) -> str:
 def add_flags(parser: argparse.ArgumentParser, method: Method) -> None:
     """One flag for each keyword and each file that the method takes."""
     advanced = parser.add_argument_group("advanced")
-    for name in FILE_INPUTS:
-        if name in method.inputs:
-            parser.add_argument(flag(name), metavar="FILE", help=_escaped(method.help(name)))
-    for name, parameter in method.parameters.items():
+    for name, parameter in settings_of(method).items():
         group = advanced if Hint.ADVANCED in parameter.hints else parser
         shown = "auto" if parameter.default is None else parameter.default
         default = "required" if shown is REQUIRED else f"default: {shown}"
@@ -37,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser, method: Method) -> None:
             flag(name),
             dest=name,
             action="append",
-            metavar="VALUE",
+            metavar="FILE" if parameter.is_path else "VALUE",
             help=_escaped(f"{parameter.help} ({default})"),
             **bare,  # type: ignore[arg-type]
         )
@@ -45,14 +42,14 @@ def add_flags(parser: argparse.ArgumentParser, method: Method) -> None:
 
 def read_flags(given: argparse.Namespace, method: Method) -> dict[str, Any]:
     """The values of the flags that were typed."""
-    values = {name: path for name in FILE_INPUTS if (path := getattr(given, name, None))}
-    for name, parameter in method.parameters.items():
-        if texts := getattr(given, name):
-            values[name] = _parse(parameter, texts)
-    return values
+    typed = ((name, one, getattr(given, name)) for name, one in settings_of(method).items())
+    return {name: _parse(parameter, texts) for name, parameter, texts in typed if texts}
 
 
 def _parse(parameter: Parameter, texts: list[str]) -> Any:
+    if len(texts) > 1:  # a flag that is repeated gives a list, if it can
+        with suppress(InputError):
+            return parameter.validate([name for text in texts for name in as_names(text)])
     for reading in _readings(texts):
         with suppress(InputError):
             return parameter.validate(reading)

@@ -19,16 +19,16 @@ from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.raster import Masks
-from napari_stx.model.results import CellValues, Map, Result
-from napari_stx.pipeline.contents import with_results
-from napari_stx.pipeline.plan import STAINS
+from napari_stx.model.results import CellValues, Graph, Map, Result
+from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.project import Project
+from napari_stx.pipeline.result_kinds import with_results
 from napari_stx.report.spread import Spread
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_PARTS = ("images", "molecules", "masks", "cells", "results")
+_PARTS = [name for name, kind in KINDS.items() if kind.save]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ def of_project(project: Project, before: Snapshot, sample: str = "") -> Snapshot
     if changed & {"images", "data"}:
         # The project has its own copy of a table of molecules, which is slow to parse again.
         offered = set(opened.outputs if opened else ())
-        pictured = "molecules" not in offered or offered & {"images", *STAINS}
+        pictured = "molecules" not in offered or any(KINDS[name].moved_by for name in offered)
         try:
             parts |= _raw(own.dataset if pictured else None, own.images)
         except InputError as error:
@@ -163,6 +163,8 @@ def _of_sample(results: Mapping[str, Result], names: pd.Index, sample: str) -> d
     return {
         key: replace(one, table=one.table.reindex(names + f"-{sample}").set_axis(names))
         if isinstance(one, CellValues)
+        else replace(one, adjacency=one.among(names + f"-{sample}"), cells=names)
+        if isinstance(one, Graph)
         else one
         for key, one in results.items()
     }

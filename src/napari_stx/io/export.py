@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,7 @@ import pandas as pd
 
 from napari_stx.model.atomic import remove, replacing
 from napari_stx.model.errors import InputError
-from napari_stx.model.raster import Masks, Raster, load
-from napari_stx.model.results import CellValues, Map, Result
+from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import progress, track
 
 if TYPE_CHECKING:
@@ -38,51 +36,15 @@ _MOLECULE_COLUMNS = [
 _FURTHER_COLUMNS = ("cell_probability", "sample", "molecule_type", "foreground_probability")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.]+")
-_EXPORTED = re.compile(r"[\w+-]+\.(csv|h5ad|geojson|ome\.tif)|spatialdata\.zarr")
+_EXPORTED = re.compile(r"[\w+-]+\.(csv|h5ad|npz|geojson|ome\.tif)|spatialdata\.zarr")
 _TILE = 1024
 _ROWS = 500_000
 
 
-def export(
-    folder: Path,
-    *,
-    molecules: pd.DataFrame | None,
-    cells: AnnData | None,
-    masks: Masks | None,
-    outlines: pd.Series | None,
-    results: Mapping[str, Result],
-    unit: str,
-    spatialdata: bool = False,
-) -> list[Path]:
-    """Write whichever of these exist. An earlier export is replaced; other files never are."""
-    writers: dict[str, Writer] = {}
-    if molecules is not None:
-        writers["molecules.csv"] = partial(write_molecules, molecules)
-    if cells is not None:
-        writers["cells.h5ad"] = partial(write_h5ad, cells)
-    for part in ("nuclei", "cells"):
-        if raster := getattr(masks, part, None):
-            writers[f"{part}.ome.tif"] = partial(write_ome_tiff, raster, unit=unit)
-    if outlines is not None:
-        writers["cells.geojson"] = partial(write_geojson, outlines)
-    writers |= _result_writers(results, unit)
-    if not writers:
-        raise InputError("The project has no results to export yet: run it first.")
-    if spatialdata:
-        from napari_stx.io.spatialdata import write_spatialdata
-
-        writers["spatialdata.zarr"] = partial(
-            write_spatialdata,
-            molecules=molecules,
-            cells=cells,
-            masks=masks,
-            outlines=outlines,
-            unit=unit,
-        )
-
+def export(folder: Path, writers: Mapping[str, Writer], notes: Mapping[str, Any]) -> list[Path]:
+    """Write each file, and a manifest with `notes`. An earlier export is replaced, and no more."""
     earlier = _earlier_export(folder, list(writers))
-    classes = {name: r.classes for name, r in results.items() if isinstance(r, Map) and r.classes}
-    notes = {"product": "napari-stx", "unit": unit, "classes": classes}
+    notes = {"product": "napari-stx", **notes}
     # The files are claimed first, so that an export that was cut short can be repeated.
     _write_manifest(folder, notes | {"files": sorted({*earlier, *writers})})
     for name in track(writers, "Exporting"):
@@ -92,17 +54,6 @@ def export(
         remove(folder / name)
     _write_manifest(folder, notes | {"files": sorted(writers)})
     return [folder / name for name in writers]
-
-
-def _result_writers(results: Mapping[str, Result], unit: str) -> dict[str, Writer]:
-    writers: dict[str, Writer] = {}
-    for name, result in results.items():
-        stem = re.sub(r"[^\w+-]", "_", name)
-        if isinstance(result, Map):
-            writers[f"{stem}.ome.tif"] = partial(write_ome_tiff, result.raster, unit=unit)
-        elif not isinstance(result, CellValues):
-            writers[f"{stem}.csv"] = partial(write_csv, result.table)
-    return writers
 
 
 def _earlier_export(folder: Path, names: list[str]) -> set[str]:

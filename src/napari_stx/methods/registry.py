@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import difflib
 import functools
+import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
+import marshal
 import pkgutil
 import sys
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar, overload
 
 from docstring_parser import Docstring, numpydoc
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+import napari_stx
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Hint
+from napari_stx.model.parameters import Hint, Refines
 
 STAGES = ("open", "register", "decode", "segment", "assign", "analyse")
+ENTRY_POINTS = "napari_stx.methods"
 REQUIRED = inspect.Parameter.empty
 _QUESTIONS = (
-    *("celltypes", "genes", "patterns", "domains"),
+    *("classic", "smfish", "maps", "celltypes", "genes", "patterns", "domains"),
     *("neighbours", "signalling", "reference", "deconvolution", "subcellular"),
 )
-"""The packages of analyses, in the order in which users come to them. Others follow."""
+"""The packages that head groups within their stages, in the order in which users come to them."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,6 +60,15 @@ class Parameter:
         """The hints anywhere in the annotation."""
         return {part for part in _parts(self.annotation) if isinstance(part, Hint)}
 
+    @property
+    def is_path(self) -> bool:
+        return any(part is Path for part in _parts(self.annotation))
+
+    @property
+    def refines(self) -> Callable[[Any, Any], Any] | None:
+        """What gives the method's result for another value of this, from the result alone."""
+        return next((p.function for p in _parts(self.annotation) if isinstance(p, Refines)), None)
+
     def validate(self, value: Any) -> Any:
         """The value as the method wants it, or an `InputError`."""
         try:
@@ -67,28 +83,22 @@ class Method:
     """A function whose positional arguments are data, and whose keywords are its parameters."""
 
     function: Callable[..., Any]
+    stage: str
+    question: str = ""
+    """What it answers, which heads its group in the dock."""
+    version: str = "1"
+    """Stored results of another version are out of date."""
     recommended: bool = False
     needs: str | None = None
-    """The optional package, and the extra of the same name, that it cannot run without."""
+    """The optional package that it cannot run without."""
 
     @property
     def name(self) -> str:
         return self.function.__name__
 
-    @property
-    def stage(self) -> str:
-        _, layer, package, *_ = self.function.__module__.split(".")
-        return package if layer == "methods" else "open"
-
-    @property
-    def question(self) -> str:
-        """What it answers: the first line of its package's docstring."""
-        package = sys.modules[self.function.__module__.rpartition(".")[0]]
-        return (package.__doc__ or "").splitlines()[0]
-
     @functools.cached_property
     def doc(self) -> Docstring:
-        return numpydoc.parse(self.function.__doc__)
+        return numpydoc.parse(self.function.__doc__ or "")
 
     @property
     def summary(self) -> str:
@@ -110,12 +120,17 @@ class Method:
         arguments = inspect.signature(self.function).parameters.values()
         keywords = [a for a in arguments if a.kind is a.KEYWORD_ONLY]
         # Only keywords are resolved, so that slow imports such as anndata's can stay late.
-        annotated = SimpleNamespace(__annotations__={a.name: a.annotation for a in keywords})
-        scope = vars(sys.modules[self.function.__module__])
+        written = {a.name: Any if a.annotation is a.empty else a.annotation for a in keywords}
+        annotated = SimpleNamespace(__annotations__=written)
+        scope = inspect.unwrap(self.function).__globals__
         types = typing.get_type_hints(annotated, scope, include_extras=True)
         return {
             a.name: Parameter(a.name, types[a.name], a.default, self.help(a.name)) for a in keywords
         }
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {n: p.default for n, p in self.parameters.items() if p.default is not REQUIRED}
 
     def help(self, argument: str) -> str:
         """What the docstring says of an input or a parameter, on one line."""
@@ -149,11 +164,52 @@ _METHODS: dict[str, Method] = {}
 @overload
 def method(function: F, /) -> F: ...
 @overload
-def method(*, recommended: bool = False, needs: str | None = None) -> Callable[[F], F]: ...
-def method(function: Any = None, *, recommended: bool = False, needs: str | None = None) -> Any:
-    """Offer a function in the dock, on the command line and in recipes, and check its keywords."""
+def method(
+    *,
+    stage: str | None = None,
+    question: str | None = None,
+    version: int | str | None = None,
+    recommended: bool = False,
+    needs: str | None = None,
+) -> Callable[[F], F]: ...
+def method(function: Any = None, /, **options: Any) -> Any:
+    """Offer a function in the dock, on the command line and in recipes, and check its keywords.
+
+    Positional arguments are data, named after their kinds (``cells``, ``molecules``, ``images``).
+    Keywords are parameters, whose annotations give their types and bounds.
+
+    Parameters
+    ----------
+    stage
+        One of "register", "decode", "segment", "assign" and "analyse", which is the default.
+    question
+        The heading that it stands under in the dock. By default its package's name.
+    version
+        Raise it whenever the same input gives another result: stored results are then out of
+        date. Without it, any change to the function's file counts as a new version.
+    recommended
+        Whether it comes first under its heading.
+    needs
+        A package that must be installed for it to run.
+
+    Returns
+    -------
+    function
+        The same function, which now checks its keywords.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> def depth(cells, *, least: int = 0):
+    ...     totals = cells.to_df().sum(axis=1)
+    ...     return stx.CellValues(totals.where(totals >= least).to_frame("total"))
+    >>> depth = stx.method(stage="analyse", version=1)(depth)
+    >>> depth(stx.simulate.tissue().to_anndata(), least="many")
+    Traceback (most recent call last):
+    napari_stx.model.errors.InputError: least cannot be 'many': it should be a valid integer, ...
+    """
     if function is None:
-        return functools.partial(method, recommended=recommended, needs=needs)
+        return functools.partial(method, **options)
 
     @functools.wraps(function)
     def checked(*data: Any, **keywords: Any) -> Any:
@@ -162,24 +218,65 @@ def method(function: Any = None, *, recommended: bool = False, needs: str | None
         named = {name: keywords.pop(name) for name in described.inputs if name in keywords}
         return function(*data, **named, **described.validate(keywords))
 
-    described = _METHODS[function.__name__] = Method(checked, recommended, needs)
+    given = {key: value for key, value in options.items() if value is not None}
+    given = _implied(function) | given
+    described = Method(checked, **given | {"version": str(given["version"])})
+    if described.stage not in STAGES[1:]:
+        raise InputError(f"{described.name} has no stage among {', '.join(STAGES[1:])}: name one.")
+    owner = _METHODS.get(described.name, described).function.__module__
+    if described.name in napari_stx.__all__ and not _is_ours(function):
+        owner = napari_stx.__name__
+    if owner != function.__module__:
+        raise InputError(f"{owner} already has the name {described.name}: rename your method.")
+    _METHODS[described.name] = described
     return checked
 
 
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return function.__module__.startswith(f"{__package__}.")
+
+
+def _implied(function: Callable[..., Any]) -> dict[str, str]:
+    """A method's stage, question and version, where it does not state them."""
+    path = function.__module__.split(".")
+    if _is_ours(function):
+        heading = sys.modules[".".join(path[: 3 + (path[3] in _QUESTIONS)])].__doc__ or ""
+        return {"stage": path[2], "question": heading.splitlines()[0], "version": "1"}
+    file = Path(function.__code__.co_filename)
+    source = file.read_bytes() if file.is_file() else marshal.dumps(function.__code__)
+    version = hashlib.sha256(source).hexdigest()[:8]
+    return {"stage": "analyse", "question": f"From {path[0]}.", "version": version}
+
+
 @functools.cache
-def methods_of(stage: str) -> tuple[Method, ...]:
-    """A stage's methods, grouped by question, with the recommended one first in each group."""
+def _import_ours(stage: str) -> None:
     package = importlib.import_module(f"{__package__}.{stage}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
-    found = (one for one in _METHODS.values() if one.stage == stage)
-    return tuple(sorted(found, key=_place))
+
+
+@functools.cache
+def _import_others() -> None:
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:  # one broken package must not take the others with it
+            warnings.warn(f"The methods of {entry.value} did not load: {error}", stacklevel=2)
+
+
+def methods_of(stage: str) -> tuple[Method, ...]:
+    """A stage's methods, grouped by question, with the recommended one first in each group."""
+    _import_ours(stage)
+    _import_others()
+    found = sorted((one for one in _METHODS.values() if one.stage == stage), key=_place)
+    questions = list(dict.fromkeys(one.question for one in found))
+    return tuple(sorted(found, key=lambda one: questions.index(one.question)))
 
 
 def _place(method: Method) -> tuple[Any, ...]:
-    package = method.function.__module__.split(".")[:-1]
-    rank = [*_QUESTIONS, package[-1]].index(package[-1])
-    return rank, package, not method.recommended, method.name
+    path = method.function.__module__.split(".")
+    rank = [rank for rank, package in enumerate(_QUESTIONS) if package in path[3:4]]
+    return not _is_ours(method.function), rank, not method.recommended, method.name
 
 
 def all_methods() -> Iterator[Method]:

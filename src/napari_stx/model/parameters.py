@@ -5,7 +5,8 @@ A default of None means "measure it from the data", and shows as "auto".
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, TypeVar
 
@@ -27,6 +28,16 @@ class Hint(Enum):
     """A file, if the text is the path of one. Parameters that are a `Path` need no hint."""
     OF_SLIDE = "of slide"
     """It belongs to one slide, and is dropped when a recipe is used on another."""
+
+
+@dataclass(frozen=True)
+class Refines:
+    """Marks a parameter that acts only on the finished result, as a threshold does.
+
+    When nothing else changes, a project runs ``function(result, value)`` and not the method.
+    """
+
+    function: Callable[[Any, Any], Any]
 
 
 def _listed(value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +45,18 @@ class Raster:
     def translate(self) -> tuple[float, ...]:
         """The first pixel's position along each axis of space."""
         return (self.floor_um, *self.origin_um)[self.rgb - self.data.ndim :]
+
+    def cropped(self, region: Sequence[float] | None) -> Raster:
+        """The part within a top, left, bottom and right, in the common frame."""
+        if region is None:
+            return self
+        colours = (slice(None),) * self.rgb
+        shape = self.data.shape[: self.data.ndim - self.rgb][-2:]
+        corners = (np.reshape(region, (2, 2)) - self.origin_um) / self.pixel_um
+        (top, left), (bottom, right) = np.clip(np.ceil(corners), 0, shape).astype(int)
+        y, x = np.add(self.origin_um, np.multiply((top, left), self.pixel_um)).tolist()
+        data = self.data[(..., slice(top, bottom), slice(left, right), *colours)]
+        return replace(self, data=data, origin_um=(y, x), coarser=())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(load(self.data), dtype, copy=copy)

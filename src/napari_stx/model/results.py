@@ -236,7 +236,7 @@ class FittedModel(Result):
 
     arrays: Mapping[str, np.ndarray]
     """Weights by name: numbers or text, but no objects."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """Whatever else is needed to use it, as values that JSON can hold."""
 
     def _contents(self) -> str:

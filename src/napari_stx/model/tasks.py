@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +18,13 @@ from dask.tokenize import tokenize
 
 from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import Work, check_cancelled, current, progress
+from napari_stx.model.work import Work, check_cancelled, current, progress, warn
 
 Arrays = Mapping[str, np.ndarray]
 """What a task returns: named arrays with no objects in them, which are stored without pickle."""
 
 _BASE_BYTES = 400 * 2**20  # the interpreter and its libraries
+_REMARKS = "__remarks__"  # the array that carries what a task recorded and warned of
 
 
 class Outputs:
@@ -36,9 +39,9 @@ class Outputs:
     def __getitem__(self, index: int) -> Arrays:
         item = self._items[index]
         if not isinstance(item, Path):
-            return item
+            return {name: array for name, array in item.items() if name != _REMARKS}
         with np.load(item, allow_pickle=False) as stored:
-            return dict(stored)
+            return {name: stored[name] for name in stored if name != _REMARKS}
 
     def only(self, index: int) -> Outputs:
         """One result, still unread, to hand to a later task."""
@@ -71,8 +74,9 @@ def run_tasks(
 
     `function` lives at the top of a module and depends on its arguments alone: in a project, a job
     that has run before with equal arguments is not run again. So pass a job only what it needs (a
-    `Tile`, not the `Experiment`), and `record` or `warn` from the results, not in the task.
-    `task_bytes`, the peak memory of one call, limits how many run at once.
+    `Tile`, not the `Experiment`). `task_bytes`, the peak memory of one call, limits how many run at
+    once. Tasks may `warn`, and what they `record` under a name becomes a list in the jobs' order,
+    wherever and whenever they ran.
     """
     work = current()
     paths: list[Path | None] = [None] * len(jobs)
@@ -97,7 +101,21 @@ def run_tasks(
     elif calls:
         fitting = (work.memory - _BASE_BYTES) // max(task_bytes, 1)
         _on_threads(calls, int(max(1, min(work.workers, fitting))), work, finished)
-    return Outputs([results[i] for i in range(len(jobs))])
+    ordered = [results[i] for i in range(len(jobs))]
+    _repeat_remarks(ordered, work)
+    return Outputs(ordered)
+
+
+def _repeat_remarks(results: Sequence[Arrays | Path], work: Work) -> None:
+    measured: dict[str, list[Any]] = {}
+    for result in results:
+        with np.load(result) if isinstance(result, Path) else nullcontext(result) as arrays:
+            warnings, values = json.loads(str(arrays[_REMARKS])) if _REMARKS in arrays else ([], {})
+        for message in warnings:
+            warn(message)
+        for name, value in values.items():
+            measured.setdefault(name, []).append(value)
+    work.measured.update(measured)
 
 
 Call = Callable[[], Arrays | Path]
@@ -107,7 +125,10 @@ Finished = Callable[[int, Arrays | Path], None]
 def _run_one(
     function: Callable[..., Arrays], job: tuple[Any, ...], path: Path | None
 ) -> Arrays | Path:
-    result = {name: np.asarray(value) for name, value in function(*job).items()}
+    with replace(current()).active() as own:
+        result = {name: np.asarray(value) for name, value in function(*job).items()}
+    if own.warnings or own.measured:
+        result[_REMARKS] = np.array(json.dumps([own.warnings, own.measured]))
     if path is None:
         return result
     with replacing(path) as target:
@@ -116,7 +137,7 @@ def _run_one(
 
 
 def _on_threads(calls: dict[int, Call], workers: int, work: Work, finished: Finished) -> None:
-    # Tasks hear of cancellation, but say nothing, and any tasks of their own run in turn.
+    # Tasks hear of cancellation, but show no progress, and any tasks of their own run in turn.
     inner = replace(work, workers=1, checkpoints=None, on_progress=None)
     lock = threading.Lock()
 

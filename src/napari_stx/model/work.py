@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 from dask.system import CPU_COUNT
 
 from napari_stx.model.errors import Cancelled
+from napari_stx.model.resources import memory_limit
 
 T = TypeVar("T")
 
@@ -28,13 +28,18 @@ T = TypeVar("T")
 class Work:
     """The resources that methods may use, and what they said while they ran.
 
-    >>> with Work(workers=4).active() as work:  # doctest: +SKIP
-    ...     molecules = napari_stx.matching_pursuit(images, codebook)
-    >>> work.measured  # doctest: +SKIP
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> made = stx.simulate.experiment(128)
+    >>> with stx.Work(workers=1).active() as work:
+    ...     molecules = stx.matching_pursuit(made.images, made.codebook)
+    >>> "spot_sigma_um" in work.measured
+    True
     """
 
     workers: int = CPU_COUNT
-    memory: int = field(default_factory=lambda: psutil.virtual_memory().total // 2)
+    memory: int = field(default_factory=lambda: memory_limit() // 2)
     """Bytes that all workers together may use."""
     scheduler: str | None = None
     """The address of a dask.distributed scheduler; None for this machine's threads."""

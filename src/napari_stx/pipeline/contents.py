@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
+from napari_stx.methods.registry import STAGES
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
-from napari_stx.model.experiment import Experiment, Region
-from napari_stx.model.mosaic import bounds, mosaic
-from napari_stx.model.raster import Raster
-from napari_stx.model.results import CellValues, Result
+from napari_stx.model.experiment import Region
+from napari_stx.model.results import Result
 from napari_stx.model.work import current
-from napari_stx.pipeline import formats, opening, samples
+from napari_stx.pipeline import opening, samples
 from napari_stx.pipeline.digests import digest
-from napari_stx.pipeline.plan import STAINS
+from napari_stx.pipeline.kinds import KINDS, Origin
+from napari_stx.pipeline.plan import Planned, plan
 from napari_stx.pipeline.recipe import Recipe, Step
+from napari_stx.pipeline.result_kinds import with_results
 from napari_stx.pipeline.store import Record, Store
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 
     from napari_stx.methods.correct.corrected import Corrected
 
-_ORDER = ("open", "register", "decode", "segment", "assign")
+_ORDER = STAGES[:-1]
+_FROM_OUTSIDE = {"files", "region", "edits"}
 
 
 class Contents:
@@ -57,6 +59,19 @@ class Contents:
         """The corrections in force, in the present frame."""
         return tuple(edit.at_pixel_size(self.scale_um) for edit in self.store.history.edits)
 
+    def steps(self, recipe: Recipe) -> Iterator[Planned]:
+        """A recipe's stages up to assign, then each analysis, with their states."""
+        yield (opened := opening.plan_open(recipe, self.store.records.get("open")))
+        yield from plan(recipe, self.store.records, opened, self.store.history.digest)
+
+    def status(self, recipe: Recipe, name: str) -> Planned:
+        """One of `steps`."""
+        for step in self.steps(recipe):
+            if step.name == name:
+                return step
+        names = ", ".join([*_ORDER, *recipe.analyses])
+        raise InputError(f"There is no step {name!r}: choose from {names}.")
+
     def dataset(self) -> Dataset:
         """The user's data, opened as it was for the stored results."""
         record = self.store.records["open"]
@@ -71,20 +86,19 @@ class Contents:
 
     def remember(self, record: Record, name: str, value: Any) -> None:
         """Spare reading back what a step has just made."""
-        self._loaded[record.step, name] = (record.key + record.code, value)
+        self._loaded[record.step, name] = (record.stamp, value)
 
     def get(self, step: str, name: str, region: Region | None = None) -> Any:
         """One output of a step, or None if it gave none of that name."""
-        record = self.store.records[step]
-        if name not in record.outputs:
+        record, kind = self.store.records[step], KINDS[name]
+        if name not in record.outputs or kind.load is None:
             return None
-        if name in STAINS:
-            return self._stain(step, name, region)
-        if name == "images":
-            return _within(self._once(record, name, lambda: self._images(record)), region)
-        if name == "codebook":
-            return self.dataset().codebook
-        return self._once(record, name, lambda: formats.load(self.store.path(record), name))
+        sibling = partial(self.get, step, region=region)
+        load = partial(
+            kind.load, Origin(step, self.store.path(record), self.dataset, sibling, region)
+        )
+        value = self._once(record, name, load) if kind.kept else load()
+        return kind.within(value, region) if region and value is not None else value
 
     def coherent(self) -> dict[str, Record]:
         """The stored results that belong together, in order.
@@ -125,7 +139,7 @@ class Contents:
         from napari_stx.methods.correct.corrected import Corrected, correct
 
         history = self.store.history
-        stages = [stamp(record) for step, record in self.coherent().items() if step in _ORDER]
+        stages = [record.stamp for step, record in self.coherent().items() if step in _ORDER]
         key = digest(stages, history.digest)
         if self._corrected is None or self._corrected[0] != key:
             base = Corrected(*map(self.latest, ("molecules", "cells", "outlines", "masks")))
@@ -135,6 +149,15 @@ class Contents:
     def edited(self, name: str) -> Any:
         """As `latest`, with the user's edits."""
         return getattr(self.corrected(), name) if self.store.history.edits else self.latest(name)
+
+    def cells(self, analyses: list[str]) -> AnnData | None:
+        """A copy of the corrected cells, with the results of these analyses."""
+        cells = self.edited("cells")
+        if cells is None:
+            return None
+        cells = with_results(cells, self.results(analyses))
+        cells.uns["unit"] = self.unit
+        return cells
 
     def nucleus_outlines(self) -> pd.Series | None:
         """The nuclei as polygons, by cell id. They are traced only when an analysis asks."""
@@ -167,69 +190,8 @@ class Contents:
 
     def _once(self, record: Record, name: str, make: Callable[[], Any]) -> Any:
         stamp, value = self._loaded.get((record.step, name), ("", None))
-        if stamp != record.key + record.code:
+        if stamp != record.stamp:
             self._loaded.pop((record.step, name), None)
             value = make()
             self.remember(record, name, value)
         return value
-
-    def _images(self, record: Record) -> Experiment | None:
-        images = self.dataset().images
-        if images is None or record.step == "open":
-            return images
-        return formats.load_alignment(self.store.path(record), images)
-
-    def _stain(self, step: str, name: str, region: Region | None) -> Raster | None:
-        images = self.get(step, "images", region)
-        stains = (
-            images.with_role("nuclei" if name == "nuclear_stain" else "cells") if images else ()
-        )
-        if not stains:
-            return _crop(getattr(self.dataset(), name), region)
-        # The earliest round is the least bleached, unless some tiles lack it.
-        fullest = max(stains, key=lambda image: sum(image in t.stacks for t in images.tiles))
-        return mosaic(images, fullest)
-
-
-_FROM_OUTSIDE = {"files", "region", "edits"}
-
-
-def stamp(record: Record) -> str:
-    """The digest by which later steps know a result."""
-    return digest(record.key, record.code)
-
-
-def with_results(cells: AnnData, results: Mapping[str, Result]) -> AnnData:
-    """A copy of the cells with per-cell results in ``obs``, or ``obsm`` if of several columns."""
-    cells = cells.copy()
-    for name, result in results.items():
-        if isinstance(result, CellValues):
-            table: pd.DataFrame = result.table.reindex(cells.obs_names)
-            if result.is_column:
-                cells.obs[name] = table.iloc[:, 0]
-            else:
-                cells.obsm[name] = table
-    return cells
-
-
-def _within(images: Experiment | None, region: Region | None) -> Experiment | None:
-    if images is None or region is None:
-        return images
-    images = replace(images, region=region)
-    if any(side.stop <= side.start for side in bounds(images)):
-        raise InputError(
-            f"The region {region} lies outside the images: choose one over the tissue, or lift it "
-            "with --region all."
-        )
-    return images
-
-
-def _crop(raster: Raster, region: Region | None) -> Raster:
-    if region is None:
-        return raster
-    corners = (np.reshape(region, (2, 2)) - raster.origin_um) / raster.pixel_um
-    (top, left), (bottom, right) = np.clip(np.ceil(corners), 0, raster.data.shape[-2:]).astype(int)
-    y, x = np.add(raster.origin_um, np.multiply((top, left), raster.pixel_um)).tolist()
-    return replace(
-        raster, data=raster.data[..., top:bottom, left:right], origin_um=(y, x), coarser=()
-    )

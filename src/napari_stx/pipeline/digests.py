@@ -1,17 +1,12 @@
-"""Short digests of values, files and code, by which stored results are known to be current."""
+"""Short digests of values and files, by which stored results are known to be current."""
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from napari_stx import __version__
-
-_SOURCE = Path(__file__).parents[1]
 
 
 def digest(*values: Any) -> str:
@@ -27,11 +22,3 @@ def files_digest(paths: Iterable[str | Path]) -> str:
             state = file.stat() if file.is_file() else None
             states.append((file.name, state and (state.st_size, state.st_mtime_ns)))
     return digest(states)
-
-
-@functools.cache
-def code_digest(stage: str) -> str:
-    """Of the version, and the source of one stage."""
-    package = _SOURCE / ("io" if stage == "open" else f"methods/{stage}")
-    source = [path.read_text("utf-8") for path in sorted(package.rglob("*.py"))]
-    return digest(__version__, source)[:6]

@@ -7,24 +7,23 @@ from typing import Any
 
 from dask.tokenize import tokenize
 
-from napari_stx.io.open import open_data
-from napari_stx.methods.registry import Method
+from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
-from napari_stx.pipeline.digests import code_digest, digest, files_digest
-from napari_stx.pipeline.plan import Planned, all_parameters
+from napari_stx.model.experiment import Experiment
+from napari_stx.pipeline.digests import digest, files_digest
+from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.plan import Planned, compare
 from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.steps import OPEN, all_parameters
 from napari_stx.pipeline.store import Record
-
-OPEN = Method(open_data, recommended=True)
-"""`open_data`, described like any method."""
 
 
 def read(recipe: Recipe) -> Dataset:
     """Open the data of a recipe for one sample."""
     if not recipe.data:
         raise InputError("No data is chosen: give a folder of images, or a table.")
-    return open_data(recipe.data[0], **OPEN.validate(recipe.step("open").parameters))
+    return OPEN.function(recipe.data[0], **OPEN.validate(recipe.step("open").parameters))
 
 
 def plan_open(recipe: Recipe, record: Record | None) -> Planned:
@@ -35,41 +34,24 @@ def plan_open(recipe: Recipe, record: Record | None) -> Planned:
         return Planned("open", "open", "failed", str(error), OPEN, record=record)
     if record is None:
         return Planned("open", "open", "waiting", "", OPEN, wanted=wanted)
+    changes = compare(record, wanted, OPEN)
     # Data that is out of reach, as on an unplugged disk, has not changed for all that we know.
-    away = not all(path.exists() for path in recipe.data) and wanted.parameters == record.parameters
-    same = away or (wanted.key, wanted.code) == (record.key, record.code)
-    state: Any = "done" if same else "out of date"
-    return Planned("open", "open", state, record.summary, OPEN, wanted=wanted, record=record)
-
-
-def tables(dataset: Dataset) -> dict[str, Any]:
-    """The parts of a dataset that the project keeps, so that they are parsed only once."""
-    found = {"molecules": dataset.molecules, "masks": dataset.masks}
-    if cells := dataset.assignment:
-        made = {"molecules": cells.molecules, "cells": cells.cells, "outlines": cells.outlines}
-        made["nucleus_outlines"] = cells.nucleus_outlines
-        found |= {name: value for name, value in made.items() if value is not None}
-        found["masks"] = dataset.masks or cells.masks
-        found["results"] = dict(cells.extras) or None
-    return {name: value for name, value in found.items() if value is not None}
+    if not all(path.exists() for path in recipe.data):
+        changes -= {"inputs", "version"}
+    state: Any = "out of date" if changes else "done"
+    return Planned("open", "open", state, record.summary, OPEN, {}, wanted, record, changes)
 
 
 def record_of(dataset: Dataset, recipe: Recipe) -> Record:
     """The open step's record. Each output has its own digest: new masks leave decoding current."""
     wanted = _wanted(recipe, [str(path) for path in dataset.files])
-    outputs = dict.fromkeys(tables(dataset), digest(wanted.key, wanted.code))
-    for name in ("nuclear_stain", "cell_stain"):
-        if getattr(dataset, name) is not None:
-            outputs[name] = digest(wanted.key, wanted.code)
-    if images := dataset.images:
-        roles = {image.role for image in images.images}
-        present = {"images": True, "signal": "signal" in roles}
-        present |= {"nuclear_stain": "nuclei" in roles, "cell_stain": "cells" in roles}
-        outputs |= dict.fromkeys((k for k in present if present[k]), digest(tokenize(images)))
-    if codebook := dataset.codebook:
-        outputs["codebook"] = digest(codebook.names, codebook.codes.tolist())
-        if codebook.is_barcoded:
-            outputs["barcodes"] = outputs["codebook"]
+    images, outputs = digest(tokenize(dataset.images)), {}
+    for name, kind in KINDS.items():
+        value = kind.opened(dataset)
+        if isinstance(value, Codebook):
+            outputs[name] = digest(value.names, value.codes.tolist())
+        elif value is not None:
+            outputs[name] = images if isinstance(value, Experiment) else wanted.stamp
     measured: dict[str, Any] = {"unit": dataset.images.unit if dataset.images else dataset.unit}
     # What positions were multiplied by, so that corrections can follow a change of it.
     given = wanted.parameters["pixel_size_um"] or float(dataset.unit == "px")
@@ -84,5 +66,4 @@ def _wanted(recipe: Recipe, files: list[str]) -> Record:
         steps = {name: [step.method, step.parameters] for name, step in recipe.stages.items()}
         parameters["for_each_sample"] = steps | {"region": list(recipe.region or ())}
     inputs = {"files": files_digest(files)}
-    key = digest(parameters, inputs)
-    return Record("open", OPEN.name, parameters, key, code_digest("open"), inputs, {}, files=files)
+    return replace(Record.wanted("open", OPEN.name, OPEN.version, parameters, inputs), files=files)

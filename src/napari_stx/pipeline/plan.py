@@ -4,42 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from napari_stx.methods.registry import REQUIRED, STAGES, Method, find_method
+from napari_stx.methods.registry import STAGES, Method, find_method
 from napari_stx.model.errors import InputError
-from napari_stx.pipeline.digests import code_digest, digest, files_digest
-from napari_stx.pipeline.recipe import Recipe, Step, files_named
+from napari_stx.pipeline.digests import digest, files_digest
+from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.recipe import Recipe, Step
+from napari_stx.pipeline.steps import all_parameters, files_named, results_named
 from napari_stx.pipeline.store import Record
 
 State = Literal["waiting", "running", "done", "out of date", "failed", "skipped"]
 
-FILE_INPUTS = ("reference", "signatures", "pairs")
-"""Inputs that a step's parameter of the same name gives as a file."""
+Change = Literal["method", "version", "inputs", "parameters", "refinement", "more results"]
+"""How a wanted result differs from the stored one.
 
-STAINS = ("nuclear_stain", "cell_stain")
+A refinement changes only parameters that are marked `Refines`. With more results, a parameter
+such as the default labels has come to name an analysis that the stored result did not draw on.
+"""
 
 _DEFAULTS = {"register": "register_spots", "segment": "find_nuclei", "assign": "learn_cells"}
-_GIVES = {
-    "register": ("images", *STAINS),
-    "decode": ("molecules",),
-    "segment": ("masks",),
-    "assign": ("molecules", "cells", "masks", "outlines"),
-}
-_SOURCE_OF = {"nucleus_outlines": "masks"}
-_LACKING = {
-    "images": "there are no raw images",
-    "signal": "there are no images of spots",
-    "codebook": "there is no codebook",
-    "nuclear_stain": "there is no nuclear stain",
-    "cell_stain": "there is no cell stain",
-    "molecules": "there are no molecules",
-    "masks": "there are no nuclei or cell masks",
-    "cells": "there are no cells",
-    "outlines": "there are no cell outlines",
-}
 
 
 @dataclass(frozen=True)
@@ -59,6 +46,17 @@ class Planned:
     """What running it now would record, less its outputs and findings."""
     record: Record | None = None
     """Its stored result, which may be out of date."""
+    changes: frozenset[Change] = frozenset()
+
+    def is_current(self, *, asked: bool = False, any_version: bool = False) -> bool:
+        """Whether the stored result will do, once the steps before it are current.
+
+        Format 1 chose default labels by other rules. Its choice stands until the step is `asked`.
+        """
+        if self.record is None or self.wanted is None:
+            return False
+        allowed = {"version": any_version, "more results": self.record.format == 1}
+        return all(not asked and allowed.get(change) for change in self.changes)
 
 
 def plan(
@@ -74,27 +72,31 @@ def plan(
         except InputError as error:
             step = Planned(name, stage, "failed", str(error))
         done[name] = step = replace(step, record=records.get(name))
-        if step.state != "skipped":
-            gives = _GIVES.get(stage, ())
-            offered |= {k: name for k in gives if stage != "register" or k in offered}
-            if stage == "assign" and step.state == "done" and step.record:
-                offered = {
-                    k: v for k, v in offered.items() if v != name or k in step.record.outputs
-                }
+        for key, kind in KINDS.items() if step.state != "skipped" else ():
+            if stage in kind.made_by or (stage in kind.moved_by and key in offered):
+                offered[key] = name
+                if step.state == "done" and step.record and key not in step.record.outputs:
+                    del offered[key]
         yield step
 
 
-def all_parameters(method: Method, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A method's checked parameters with the defaults filled in, as plain values."""
-    files = {k: v for k, v in given.items() if k in FILE_INPUTS and k in method.inputs and v}
-    keywords = method.validate({k: v for k, v in given.items() if k not in FILE_INPUTS})
-    for name in FILE_INPUTS:
-        if method.inputs.get(name) and name not in files:
-            raise InputError(f"{method.name} needs a file for {name}: {method.help(name)}")
-        if given.get(name) and name not in files:
-            raise InputError(f"{method.name} takes no {name}: leave it out.")
-    defaults = {n: p.default for n, p in method.parameters.items() if p.default is not REQUIRED}
-    return to_jsonable_python(defaults | keywords | files)
+def compare(record: Record, wanted: Record, method: Method) -> frozenset[Change]:
+    """What would differ if the step ran now. A parameter that is newer than the record had its
+    default, or else the method has another version."""
+    if record.method != wanted.method:
+        return frozenset({"method"})
+    found: set[Change] = set()
+    if record.method_version != wanted.method_version:
+        found.add("version")
+    had = to_jsonable_python(method.defaults) | record.parameters
+    for name in had.keys() | wanted.parameters.keys():
+        if had.get(name) != wanted.parameters.get(name):
+            refines = name in method.parameters and method.parameters[name].refines
+            found.add("refinement" if refines else "parameters")
+    for key in record.inputs.keys() | wanted.inputs.keys():
+        if record.inputs.get(key) != wanted.inputs.get(key):
+            found.add("more results" if ":" in key and key not in record.inputs else "inputs")
+    return frozenset(found)
 
 
 def _plan_step(
@@ -106,40 +108,55 @@ def _plan_step(
     offered: Mapping[str, str],
     edits: str,
 ) -> Planned:
-    step = recipe.step(name)
+    step, record = recipe.step(name), records.get(name)
     method = find_method(step.method or _default_method(stage, offered), stage)
+    for key in method.inputs.keys() - KINDS.keys():
+        raise InputError(f"{method.name} takes {key}, which is none of {', '.join(KINDS)}.")
     parameters = all_parameters(method, step.parameters)
     if earlier["open"].record is None:
         return Planned(name, stage, "waiting", method=method)
     if reason := _reason_to_skip(stage, step, method, recipe, offered):
         return Planned(name, stage, "skipped", f"Skipped: {reason}.", method)
 
-    taken = [_SOURCE_OF.get(key, key) for key in method.inputs]
+    taken = [KINDS[key].traced_from or key for key in method.inputs]
     sources = {key: offered[key] for key in taken if key in offered}
-    if stage == "analyse":
-        sources |= {f"results:{k}": k for k in _results_named(parameters, earlier)}
+    sources |= {f"results:{k}": k for k in _analyses_used(method, parameters, earlier, record)}
     inputs = {
         key: records[source].outputs.get(key.partition(":")[0], "") if source in records else ""
         for key, source in sources.items()
     }
-    if files := files_named(parameters):
-        inputs["files"] = files_digest(sorted(files.values()))
+    if files := files_named(stage, method.name, parameters):
+        # A file that is out of reach has not changed for all that we know.
+        away = record and not all(Path(path).exists() for path in files.values())
+        known = record.inputs.get("files") if record and away else None
+        inputs["files"] = known or files_digest(sorted(files.values()))
     if recipe.region and stage in ("decode", "segment", "assign"):
         inputs["region"] = digest(recipe.region)
     if edits and stage == "analyse":
         inputs["edits"] = edits
-    key = digest(method.name, parameters, inputs)
-    wanted = Record(name, method.name, parameters, key, code_digest(stage), inputs, {})
-    state, message = _state(records.get(name), wanted, [earlier[s] for s in sources.values()])
-    return Planned(name, stage, state, message, method, sources, wanted)
-
-
-def _state(record: Record | None, wanted: Record, sources: list[Planned]) -> tuple[State, str]:
+    wanted = Record.wanted(name, method.name, method.version, parameters, inputs)
     if record is None:
-        return "waiting", ""
-    same = (record.key, record.code) == (wanted.key, wanted.code)
-    current = same and all(source.state == "done" for source in sources)
-    return "done" if current else "out of date", record.summary
+        return Planned(name, stage, "waiting", "", method, sources, wanted)
+    changes = compare(record, wanted, method)
+    planned = Planned(name, stage, "done", record.summary, method, sources, wanted, record, changes)
+    used = (earlier[source] for key, source in sources.items() if key in record.inputs)
+    current = planned.is_current() and all(source.state == "done" for source in used)
+    return planned if current else replace(planned, state="out of date")
+
+
+def _analyses_used(
+    method: Method,
+    parameters: Mapping[str, Any],
+    earlier: Mapping[str, Planned],
+    record: Record | None,
+) -> list[str]:
+    among = [
+        n for n, step in earlier.items() if step.stage == "analyse" and step.state != "skipped"
+    ]
+    named = results_named(method, parameters, among)
+    # A result of format 1 also hangs on any analysis whose name one of its texts happened to hold.
+    hung = record.inputs if record and record.format == 1 and record.method == method.name else ()
+    return [name for name in among if name in named or f"results:{name}" in hung]
 
 
 def _default_method(stage: str, offered: Mapping[str, str]) -> str:
@@ -159,23 +176,8 @@ def _reason_to_skip(
     untouched = offered.get("masks", "open") == "open"
     if step.method is None and stage == "assign" and "cells" in offered and untouched:
         return "the outlines give the cells" if own_masks else "the data comes with its cells"
-    needed = [_SOURCE_OF.get(key, key) for key, required in method.inputs.items() if required]
+    needed = [KINDS[key].traced_from or key for key, required in method.inputs.items() if required]
     for key in [*needed, "signal"] if stage == "decode" else needed:
-        if key not in offered and key not in FILE_INPUTS:
-            return _LACKING[key]
+        if key not in offered and not KINDS[key].read:
+            return KINDS[key].lacking
     return None
-
-
-def _results_named(parameters: Mapping[str, Any], earlier: Mapping[str, Planned]) -> list[str]:
-    """The earlier analyses whose results, NAME or NAME_EXTRA, the parameters mention."""
-    values = [v for one in parameters.values() for v in (one if isinstance(one, list) else [one])]
-    words = [
-        word.strip() for value in values if isinstance(value, str) for word in value.split(",")
-    ]
-    return [
-        name
-        for name, step in earlier.items()
-        if step.stage == "analyse"
-        and step.state != "skipped"
-        and any(word == name or word.startswith(f"{name}_") for word in words)
-    ]

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from napari_stx.io.export import Writer, export
 from napari_stx.methods.registry import STAGES, find_method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
-from napari_stx.model.experiment import Experiment
+from napari_stx.model.experiment import Experiment, Region
 from napari_stx.model.molecules import passing
 from napari_stx.model.raster import Masks
-from napari_stx.model.results import Result
+from napari_stx.model.results import Map, Result
 from napari_stx.model.work import Work, current
-from napari_stx.pipeline import opening, samples
-from napari_stx.pipeline.contents import Contents, with_results
+from napari_stx.pipeline import executor, samples
+from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.digests import digest
-from napari_stx.pipeline.history import EDITS, History
-from napari_stx.pipeline.plan import Planned, plan
+from napari_stx.pipeline.history import History
+from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe, Step
 from napari_stx.pipeline.runner import OnStep, Runner
-from napari_stx.pipeline.store import INDEX, RECIPE, Store, plain_disk_errors
+from napari_stx.pipeline.store import RECIPE, Store, plain_disk_errors
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -95,12 +97,7 @@ class Project:
     @property
     def cells(self) -> AnnData | None:
         """A copy of the counts, with each per-cell result in ``obs`` or ``obsm``."""
-        cells = self._contents.edited("cells")
-        if cells is None:
-            return None
-        cells = with_results(cells, self.results)
-        cells.uns["unit"] = self.unit
-        return cells
+        return self._contents.cells(list(self.recipe.analyses))
 
     @property
     def results(self) -> dict[str, Result]:
@@ -110,28 +107,14 @@ class Project:
     @property
     def samples(self) -> dict[str, Project]:
         """Each sample's own project, if there are several."""
-        if len(self.recipe.data) < 2:
-            return {}
-        return {
-            name: Project(
-                self.folder / samples.FOLDER / name, replace(self.recipe, data=(path,), analyses={})
-            )
-            for name, path in zip(
-                samples.sample_names(self.recipe.data), self.recipe.data, strict=True
-            )
-        }
-
-    @property
-    def source_files(self) -> list[Path]:
-        """The files that change whenever this project's results should."""
-        own = [self.folder / INDEX, self.folder / EDITS]
-        return [*own, *map(Path, self._store.records["open"].files)]
+        members = samples.members(self.folder, self.recipe)
+        return {name: Project(*member) for name, member in members.items()}
 
     def stamp(self, name: str) -> str | None:
         """A digest that changes whenever `images`, `molecules`, `results` or the like does."""
         records = self._contents.coherent()
         stamps = [record.outputs[name] for record in records.values() if name in record.outputs]
-        if name in ("molecules", "cells", "outlines", "masks") and stamps:
+        if KINDS[name].corrected and stamps:
             makers = [r.outputs["cells"] for r in records.values() if "cells" in r.outputs]
             stamps += [*makers, self._store.history.digest]
         if name == "results" and stamps:
@@ -140,18 +123,11 @@ class Project:
 
     def steps(self) -> Iterator[Planned]:
         """The stages up to assign, then each analysis, with their states."""
-        opened = opening.plan_open(self.recipe, self._store.records.get("open"))
-        later = plan(self.recipe, self._store.records, opened, self._store.history.digest)
-        return itertools.chain([opened], later)
+        return self._contents.steps(self.recipe)
 
     def status(self, name: str) -> Planned:
         """One step, by its stage or, for an analysis, its name."""
-        names = []
-        for step in self.steps():
-            if step.name == name:
-                return step
-            names.append(step.name)
-        raise InputError(f"There is no step {name!r}: choose from {', '.join(names)}.")
+        return self._contents.status(self.recipe, name)
 
     def save(self) -> None:
         """Create the folder if need be, and write the recipe into it."""
@@ -165,7 +141,7 @@ class Project:
 
         If `until` names an analysis, the other analyses run only if it needs them.
         """
-        Runner(self, self._contents, work or current(), on_step).run(until)
+        Runner(self._contents, self.recipe, work or current(), on_step).run(until)
         return self
 
     def apply(
@@ -186,13 +162,13 @@ class Project:
         found = find_method(method if isinstance(method, str) else method.__name__)
         step = Step(found.name, parameters)
         name = (name or found.name) if found.stage == "analyse" else found.stage
-        runner = Runner(self, self._contents, work or current(), on_step, thorough=False)
         with self._store.writing():
             before, had = self.recipe, self._contents.coherent()
             if found.stage == "analyse":
-                self.recipe = replace(before, analyses={**before.analyses, name: step})
+                self.recipe = before.with_analysis(name, step)
             else:
                 self.recipe = before.with_step(name, step)
+            runner = Runner(self._contents, self.recipe, work or current(), on_step, thorough=False)
             try:
                 self._refuse_if_skipped(name)
                 runner.run(name)
@@ -206,6 +182,24 @@ class Project:
                 if other in had and other not in self._contents.coherent():
                     runner.run(other)
         return self.results.get(name)
+
+    def preview(self, stage: str, region: Region) -> Any:
+        """What "decode", "segment" or "assign" would give in a region, with the recipe's settings.
+
+        `region` is the top, left, bottom and right. Earlier stages that the step needs are run if
+        they have no result yet; its own result is not stored.
+        """
+        if stage not in STAGES[2:-1]:
+            raise InputError(f"{stage!r} has no preview: choose from {', '.join(STAGES[2:-1])}.")
+        if "open" not in self._store.records:
+            self.run("open")
+        self._refuse_if_skipped(stage)
+        for source in set(self.status(stage).sources.values()) - set(self._contents.coherent()):
+            self.run(source)
+        step = self.status(stage)
+        if step.wanted is None:
+            raise InputError(step.message)
+        return executor.compute(self._contents, step, replace(self.recipe, region=region).region)
 
     def _refuse_if_skipped(self, name: str) -> None:
         step = self.status(name)
@@ -261,7 +255,7 @@ class Project:
 
     def follow_edits(self) -> None:
         """Run again the analyses that were made before the latest corrections."""
-        runner = Runner(self, self._contents, current(), thorough=False)
+        runner = Runner(self._contents, self.recipe, current(), thorough=False)
         had, opened = self._contents.coherent(), self.status("open")
         joined, wanted = opened.record, opened.wanted
         if self.samples and joined and wanted and joined.inputs != wanted.inputs:
@@ -276,25 +270,27 @@ class Project:
 
         With `spatialdata`, a SpatialData store is added. Each sample's masks go in its own folder.
         """
-        from napari_stx.io.export import export
-
         folder = Path(folder).expanduser().resolve()
         if folder in self.recipe.data:
             raise InputError(
                 f"{folder} is the raw data, which is never written to: choose another."
             )
         self.follow_edits()
+        parts = {name: getattr(self, name) for name, kind in KINDS.items() if kind.export}
+        writers: dict[str, Writer] = {}
+        for name, part in parts.items():
+            if part is not None and (files_of := KINDS[name].export):
+                writers |= files_of(part, self.unit)
+        if not writers:
+            raise InputError("The project has no results to export yet: run it first.")
+        maps = {name: one for name, one in parts.pop("results").items() if isinstance(one, Map)}
+        if spatialdata:
+            from napari_stx.io.spatialdata import write_spatialdata
+
+            writers["spatialdata.zarr"] = partial(write_spatialdata, **parts, unit=self.unit)
+        classes = {name: one.classes for name, one in maps.items() if one.classes}
         with plain_disk_errors(folder):
-            files = export(
-                folder,
-                molecules=self.molecules,
-                cells=self.cells,
-                masks=self.masks,
-                outlines=self.outlines,
-                results=self.results,
-                unit=self.unit,
-                spatialdata=spatialdata,
-            )
+            files = export(folder, writers, {"unit": self.unit, "classes": classes})
         for name, sample in self.samples.items():
             files += sample.export(folder / name)
         return files

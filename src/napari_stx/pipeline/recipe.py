@@ -16,17 +16,13 @@ from napari_stx.methods.registry import STAGES
 from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
+from napari_stx.model.parameters import Hint
+from napari_stx.pipeline.steps import OPEN, candidates, files_named, results_named
 
 FORMAT = 1
 MAX_BYTES = 20 * 2**20
 MAX_DEPTH = 20
 
-FILE_PARAMETERS = frozenset(
-    {"codebook", "masks", "positions", "reference", "signatures", "pairs", "model"}
-)
-"""Parameters that name a file. In a recipe, a relative one starts from the recipe's folder."""
-
-_SLIDE_PARAMETERS = frozenset({"masks", "positions", "exclude"})
 _NAME = re.compile(r"\w[\w+-]{0,59}")
 _RESERVED = {*STAGES, "molecules", "cells", "nuclei", "spatial", "cell_id", "sample", "region"}
 
@@ -40,14 +36,12 @@ class Step:
 
     def __post_init__(self) -> None:
         plain = to_jsonable_python(dict(self.parameters), fallback=lambda value: value.tolist())
-        object.__setattr__(self, "parameters", plain | files_named(plain))
+        object.__setattr__(self, "parameters", plain)
 
-
-def files_named(parameters: Mapping[str, Any], folder: Path = Path()) -> dict[str, str]:
-    """The parameters that name files, with absolute paths. A `model` is a file or just a name."""
-    texts = {k: v for k, v in parameters.items() if isinstance(v, str) and v}
-    paths = {k: folder / Path(texts[k]).expanduser() for k in texts.keys() & FILE_PARAMETERS}
-    return {k: str(path.resolve()) for k, path in paths.items() if k != "model" or path.is_file()}
+    def with_absolute_paths(self, stage: str, folder: Path = Path()) -> Step:
+        """A copy in which files that are named relative to `folder` have their whole paths."""
+        files = files_named(stage, self.method, self.parameters, folder)
+        return replace(self, parameters={**self.parameters, **files}) if files else self
 
 
 def _first_analyses() -> dict[str, Step]:
@@ -69,9 +63,13 @@ class Recipe:
     def __post_init__(self) -> None:
         paths = [self.data] if isinstance(self.data, str | PathLike) else self.data
         object.__setattr__(self, "data", tuple(Path(p).expanduser().resolve() for p in paths))
-        stages = {name: step for name, step in self.stages.items() if step != Step()}
-        object.__setattr__(self, "stages", stages)
         _check_names(self.analyses)
+        stages = {
+            k: step.with_absolute_paths(k) for k, step in self.stages.items() if step != Step()
+        }
+        analyses = {k: step.with_absolute_paths("analyse") for k, step in self.analyses.items()}
+        object.__setattr__(self, "stages", stages)
+        object.__setattr__(self, "analyses", analyses)
         if self.region is not None:
             object.__setattr__(self, "region", _as_region(self.region))
 
@@ -83,7 +81,18 @@ class Recipe:
         """A copy with a stage's step, or the analysis of this name, set or added."""
         if name in STAGES[:-1]:
             return replace(self, stages={**self.stages, name: step})
-        return replace(self, analyses={**self.analyses, name: step})
+        return self.with_analysis(name, step)
+
+    def with_analysis(self, name: str, step: Step) -> Recipe:
+        """A copy with an analysis set or added. It goes after any that its parameters name."""
+        analyses, moved = {**self.analyses, name: step}, [name]
+        later = list(analyses)[list(analyses).index(name) + 1 :]
+        for other in later:
+            if _takes(analyses[other], moved):
+                moved.append(other)
+        if _takes(step, [other for other in later if other not in moved]):
+            analyses |= {key: analyses.pop(key) for key in moved}
+        return replace(self, analyses=analyses)
 
     def with_parameters(self, name: str, /, **parameters: Any) -> Recipe:
         """A copy with some of a step's parameters changed."""
@@ -99,7 +108,8 @@ class Recipe:
         moved = replace(self, data=data)
         if moved.data == self.data or not self.data:
             return moved
-        kept = {k: v for k, v in self.step("open").parameters.items() if k not in _SLIDE_PARAMETERS}
+        own = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
+        kept = {k: v for k, v in self.step("open").parameters.items() if k not in own}
         return replace(moved, region=None).with_step("open", Step(parameters=kept))
 
     def to_yaml(self) -> str:
@@ -125,6 +135,11 @@ class Recipe:
             return _from_document(_read_yaml(path), path.parent)
         except InputError as error:
             raise InputError(f"In the recipe {path}: {error}") from None
+
+
+def _takes(step: Step, analyses: list[str]) -> bool:
+    methods = candidates("analyse", step.method) if analyses and step.method else ()
+    return any(results_named(method, step.parameters, analyses) for method in methods)
 
 
 def _check_names(analyses: Mapping[str, Step]) -> None:
@@ -179,12 +194,11 @@ def _mapping(value: Any, what: str) -> dict[str, Any]:
     return {str(key): item for key, item in (value or {}).items()}
 
 
-def _step(entry: Any, name: str, folder: Path, method: str | None = None) -> Step:
-    parameters = _mapping({"method": entry} if isinstance(entry, str) else entry, name)
+def _step(entry: Any, stage: str, folder: Path, name: str | None = None) -> Step:
+    parameters = _mapping({"method": entry} if isinstance(entry, str) else entry, name or stage)
     parameters = {key.replace("-", "_"): value for key, value in parameters.items()}
-    parameters |= files_named(parameters, folder)
-    chosen = parameters.pop("method", method)
-    return Step(chosen and str(chosen), parameters)
+    chosen = parameters.pop("method", name)
+    return Step(chosen and str(chosen), parameters).with_absolute_paths(stage, folder)
 
 
 def _from_document(document: Any, folder: Path) -> Recipe:
@@ -201,4 +215,4 @@ def _from_document(document: Any, folder: Path) -> Recipe:
     if "analyse" not in entries:
         return recipe
     listed = _mapping(entries["analyse"], "analyse")
-    return replace(recipe, analyses={n: _step(e, n, folder, n) for n, e in listed.items()})
+    return replace(recipe, analyses={n: _step(e, "analyse", folder, n) for n, e in listed.items()})

@@ -6,19 +6,16 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from napari_stx.methods.registry import STAGES
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work, current
-from napari_stx.pipeline import executor, opening, samples
+from napari_stx.pipeline import executor, joining, opening, samples
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.plan import Planned
-from napari_stx.pipeline.store import plain_disk_errors
-
-if TYPE_CHECKING:
-    from napari_stx.pipeline.project import Project
+from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.store import RECIPE, Store, plain_disk_errors
 
 OnStep = Callable[[Planned], None]
 """Told of each step as it starts ("running") and ends ("done", "skipped" or "failed").
@@ -31,12 +28,12 @@ An analysis is "running" again for each warning that it gives on the way, with t
 class Runner:
     """One request to run a project."""
 
-    project: Project
     contents: Contents
+    recipe: Recipe
     work: Work
     on_step: OnStep | None = None
     thorough: bool = True
-    """Whether to look for new raw files, and to remake what another version of the code made."""
+    """Whether to look for new raw files, and to remake what another version of a method made."""
 
     def run(self, until: str | None) -> None:
         names = self._needed(until)
@@ -45,17 +42,17 @@ class Runner:
         with self._reporting("open"):
             dataset = self._read(names, opened)
         with self.contents.store.writing():
-            self.project.save()
+            self.recipe.save(self.contents.store.folder / RECIPE)
             if dataset:
-                executor.store_opened(self.contents, dataset, self.project.recipe, opened)
-            self._tell(self.project.status("open"))
+                executor.store_opened(self.contents, dataset, self.recipe, opened)
+            self._tell(self._status("open"))
             # Which analyses draw on which is known only once the data is open.
             for name in self._needed(until)[1:]:
-                self._update(self.project.status(name), self.thorough or name == until)
-                self._tell(self.project.status(name))
+                self._update(self._status(name), asked=name == until)
+                self._tell(self._status(name))
 
     def _needed(self, until: str | None) -> list[str]:
-        names = [*STAGES[:-1], *self.project.recipe.analyses]
+        names = [*STAGES[:-1], *self.recipe.analyses]
         if until in (None, "analyse"):
             return names
         if until not in names:
@@ -63,7 +60,7 @@ class Runner:
         if until in STAGES:
             return names[: names.index(until) + 1]
         wanted = {until, *STAGES}
-        for step in reversed(list(self.project.steps())):
+        for step in reversed(list(self.contents.steps(self.recipe))):
             if step.name in wanted:
                 wanted |= set(step.sources.values())
         return [name for name in names if name in wanted]
@@ -71,52 +68,56 @@ class Runner:
     def _check(self, names: list[str]) -> None:
         """Refuse a mistake in a late step before an early one has taken an hour."""
         count = None if names[-1] not in STAGES else len(names)
-        for step in itertools.islice(self.project.steps(), count):
+        for step in itertools.islice(self.contents.steps(self.recipe), count):
             if step.name in names and step.state == "failed":
                 self._tell(step)
                 raise InputError(step.message)
 
     def _read(self, names: list[str], work: Work) -> Dataset | None:
         """Open the data, unless what is stored will do. A refusal here has written nothing."""
-        recipe, step = self.project.recipe, self.project.status("open")
+        recipe, step = self.recipe, self._status("open")
         several = len(recipe.data) > 1
         # A file that has been added changes none that were read, so folders are listed anew.
         listed = several or (step.record is not None and "images" in step.record.outputs)
         relist = self.thorough and listed and all(path.exists() for path in recipe.data)
-        if not relist and (step.state == "done" or _is_current(step, self.thorough)):
+        if not relist and step.is_current(any_version=not self.thorough):
             return None
         self._tell(replace(step, state="running", message=""))
         with work.active():
             if not several:
                 return opening.read(recipe)
-            projects = self.project.samples
-            for project in projects.values():
-                opening.read(project.recipe)
+            folder, last = self.contents.store.folder, [n for n in names if n in STAGES][-1]
+            members = samples.members(folder, recipe)
+            for _, own in members.values():
+                opening.read(own)
+            stored = {name: Contents(Store(path)) for name, (path, _) in members.items()}
             with self.contents.store.writing():
-                self.project.save()
-                for name, project in projects.items():
-                    last = [name for name in names if name in STAGES][-1]
-                    project.run(last, work=_labelled(work, name))
-            return samples.join(projects)
+                recipe.save(folder / RECIPE)
+                for name, (_, own) in members.items():
+                    Runner(stored[name], own, _labelled(work, name)).run(last)
+            return joining.join(stored, assigned=last == "assign")
 
-    def _update(self, step: Planned, same_code: bool) -> None:
+    def _status(self, name: str) -> Planned:
+        return self.contents.status(self.recipe, name)
+
+    def _update(self, step: Planned, asked: bool) -> None:
         if step.state == "skipped":
             self.contents.store.withdraw(step.name)
-        elif not _is_current(step, same_code):
-            with self._reporting(step.name), plain_disk_errors(self.project.folder):
+        elif not step.is_current(asked=asked, any_version=not self.thorough):
+            with self._reporting(step.name), plain_disk_errors(self.contents.store.folder):
                 if step.state == "failed":
                     raise InputError(step.message)
                 self._tell(replace(step, state="running", message=""))
                 work = self._warning_early(step) if step.stage == "analyse" else self.work
-                executor.execute(self.contents, step, self.project.recipe.region, work)
+                executor.execute(self.contents, step, self.recipe.region, work)
 
     def _warning_early(self, step: Planned) -> Work:
         """Work that passes warnings on as they come, while the user can still cancel."""
-        told: list[str] = []
+        passed_on: list[str] = []
 
         def on_progress(label: str, done: int, total: int) -> None:
-            for warning in current().warnings[len(told) :]:
-                told.append(warning)
+            for warning in current().warnings[len(passed_on) :]:
+                passed_on.append(warning)
                 self._tell(replace(step, state="running", message=warning))
             if self.work.on_progress:
                 self.work.on_progress(label, done, total)
@@ -132,15 +133,8 @@ class Runner:
         try:
             yield
         except Exception as error:
-            self._tell(replace(self.project.status(name), state="failed", message=str(error)))
+            self._tell(replace(self._status(name), state="failed", message=str(error)))
             raise
-
-
-def _is_current(step: Planned, same_code: bool) -> bool:
-    stored, wanted = step.record, step.wanted
-    if stored is None or wanted is None:
-        return False
-    return stored.key == wanted.key and (stored.code == wanted.code or not same_code)
 
 
 def _labelled(work: Work, sample: str) -> Work:

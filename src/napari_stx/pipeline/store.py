@@ -16,9 +16,11 @@ from filelock import FileLock, Timeout
 from napari_stx import __version__
 from napari_stx.model.atomic import PARTIAL, replacing
 from napari_stx.model.errors import InputError
+from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.history import History
+from napari_stx.pipeline.migrations import upgrade_record
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "project.json"
 RECIPE = "recipe.yaml"
 _RECORD = "record.json"
@@ -37,7 +39,7 @@ class Record:
     key: str
     """A digest of the method, its parameters and its inputs."""
     code: str
-    """A digest of the code that made it."""
+    """With `key`, it names the result's folder: a digest of the method's version."""
     inputs: dict[str, str]
     """The digest of each input that it took."""
     outputs: dict[str, str]
@@ -49,6 +51,26 @@ class Record:
     version: str = __version__
     files: list[str] = field(default_factory=list)
     """For the open step, the files that it read."""
+    method_version: str = "1"
+    format: int = FORMAT
+
+    @classmethod
+    def wanted(
+        cls,
+        step: str,
+        method: str,
+        version: str,
+        parameters: dict[str, Any],
+        inputs: dict[str, str],
+    ) -> Record:
+        """The record of a result that is yet to be made."""
+        key, code = digest(method, parameters, inputs), digest(version)[:6]
+        return cls(step, method, parameters, key, code, inputs, {}, method_version=version)
+
+    @property
+    def stamp(self) -> str:
+        """The digest by which later steps know the result."""
+        return digest(self.key, self.code)
 
 
 class Store:
@@ -76,7 +98,7 @@ class Store:
         if index["format"] > FORMAT:
             raise InputError(f"{self.folder} was made by a newer napari-stx: upgrade to open it.")
         paths = (self.folder / "steps" / step / name for step, name in index["steps"].items())
-        found = [Record(**self._read_json(p / _RECORD)) for p in paths if (p / _RECORD).exists()]
+        found = [self._read_record(p / _RECORD) for p in paths if (p / _RECORD).exists()]
         self.records = {record.step: record for record in found}
         self.history = History.load(self.folder)
 
@@ -108,10 +130,9 @@ class Store:
         """Where the tasks of a result's method keep their outputs."""
         return self.folder / "checkpoints" / record.step / f"{record.method}-{record.code}"
 
-    def earlier(self, wanted: Record) -> Record | None:
-        """This very result, if it was made before and another method has since taken its place."""
-        path = self.path(wanted) / _RECORD
-        return Record(**self._read_json(path)) if path.exists() else None
+    def earlier(self, wanted: Record) -> Iterator[Record]:
+        """What this step's method made last, even if another method has since taken its place."""
+        return map(self._read_record, self.path(wanted).parent.glob(f"{wanted.method}-*/{_RECORD}"))
 
     @contextmanager
     def filling(self, record: Record) -> Iterator[Path]:
@@ -148,7 +169,7 @@ class Store:
         steps = {name: self.path(record).name for name, record in records.items()}
         index = {"product": "napari-stx", "format": FORMAT, "steps": steps}
         # An unchanged index keeps its time, by which a project of samples knows that it is current.
-        if not self.exists or self._read_json(self.folder / INDEX) != index:
+        if not self.exists or self._read_json(self.folder / INDEX)["steps"] != steps:
             with replacing(self.folder / INDEX) as target:
                 target.write_text(json.dumps(index, indent=1), "utf-8")
         self.records = records
@@ -165,6 +186,9 @@ class Store:
             f"{self.folder} holds {name} and is no napari-stx project: "
             "choose a new or empty folder for results."
         )
+
+    def _read_record(self, path: Path) -> Record:
+        return Record(**upgrade_record(self._read_json(path)))
 
     def _read_json(self, path: Path) -> Any:
         try:

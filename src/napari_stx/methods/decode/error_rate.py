@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
 from napari_stx.model.codebook import kind_of
+from napari_stx.model.parameters import Refines
 from napari_stx.model.work import record
 
 PROBABLY_WRONG = "probably wrong"
@@ -64,6 +67,10 @@ def select_calls(molecules: pd.DataFrame, error_rate: float) -> pd.DataFrame:
         min_quality=_quality_at(lowest),
     )
     return out
+
+
+ErrorRate = Annotated[float, Field(gt=0, le=1), Refines(select_calls)]
+"""A decoder's target. To meet another, a project selects again and does not decode again."""
 
 
 def error_curve(molecules: pd.DataFrame) -> pd.DataFrame:

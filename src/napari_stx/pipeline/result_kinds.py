@@ -1,0 +1,157 @@
+"""The kinds of result, with one entry each: how it is stored, exported and laid on the cells."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from napari_stx.io.export import Writer, write_csv, write_ome_tiff
+from napari_stx.model import results
+from napari_stx.model.errors import InputError
+from napari_stx.model.results import CellValues, FittedModel, Graph, Result, Roles
+from napari_stx.pipeline.formats import read_json, write_json
+from napari_stx.pipeline.migrations import upgrade_results
+from napari_stx.pipeline.rasters import read_raster, write_raster
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+
+@dataclass(frozen=True)
+class ResultKind:
+    """Fields that are keyword-only go into ``results.json``, and the others into one file."""
+
+    suffix: str
+    save: Callable[[Any, Path, str], None]
+    load: Callable[[Path], tuple[Any, ...]]
+    exported: tuple[str, Callable[[Any, Path, str], None]] | None
+    """The suffix and the writer of its file in an export."""
+    attach: Callable[[AnnData, str, Any], None] = lambda cells, name, result: None
+
+
+def _attach_values(cells: AnnData, name: str, values: CellValues) -> None:
+    table = values.table.reindex(cells.obs_names)
+    if values.is_column:
+        cells.obs[name] = table.iloc[:, 0]
+    else:
+        cells.obsm[name] = table
+
+
+def _save_graph(graph: Graph, path: Path, unit: str) -> None:
+    matrix, cells = graph.adjacency.tocsr(), graph.cells.to_numpy(str)
+    np.savez(path, data=matrix.data, indices=matrix.indices, indptr=matrix.indptr, cells=cells)
+
+
+def _load_graph(path: Path) -> tuple[Any, ...]:
+    from scipy.sparse import csr_matrix
+
+    with np.load(path, allow_pickle=False) as stored:
+        cells = pd.Index(stored["cells"], dtype=object)
+        parts = stored["data"], stored["indices"], stored["indptr"]
+    return csr_matrix(parts, shape=(len(cells),) * 2), cells
+
+
+def _save_model(model: FittedModel, path: Path, unit: str) -> None:
+    if any(np.asarray(array).dtype.hasobject for array in model.arrays.values()):
+        raise InputError("A fitted model's arrays hold objects: give numbers or text alone.")
+    np.savez(path, **model.arrays)  # type: ignore[arg-type]
+
+
+def _load_model(path: Path) -> tuple[Any, ...]:
+    with np.load(path, allow_pickle=False) as stored:
+        return (dict(stored),)
+
+
+_TABLE = ResultKind(
+    ".parquet",
+    lambda result, path, unit: result.table.rename(columns=str).to_parquet(path),
+    lambda path: (pd.read_parquet(path),),
+    (".csv", lambda result, path, unit: write_csv(result.table, path)),
+)
+_MAP = ResultKind(
+    ".ome.zarr",
+    lambda result, path, unit: write_raster(path, result.raster, unit),
+    lambda path: (read_raster(path),),
+    (".ome.tif", lambda result, path, unit: write_ome_tiff(result.raster, path, unit=unit)),
+)
+RESULT_KINDS: dict[type[Result], ResultKind] = {
+    results.Table: _TABLE,
+    results.GeneTable: _TABLE,
+    results.PairMatrix: _TABLE,
+    results.Curves: _TABLE,
+    CellValues: replace(_TABLE, exported=None, attach=_attach_values),
+    results.Map: _MAP,
+    results.RgbPicture: _MAP,
+    Graph: ResultKind(
+        ".npz",
+        _save_graph,
+        _load_graph,
+        (".csv", lambda graph, path, unit: write_csv(graph.edges(), path)),
+        lambda cells, name, graph: cells.obsp.update({name: graph.among(cells.obs_names)}),
+    ),
+    FittedModel: ResultKind(
+        ".npz",
+        _save_model,
+        _load_model,
+        (".npz", _save_model),
+        lambda cells, name, model: cells.uns.update({name: {**model.settings, **model.arrays}}),
+    ),
+}
+
+
+def kind_of(result: Any) -> type[Result]:
+    """The kind that a result is stored as: its class, or the nearest of ours that it extends."""
+    for kind in type(result).__mro__:
+        if kind in RESULT_KINDS:
+            return kind
+    known = ", ".join(kind.__name__ for kind in RESULT_KINDS)
+    raise InputError(f"A result cannot be a {type(result).__name__}: return one of {known}.")
+
+
+def save(folder: Path, named: Mapping[str, Result], unit: str) -> None:
+    """Store flattened results in a step's folder."""
+    entries = {}
+    for number, (name, result) in enumerate(named.items()):
+        kind = kind_of(result)
+        file = f"result{number}{RESULT_KINDS[kind].suffix}"
+        RESULT_KINDS[kind].save(result, folder / file, unit)
+        keywords = (f.name for f in fields(kind) if f.kw_only and f.name != "extras")
+        options = {key: getattr(result, key) for key in keywords}
+        entries[name] = {"kind": kind.__name__, "file": file, "options": options}
+    write_json(folder / "results.json", entries)
+
+
+def load(folder: Path) -> dict[str, Result]:
+    """Read back what `save` stored."""
+    kinds, found = {kind.__name__: kind for kind in RESULT_KINDS}, {}
+    for name, entry in upgrade_results(read_json(folder / "results.json"), folder).items():
+        kind, options = kinds[entry["kind"]], dict(entry["options"])
+        if "roles" in options:
+            options["roles"] = Roles(**options["roles"])
+        found[name] = kind(*RESULT_KINDS[kind].load(folder / Path(entry["file"]).name), **options)
+    return found
+
+
+def files(named: Mapping[str, Result], unit: str) -> dict[str, Writer]:
+    """The files of these results in an export. Per-cell values go with the cells instead."""
+    writers: dict[str, Writer] = {}
+    for name, result in named.items():
+        if exported := RESULT_KINDS[kind_of(result)].exported:
+            suffix, write = exported
+            writers[re.sub(r"[^\w+-]", "_", name) + suffix] = partial(write, result, unit=unit)
+    return writers
+
+
+def with_results(cells: AnnData, named: Mapping[str, Result]) -> AnnData:
+    """A copy of the cells, with results in ``obs``, ``obsm``, ``obsp`` or ``uns`` by their kind."""
+    cells = cells.copy()
+    for name, result in named.items():
+        RESULT_KINDS[kind_of(result)].attach(cells, name, result)
+    return cells
