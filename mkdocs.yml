@@ -29,7 +29,10 @@ plugins:
           paths: [src]
           options:
             docstring_style: numpy
+            # `method` declares its keywords in overloads, where Griffe does not look.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
+            extensions: [docs/docstrings.py]
             heading_level: 3
             members_order: source
             show_if_no_docstring: true

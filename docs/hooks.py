@@ -1,5 +1,6 @@
 """MkDocs hooks: the pages that are made from the README, the changelog and the code."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -36,15 +37,16 @@ def methods_reference():
 
 
 def api_reference():
-    """A mkdocstrings entry for each public name: the methods by stage, after all else."""
-    groups = {"Projects, types and functions": [], "Simulation": []}
-    for method in all_methods():
-        groups.setdefault(f"Methods: {method.stage}", []).append(method.name)
-    methods = {name for names in groups.values() for name in names}
+    """A mkdocstrings entry for each public name, with the methods by stage."""
+    stages = {method.name: method.stage for method in all_methods()}
+    groups = {"Functions": [], "Types": []} | {f"Methods: {stage}": [] for stage in stages.values()}
+    for name in napari_stx.__all__:
+        value = getattr(napari_stx, name)
+        if name in stages:
+            groups[f"Methods: {stages[name]}"].append(name)
+        elif not inspect.ismodule(value):
+            groups["Functions" if inspect.isfunction(value) else "Types"].append(name)
     groups["Simulation"] = [f"simulate.{name}" for name in napari_stx.simulate.__all__]
-    groups["Projects, types and functions"] = [
-        name for name in napari_stx.__all__ if name not in methods and name != "simulate"
-    ]
     return "\n\n".join(
         "\n\n".join([f"## {title}", *(f"::: napari_stx.{name}" for name in names)])
         for title, names in groups.items()
