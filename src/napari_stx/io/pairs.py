@@ -26,9 +26,23 @@ Rows = list[dict[str, str]]
 
 
 def read_pairs(path: Path | str) -> pd.DataFrame:
-    """The columns ``ligand`` and ``receptor``, with the genes of a complex as in ``A+B``.
+    r"""Ligand-receptor pairs, from a table or from CellPhoneDB.
 
-    `path` is a table with two such columns, or CellPhoneDB's folder or one of its input files.
+    Parameters
+    ----------
+    path
+        A table with a column for each partner, or CellPhoneDB's folder or one of its input files.
+
+    Returns
+    -------
+    DataFrame
+        The columns ``ligand`` and ``receptor``, with the genes of a complex as in ``A+B``.
+
+    Examples
+    --------
+    >>> _ = Path("pairs.csv").write_text("source,target\nTgfb1,Tgfbr1+Tgfbr2\n")
+    >>> read_pairs("pairs.csv").to_dict("records")
+    [{'ligand': 'Tgfb1', 'receptor': 'Tgfbr1+Tgfbr2'}]
     """
     path = Path(path)
     if path.suffix.lower() == ".zip":

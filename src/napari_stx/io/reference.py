@@ -27,11 +27,25 @@ Headers = dict[Path, list[str]]
 
 
 def read_reference(path: Path | str) -> AnnData:
-    """Cells with their labels in ``obs``, from an .h5ad file or from tables.
+    r"""Cells with their labels in ``obs``, from an .h5ad file or from tables.
 
-    Tables are a folder with counts (either way round, or a 10x matrix) and labels, or that counts
-    file; one table of cells with a column of labels; or one of mean expression, whose types become
-    the rows. Labels that are clearly the cell types are also ``obs["cell_type"]``.
+    Parameters
+    ----------
+    path
+        Tables are a folder with counts (either way round, or a 10x matrix) and labels, or that
+        counts file; one table of cells with a column of labels; or one of mean expression.
+
+    Returns
+    -------
+    AnnData
+        A row for each cell, or for each type of a table of means. Labels in tables that are clearly
+        the cell types are also ``obs["cell_type"]``.
+
+    Examples
+    --------
+    >>> _ = Path("means.csv").write_text("gene,Astro,Neuron\nAqp4,9,0\nSnap25,1,7\n")
+    >>> read_reference("means.csv").obs["cell_type"].tolist()
+    ['Astro', 'Neuron']
     """
     path = Path(path)
     if path.suffix.lower() in (".h5ad", ".zarr"):

@@ -14,6 +14,7 @@ METHODS = [
     one
     for one in methods_of("analyse")
     if one.function.__module__.split(".")[3] in ("reference", "deconvolution")
+    and not one.install_hint
 ]
 pytestmark = [
     pytest.mark.parametrize("one", METHODS, ids=lambda one: one.name),

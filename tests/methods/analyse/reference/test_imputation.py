@@ -1,3 +1,6 @@
+import sys
+from importlib.util import find_spec
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +10,10 @@ from napari_stx import impute_harmony, impute_spage
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work
 
-both = pytest.mark.parametrize("impute", [impute_spage, impute_harmony])
+needs_harmony = pytest.mark.skipif(not find_spec("harmonypy"), reason="harmonypy is optional")
+both = pytest.mark.parametrize(
+    "impute", [impute_spage, pytest.param(impute_harmony, marks=needs_harmony)]
+)
 
 
 @both
@@ -61,3 +67,17 @@ def test_values_follow_a_cells_total_as_far_as_asked_and_only_within_its_sample(
     )
     relative = total / total.groupby(deep).transform("median")
     np.testing.assert_allclose(raw, scaled * relative.to_numpy(), rtol=1e-4)
+
+
+@both
+def test_a_lone_imputed_gene_keeps_its_mark(impute):
+    cells, reference = simulated(120)
+    result = impute(cells, reference, genes=reference.var_names[:1])
+    assert list(result.table) == ["Gene01_imputed"]
+    assert result.imputed and not result.is_column
+
+
+def test_harmony_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "harmonypy", None)
+    with pytest.raises(InputError, match="pip install"):
+        impute_harmony(*simulated(120))

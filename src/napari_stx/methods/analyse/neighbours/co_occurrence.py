@@ -8,15 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from napari_stx.methods.analyse.neighbours.labelled import cell_types
-from napari_stx.methods.analyse.neighbours.pair_counts import (
-    Steps,
-    add_pairs,
-    close_pairs,
-    envelope_curves,
-    possible_pairs,
-    ring_radii,
-    zero_counts,
-)
+from napari_stx.methods.analyse.neighbours.pair_counts import PairCounts, Steps, ring_radii
 from napari_stx.methods.analyse.neighbours.permutation_test import NullDraws
 from napari_stx.methods.analyse.options import shared_help
 from napari_stx.methods.analyse.prepare import prepare
@@ -74,18 +66,13 @@ def co_occurrence(
     """
     data = prepare(cells, "none")
     labelled = cell_types(data, labels, types)
-    radii = ring_radii(data, data.positions, max_distance_um, steps)
-    counts = zero_counts(labelled, steps, permutations)
-    expected = np.zeros(counts.shape[1:])
-    for sample, everyone in enumerate(data.members):
-        if len(rows := everyone[labelled.known[everyone]]) > 1:
-            probability = possible_pairs(labelled, rows) / (len(rows) * (len(rows) - 1))
-            for pairs in close_pairs(data.positions[rows], radii):
-                add_pairs(counts, labelled.codes[rows], pairs, seed + sample)
-                expected += np.bincount(pairs[2], minlength=steps)[:, None, None] * probability
+    radii = ring_radii(data, data.positions.shape[1], max_distance_um, steps)
+    pairs = PairCounts(data, labelled, radii, permutations)
+    counts, expected = pairs.counts, np.zeros(pairs.counts.shape[1:])
+    for sample, rows, possible in pairs.samples():
+        for totals in pairs.add(rows, seed + sample):
+            expected += totals[:, None, None] * (possible / (len(rows) * (len(rows) - 1)))
     # Like Ripley's L, the root of a running count is about as noisy at every distance.
     summary = np.array([np.sqrt(one.cumsum(axis=0)).sum(axis=0) for one in counts])
     counts /= np.where(expected > 0, expected, np.nan)
-    return envelope_curves(
-        labelled, radii - radii[0] / 2, counts, summary, "Observed / expected", data, {}
-    )
+    return pairs.curves(radii - radii[0] / 2, summary, "Observed / expected")

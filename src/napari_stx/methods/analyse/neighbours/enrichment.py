@@ -20,7 +20,6 @@ from napari_stx.methods.registry import method
 from napari_stx.model.parameters import USUAL_LABELS, Advanced, Labels, Names, Seed
 from napari_stx.model.results import PairMatrix
 from napari_stx.numerics.jit import kernel
-from napari_stx.numerics.pvalues import fdr
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -80,9 +79,7 @@ def neighbourhood_enrichment(
     found = permutation_test(counts)
     table = {
         **labelled.every_pair(),
-        "statistic": found.zscore,
-        "pvalue": found.two_sided,
-        "qvalue": fdr(found.two_sided),
+        **found.columns(found.two_sided),
         "count": counts[0].astype(np.int64),
         "expected": found.expected,
         "log2_ratio": np.log2((counts[0] + 1.0) / (found.expected + 1)),

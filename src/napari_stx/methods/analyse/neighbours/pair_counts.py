@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
@@ -23,10 +23,6 @@ from napari_stx.model.results import Curves, PairMatrix
 from napari_stx.model.work import record, track, warn
 from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.neighbours import kd_partition, kd_tree, spacing
-from napari_stx.numerics.pvalues import fdr
-
-if TYPE_CHECKING:
-    pass
 
 Steps = Advanced[Annotated[int, Field(ge=1, le=200)]]
 
@@ -41,11 +37,10 @@ def ball_volume(radius: np.ndarray | float, axes: int) -> np.ndarray:
     return np.pi * (4 / 3 if axes == 3 else 1) * np.power(radius, axes)
 
 
-def ring_radii(
-    data: Prepared, positions: np.ndarray, longest: float | None, steps: int
-) -> np.ndarray:
+def ring_radii(data: Prepared, axes: int, longest: float | None, steps: int) -> np.ndarray:
+    """Evenly spaced radii up to the longest, which by default is measured on so many axes."""
     if longest is None:
-        tissues = [positions[rows] for rows in data.members if len(rows) > 1]
+        tissues = [data.positions[rows, :axes] for rows in data.members if len(rows) > 1]
         # In a small sample, the reach takes in a fifth of the cells.
         reach = [spacing(one, int(np.clip(len(one) // 5, 1, _USUAL_REACH))) for one in tissues]
         longest = float(f"{np.median(reach):.2g}") if reach else 1.0
@@ -53,27 +48,73 @@ def ring_radii(
     return np.linspace(0, longest, steps + 1)[1:]
 
 
-def zero_counts(labelled: Labelled, steps: int, permutations: int) -> np.ndarray:
-    """(1 + permutations, rings, types, types), with the observed counts first."""
-    types = len(labelled.names)
-    check_size(steps * types**2, permutations)
-    return np.zeros((permutations + 1, steps, types, types), np.float32)
+class PairCounts:
+    """`counts` is (1 + permutations, rings, types, types), with the observed pairs first."""
+
+    def __init__(self, data: Prepared, labelled: Labelled, radii: np.ndarray, draws: int) -> None:
+        self.data, self.labelled, self.radii = data, labelled, radii
+        types = len(labelled.names)
+        check_size(len(radii) * types**2, draws)
+        self.counts = np.zeros((draws + 1, len(radii), types, types), np.float32)
+
+    def samples(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each sample that has pairs: its number, its labelled cells, and all pairs by types."""
+        codes, types = self.labelled.codes, len(self.labelled.names)
+        for sample, everyone in enumerate(self.data.members):
+            if len(rows := everyone[self.labelled.known[everyone]]) > 1:
+                sizes = np.bincount(codes[rows], minlength=types + 1)[:-1]
+                yield sample, rows, np.outer(sizes, sizes) - np.diag(sizes)
+
+    def add(self, rows: np.ndarray, seed: int, window: Window | None = None) -> list[np.ndarray]:
+        """Count one sample's pairs, patch by patch. Gives each patch's total in each ring."""
+        draws, rings, types, _ = self.counts.shape
+        axes = None if window is None else 3 if window.depths else 2
+        members, totals = [np.arange(len(rows))], []
+        for pairs in _close_pairs(self.data.positions[rows, :axes], self.radii, window):
+            arguments = (self.labelled.codes[rows], types, rings, pairs)
+            self.counts += observed_and_null(_count, arguments, members, draws - 1, seed)
+            totals.append(np.bincount(pairs[2], minlength=rings))
+        return totals
+
+    def curves(self, x: np.ndarray, summary: np.ndarray, label: str, **columns: Any) -> Curves:
+        """`counts` as curves with envelopes, and a test of each one's summary; strongest first."""
+        labelled, values = self.labelled, self.counts
+        if len(labelled.names) == 1 and not labelled.codes[labelled.known].any():
+            warn(
+                "All cells have one label, so shuffles give no band or test: label the others too."
+            )
+        found = permutation_test(summary.reshape(len(summary), -1))
+        tests = pd.DataFrame(labelled.every_pair() | found.columns(found.two_sided))
+        rank = max(1, len(values) // 40)
+        limits = np.array(
+            [np.sort(values[1:, step], axis=0)[[rank - 1, -rank]] for step in range(len(x))]
+        )
+        columns = {"y": values[0], "low": limits[:, 0], "high": limits[:, 1], **columns}
+        # B around A is nearly the same curve as A around B, so one of the two waits until the end.
+        mirrored = np.tri(len(labelled.names), k=-1).ravel()
+        order = np.lexsort((-abs(found.zscore), mirrored))
+        first, second = (
+            tests[side].to_numpy(object)[order].repeat(len(x)) for side in ("first", "second")
+        )
+        table = {
+            "curve": np.where(first == second, first, second + " around " + first),
+            "x": np.tile(x, len(order)),
+            **{k: v.reshape(len(x), -1).T[order].ravel().astype(float) for k, v in columns.items()},
+            "first": first,
+            "second": second,
+        }
+        pairs = PairMatrix(tests, label="z-score over all distances", labels=labelled.column)
+        unit = "px" if self.data.cells.uns.get("unit", "um") != "um" else "µm"
+        return Curves(
+            pd.DataFrame(table),
+            label=label,
+            x_label=f"Distance ({unit})",
+            labels=labelled.column,
+            extras={"pairs": pairs},
+        )
 
 
-def add_pairs(
-    counts: np.ndarray, codes: np.ndarray, pairs: tuple[np.ndarray, ...], seed: int
-) -> None:
-    """Count some of one sample's pairs. One seed gives all of them the same shuffles."""
-    arguments = (codes, counts.shape[2], counts.shape[1], pairs)
-    counts += observed_and_null(_count, arguments, [np.arange(len(codes))], len(counts) - 1, seed)
-
-
-def possible_pairs(labelled: Labelled, rows: np.ndarray) -> np.ndarray:
-    sizes = np.bincount(labelled.codes[rows], minlength=len(labelled.names) + 1)[:-1]
-    return np.outer(sizes, sizes) - np.diag(sizes)
-
-
-def close_pairs(
+def _close_pairs(
     points: np.ndarray, radii: np.ndarray, window: Window | None = None
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Ordered pairs as first, second, ring and weight, for one patch of first cells at a time."""
@@ -98,61 +139,11 @@ def close_pairs(
         yield rows[near["i"]].astype(np.uint32), near["j"].astype(np.uint32), ring, weight
 
 
-def envelope_curves(
-    labelled: Labelled,
-    x: np.ndarray,
-    values: np.ndarray,
-    summary: np.ndarray,
-    label: str,
-    data: Prepared,
-    columns: dict[str, np.ndarray],
-) -> Curves:
-    """Curves with their envelopes, and a test of each one's summary; the strongest first."""
-    if len(labelled.names) == 1 and not labelled.codes[labelled.known].any():
-        warn("All cells have one label, so shuffles give no band or test: label the others too.")
-    found = permutation_test(summary.reshape(len(summary), -1))
-    tests = pd.DataFrame(
-        {
-            **labelled.every_pair(),
-            "statistic": found.zscore,
-            "pvalue": found.two_sided,
-            "qvalue": fdr(found.two_sided),
-        }
-    )
-    rank = max(1, len(values) // 40)
-    limits = np.array(
-        [np.sort(values[1:, step], axis=0)[[rank - 1, -rank]] for step in range(len(x))]
-    )
-    columns = {"y": values[0], "low": limits[:, 0], "high": limits[:, 1], **columns}
-    # B around A is nearly the same curve as A around B, so one of the two waits until the end.
-    mirrored = np.tri(len(labelled.names), k=-1).ravel()
-    order = np.lexsort((-abs(found.zscore), mirrored))
-    first, second = (
-        tests[side].to_numpy(object)[order].repeat(len(x)) for side in ("first", "second")
-    )
-    table = {
-        "curve": np.where(first == second, first, second + " around " + first),
-        "x": np.tile(x, len(order)),
-        **{k: v.reshape(len(x), -1).T[order].ravel().astype(float) for k, v in columns.items()},
-        "first": first,
-        "second": second,
-    }
-    pairs = PairMatrix(tests, label="z-score over all distances", labels=labelled.column)
-    unit = "px" if data.cells.uns.get("unit", "um") != "um" else "µm"
-    return Curves(
-        pd.DataFrame(table),
-        label=label,
-        x_label=f"Distance ({unit})",
-        labels=labelled.column,
-        extras={"pairs": pairs},
-    )
-
-
 @kernel
 def _count(
     order: np.ndarray, codes: np.ndarray, types: int, rings: int, pairs: tuple[np.ndarray, ...]
 ) -> np.ndarray:
-    """(rings, types, types): the summed weights of `close_pairs`, with codes in this order."""
+    """(rings, types, types): the summed weights of `_close_pairs`, with codes in this order."""
     first, second, ring, weight = pairs
     permuted, counts = codes[order], np.zeros((rings, types + 1, types + 1))
     for k in range(len(first)):

@@ -12,7 +12,7 @@ from pydantic import Field
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced
 from napari_stx.numerics.permutations import null_distribution, permutation_pvalue
-from napari_stx.numerics.pvalues import pearson3_sf
+from napari_stx.numerics.pvalues import fdr, pearson3_sf
 
 NullDraws = Advanced[Annotated[int, Field(ge=19, le=100_000)]]
 
@@ -33,6 +33,10 @@ class PermutationTest:
     def two_sided(self) -> np.ndarray:
         """Twice the smaller p-value."""
         return np.minimum(2 * np.minimum(self.greater, self.less), 1)
+
+    def columns(self, pvalue: np.ndarray) -> dict[str, np.ndarray]:
+        """Those of a result's table, with the p-values of one of the tails."""
+        return {"statistic": self.zscore, "pvalue": pvalue, "qvalue": fdr(pvalue)}
 
 
 def observed_and_null(

@@ -10,14 +10,10 @@ from pydantic import PositiveFloat
 from napari_stx.methods.analyse.neighbours.labelled import cell_types
 from napari_stx.methods.analyse.neighbours.outline import tissue_window
 from napari_stx.methods.analyse.neighbours.pair_counts import (
+    PairCounts,
     Steps,
-    add_pairs,
     ball_volume,
-    close_pairs,
-    envelope_curves,
-    possible_pairs,
     ring_radii,
-    zero_counts,
 )
 from napari_stx.methods.analyse.neighbours.permutation_test import NullDraws
 from napari_stx.methods.analyse.options import shared_help
@@ -82,19 +78,16 @@ def ripley(
     """
     data = prepare(cells, "none")
     labelled = cell_types(data, labels, types)
-    positions = data.positions if _is_thick(data) else data.positions[:, :2]
-    radii = ring_radii(data, positions, max_distance_um, steps)
-    counts = zero_counts(labelled, steps, permutations)
-    density, sizes = np.zeros(counts.shape[2:]), []
-    for sample, everyone in enumerate(data.members):
-        if len(rows := everyone[labelled.known[everyone]]) > 1:
-            progress("Drawing the tissue's outline")
-            window = tissue_window(positions[everyone], gap_um)
-            sizes.append(window.size)
-            density += possible_pairs(labelled, rows) / window.size
-            for pairs in close_pairs(positions[rows], radii, window):
-                add_pairs(counts, labelled.codes[rows], pairs, seed + sample)
-    axes = positions.shape[1]
+    axes = 3 if _is_thick(data) else 2
+    radii = ring_radii(data, axes, max_distance_um, steps)
+    pairs = PairCounts(data, labelled, radii, permutations)
+    counts, density, sizes = pairs.counts, np.zeros(pairs.counts.shape[2:]), []
+    for sample, rows, possible in pairs.samples():
+        progress("Drawing the tissue's outline")
+        window = tissue_window(data.positions[data.members[sample], :axes], gap_um)
+        sizes.append(window.size)
+        density += possible / window.size
+        pairs.add(rows, seed + sample, window)
     record(dimensions=axes, tissue_sizes=sizes)
     np.cumsum(counts, axis=1, out=counts)
     counts /= np.where(density > 0, density, np.nan)
@@ -104,7 +97,7 @@ def ripley(
     columns = {"K": k_values, "L": counts[0].astype(float)}
     summary = counts.mean(axis=1, dtype=float)
     counts -= radii[:, None, None]
-    return envelope_curves(labelled, radii, counts, summary, "L(r) - r", data, columns)
+    return pairs.curves(radii, summary, "L(r) - r", **columns)
 
 
 def _is_thick(data: Prepared) -> bool:

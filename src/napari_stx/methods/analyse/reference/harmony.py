@@ -8,17 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from napari_stx.methods.analyse.options import MostGenes, Neighbours
-from napari_stx.methods.analyse.reference.imputation import (
-    SIZE_WEIGHT,
-    Components,
-    LocalAverage,
-    impute,
-)
+from napari_stx.methods.analyse.reference.imputation import SIZE_WEIGHT, Components, impute
 from napari_stx.methods.analyse.reference.matrices import jointly_scaled
 from napari_stx.methods.analyse.reference.pairing import Paired, pair, reference_help
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Names, Seed
-from napari_stx.model.reference import label_column
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import current, progress
 from napari_stx.numerics.pca import varying_axes
@@ -72,20 +66,12 @@ def impute_harmony(
     >>> list(stx.impute_harmony(cells[:, 1:], cells).table)  # doctest: +SKIP
     ['Gene01_imputed']
     """
-    link = partial(
-        harmony_weights,
-        components=components,
-        neighbours=neighbours,
-        size_weight=size_weight,
-        seed=seed,
-    )
-    column = label_column(reference, label_key) if label_key else None
-    return impute(pair(cells, reference, column, most_genes), link, genes, seed)
+    paired = pair(cells, reference, label_key, most_genes, guess=False)
+    embed = partial(_integrated, components=components, seed=seed)
+    return impute(paired, embed, genes, neighbours, size_weight, seed)
 
 
-def harmony_weights(
-    paired: Paired, components: int, neighbours: int, size_weight: float, seed: int
-) -> LocalAverage:
+def _integrated(paired: Paired, components: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Both data sets on their joint components, corrected by Harmony."""
     from harmonypy import run_harmony
 
@@ -103,4 +89,4 @@ def harmony_weights(
         random_state=seed,
         ncores=current().workers,
     ).Z_corr
-    return LocalAverage(paired, scores[batch >= 0], scores[batch < 0], neighbours, size_weight)
+    return scores[batch >= 0], scores[batch < 0]

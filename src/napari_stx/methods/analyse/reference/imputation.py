@@ -27,6 +27,8 @@ from napari_stx.model.work import record, track, warn
 from napari_stx.numerics.neighbours import knn
 
 Components = Advanced[Annotated[int, Field(ge=1, le=200)]]
+Embed = Callable[[Paired], tuple[np.ndarray, ...]]
+"""Gives the scores (cells, components) of the tissue and of the reference."""
 Link = Callable[[Paired], Any]
 """Gives the weights, (tissue cells, reference cells), as anything that can multiply an array."""
 
@@ -41,8 +43,14 @@ _SHALLOW = 30  # molecules, at which a reference cell weighs half as much as a d
 SIZE_WEIGHT = 0.3  # a rare gene's mean of log(1 + scaled count) rises as the total to the 0.28
 
 
-def impute(paired: Paired, link: Link, genes: Names, seed: int) -> CellValues:
-    """The genes, with the accuracy on withheld ones."""
+def impute(
+    paired: Paired, embed: Embed, genes: Names, neighbours: int, size_weight: float, seed: int
+) -> CellValues:
+    """The genes as means over neighbours in a joint embedding, with the accuracy of that."""
+
+    def link(part: Paired) -> LocalAverage:
+        return LocalAverage(part, embed(part), neighbours, size_weight)
+
     columns = chosen_genes(paired, genes)
     result = imputed_genes(paired, link(paired), columns)
     extras = {"accuracy": accuracy(paired, link, seed), "overlap": paired.overlap}
@@ -152,14 +160,9 @@ class LocalAverage:
     """
 
     def __init__(
-        self,
-        paired: Paired,
-        tissue: np.ndarray,
-        reference: np.ndarray,
-        neighbours: int,
-        size_weight: float,
+        self, paired: Paired, scores: tuple[np.ndarray, ...], neighbours: int, size_weight: float
     ) -> None:
-        tissue, reference = unit_rows(tissue), unit_rows(reference)
+        tissue, reference = map(unit_rows, scores)
         distances, found = knn(reference, tissue, neighbours)
         beyond = distances**2 - distances[:, :1] ** 2
         weights = np.exp(-_DECAY * beyond / (beyond[:, -1:] + 1e-9))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from napari_stx.methods.analyse.neighbours.labelled import members_of
 from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.reference.matrices import totals
@@ -119,8 +120,7 @@ def _simulated_training_set(
     """Reference cells as the tissue's platform would count them, their types, and genes' units."""
     rng, codes = np.random.default_rng(seed), paired.labels.codes
     each = max(min(_TRAINING_CELLS // len(paired.types), 500), 40)
-    members = pd.Series(codes).groupby(codes).indices
-    rows = np.concatenate([np.resize(rng.permutation(one), each) for one in members.values()])
+    rows = np.concatenate([np.resize(rng.permutation(one), each) for one in members_of(codes)])
     rates, types = paired.reference[rows].toarray() * model.efficiency, codes[rows]
 
     depth = np.log(rates.sum(axis=1))

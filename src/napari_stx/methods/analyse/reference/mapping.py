@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from napari_stx.methods.analyse.neighbours.labelled import members_of
 from napari_stx.methods.analyse.reference.imputation import accuracy, chosen_genes, imputed_genes
 from napari_stx.methods.analyse.reference.matrices import jointly_scaled, unit_rows
 from napari_stx.methods.analyse.reference.pairing import Paired, with_checks
@@ -110,7 +111,7 @@ def _metacells(points: np.ndarray, classes: np.ndarray, most: int, seed: int) ->
     if len(points) <= most:
         return np.arange(len(points))
     group, used = np.empty(len(points), np.intp), 0
-    for rows in track(pd.Series(classes).groupby(classes).indices.values(), "Grouping cells"):
+    for rows in track(members_of(classes), "Grouping cells"):
         count = max(len(rows) * most // len(points), 1)
         means = MiniBatchKMeans(
             count, init="random", n_init=1, batch_size=4096, max_iter=10, random_state=seed
@@ -125,7 +126,7 @@ def _likeliest_places(paired: Paired, coupling: Coupling, labels: pd.Categorical
     tissue, reference, data = coupling.tissue, coupling.reference, paired.data
     posterior = coupling.plan / coupling.plan.sum(axis=0)
     home = (posterior / tissue.sizes[:, None]).argmax(axis=0)[reference.group]
-    members = pd.Series(tissue.group).groupby(tissue.group).indices
+    members = members_of(tissue.group)
     best = np.empty(len(home), np.intp)
     for group, rows in pd.Series(home).groupby(home).indices.items():
         among = members[group]

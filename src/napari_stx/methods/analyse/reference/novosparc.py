@@ -12,12 +12,7 @@ from pydantic import Field
 from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.reference.mapping import Groups, Metacells, map_cells
 from napari_stx.methods.analyse.reference.matrices import unit_rows
-from napari_stx.methods.analyse.reference.pairing import (
-    Paired,
-    optional_labels,
-    pair,
-    reference_help,
-)
+from napari_stx.methods.analyse.reference.pairing import Paired, pair, reference_help
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Names, Seed
 from napari_stx.model.results import CellValues
@@ -83,7 +78,7 @@ def place_by_transport(
     >>> list(stx.place_by_transport(cells, cells).table)
     ['Type 1', 'Type 2', 'Type 3']
     """
-    paired = pair(cells, reference, optional_labels(reference, label_key), most_genes)
+    paired = pair(cells, reference, label_key, most_genes, guess=True)
     slack = np.inf if same_proportions else _SLACK
     solver = partial(transport_plan, structure=structure, entropy=entropy, slack=slack)
     return map_cells(paired, solver, genes, groups, seed)

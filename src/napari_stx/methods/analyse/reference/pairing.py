@@ -130,8 +130,12 @@ class Paired:
         return self.with_cells(np.flatnonzero(totals(self.tissue) > 0))
 
 
-def pair(cells: AnnData, reference: AnnData, column: str | None, most_genes: int) -> Paired:
-    """Match the genes, and record the overlap. `column` holds the reference's types, if any."""
+def pair(
+    cells: AnnData, reference: AnnData, label_key: str | None, most_genes: int, *, guess: bool
+) -> Paired:
+    """Match the genes, and record the overlap. `guess` looks for types if no column is named."""
+    column = label_column(reference, label_key) if label_key else None
+    column = column or (usual_label_column(reference) if guess else None)
     progress("Matching genes")
     read = Reference.of(reference, column)
     if read.labels is not None and len(types := read.labels.categories) > MOST_TYPES:
@@ -179,7 +183,7 @@ def pair_types(
 ) -> Paired:
     """`pair`, for the methods that tell the reference's types apart."""
     column = label_column(reference, label_key)
-    paired = pair(cells, reference, column, most_genes)
+    paired = pair(cells, reference, column, most_genes, guess=False)
     sizes = pd.Series(paired.labels).value_counts()
     if len(sizes) < 2:
         raise InputError(
@@ -198,11 +202,6 @@ def with_checks(result: CellValues) -> CellValues:
     """The result, whose summary goes on with those of its extras "overlap" and "accuracy"."""
     lines = [result.extras[key].summary for key in ("overlap", "accuracy") if key in result.extras]
     return result.noting(*(line[0].lower() + line[1:] for line in lines))
-
-
-def optional_labels(reference: AnnData, label_key: str | None) -> str | None:
-    """The column of types, for a method that can do without one."""
-    return label_column(reference, label_key) if label_key else usual_label_column(reference)
 
 
 def tissue_counts(cells: AnnData) -> tuple[Prepared, csr_matrix]:

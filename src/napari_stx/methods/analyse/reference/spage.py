@@ -8,17 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from napari_stx.methods.analyse.options import MostGenes, Neighbours
-from napari_stx.methods.analyse.reference.imputation import (
-    SIZE_WEIGHT,
-    Components,
-    LocalAverage,
-    impute,
-)
+from napari_stx.methods.analyse.reference.imputation import SIZE_WEIGHT, Components, impute
 from napari_stx.methods.analyse.reference.matrices import jointly_scaled
 from napari_stx.methods.analyse.reference.pairing import Paired, pair, reference_help
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Names, Seed
-from napari_stx.model.reference import label_column
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import progress
 from napari_stx.numerics.pca import varying_axes
@@ -73,16 +67,12 @@ def impute_spage(
     >>> list(stx.impute_spage(cells[:, 1:], cells, genes=["Gene01"]).table)
     ['Gene01_imputed']
     """
-    link = partial(
-        spage_weights, components=components, neighbours=neighbours, size_weight=size_weight
-    )
-    column = label_column(reference, label_key) if label_key else None
-    return impute(pair(cells, reference, column, most_genes), link, genes, seed)
+    paired = pair(cells, reference, label_key, most_genes, guess=False)
+    embed = partial(_principal_vectors, components=components)
+    return impute(paired, embed, genes, neighbours, size_weight, seed)
 
 
-def spage_weights(
-    paired: Paired, components: int, neighbours: int, size_weight: float
-) -> LocalAverage:
+def _principal_vectors(paired: Paired, components: int) -> tuple[np.ndarray, np.ndarray]:
     """Both data sets on those principal vectors of the reference that the tissue shares."""
     progress("Aligning components")
     tissue, reference = jointly_scaled(paired.tissue, paired.reference)
@@ -91,4 +81,4 @@ def spage_weights(
     theirs, ours = varying_axes(reference, components), varying_axes(tissue, components)
     rotation, cosines, _ = np.linalg.svd(theirs.T @ ours, full_matrices=False)
     vectors = theirs @ rotation[:, : max((cosines > _LEAST_COSINE).sum(), 1)]
-    return LocalAverage(paired, tissue @ vectors, reference @ vectors, neighbours, size_weight)
+    return tissue @ vectors, reference @ vectors

@@ -13,12 +13,7 @@ from pydantic import Field
 from napari_stx.methods.analyse.options import MostGenes
 from napari_stx.methods.analyse.reference.mapping import Groups, Metacells, map_cells
 from napari_stx.methods.analyse.reference.matrices import log_normalised, totals, unit_rows
-from napari_stx.methods.analyse.reference.pairing import (
-    Paired,
-    optional_labels,
-    pair,
-    reference_help,
-)
+from napari_stx.methods.analyse.reference.pairing import Paired, pair, reference_help
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Names, Seed
 from napari_stx.model.results import CellValues
@@ -79,7 +74,7 @@ def tangram(
     >>> list(stx.tangram(cells, cells).table)
     ['Type 1', 'Type 2', 'Type 3']
     """
-    paired = pair(cells, reference, optional_labels(reference, label_key), most_genes)
+    paired = pair(cells, reference, label_key, most_genes, guess=True)
     solver = partial(tangram_plan, density_weight=density_weight, iterations=iterations)
     return map_cells(paired, solver, genes, groups, seed)
 

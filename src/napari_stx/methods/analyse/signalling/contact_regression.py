@@ -42,7 +42,7 @@ class Contrast:
     upper: np.ndarray
 
 
-def linear_values(cells: AnnData, what: str) -> Prepared:
+def scaled_counts(cells: AnnData, what: str) -> Prepared:
     """Counts scaled but not logged, so that a mixture of two cells lies between them.
 
     Fragments are left out, since scaling would blow their few molecules up.

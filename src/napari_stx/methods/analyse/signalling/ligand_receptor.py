@@ -15,7 +15,7 @@ from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.methods.analyse.signalling.contact_regression import (
     Contrast,
     contrasts,
-    linear_values,
+    scaled_counts,
 )
 from napari_stx.methods.analyse.signalling.partners import Partners, find_partners
 from napari_stx.methods.registry import method
@@ -87,7 +87,7 @@ def ligand_receptor(
     >>> stx.ligand_receptor(stx.simulate.tissue().to_anndata(), pairs).label
     'The panel covers 1 of 2 pairs'
     """
-    data = linear_values(cells, "ligand_receptor")
+    data = scaled_counts(cells, "ligand_receptor")
     partners = find_partners(data, pairs)
     labelled = cell_types(data, labels) if find_labels(data, labels) else None
     edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp)).sign()

@@ -15,7 +15,7 @@ from napari_stx.methods.analyse.options import GraphKind, Neighbours, Obsp, Radi
 from napari_stx.methods.analyse.signalling.contact_regression import (
     Contrast,
     contrasts,
-    linear_values,
+    scaled_counts,
 )
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import USUAL_LABELS, Advanced, Fraction, Labels, Names
@@ -74,7 +74,7 @@ def neighbour_genes(
     >>> stx.neighbour_genes(cells).describe()  # none were simulated
     '0 of 40 genes at q < 0.05'
     """
-    data = linear_values(cells, "neighbour_genes")
+    data = scaled_counts(cells, "neighbour_genes")
     labelled = cell_types(data, labels)
     wanted = np.isin(labelled.names, cell_types(data, labels, types).names)
     edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))

@@ -26,7 +26,6 @@ from napari_stx.model.parameters import Advanced, Labels, Names, Seed, as_names
 from napari_stx.model.results import CellValues, PairMatrix, Roles, Table
 from napari_stx.model.work import record
 from napari_stx.numerics.neighbours import kd_partition
-from napari_stx.numerics.pvalues import fdr
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -136,9 +135,7 @@ def changing_correlation(
         {
             "first": first,
             "second": second,
-            "statistic": found.zscore,
-            "pvalue": found.greater,
-            "qvalue": fdr(found.greater),
+            **found.columns(found.greater),
             "deviation": np.sqrt(variances[0].astype(float)),
             "lowest": low,
             "highest": high,

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import shapely
 
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules, gene_names
@@ -47,8 +48,6 @@ def measure_molecules(
     radius: float | None,
 ) -> MoleculeGeometry:
     """Measure every molecule against its cell's outline, its nucleus and its other molecules."""
-    import shapely
-
     if "cell_id" not in molecules:
         raise InputError("The molecules have no column 'cell_id': assign them to cells first.")
     for shapes in (outlines, nucleus_outlines):
@@ -98,8 +97,6 @@ def _shapes(outlines: pd.Series) -> np.ndarray:
 
 def _edges(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every ring's sides, (sides, 4) as x, y, x, y; and where each shape's sides start."""
-    import shapely
-
     parts, shape = shapely.get_parts(shapes, return_index=True)
     rings, part = shapely.get_rings(parts, return_index=True)
     corners, ring = shapely.get_coordinates(rings, return_index=True)
