@@ -15,9 +15,11 @@ def __getattr__(name: str) -> object:
     try:
         return _listed(name)
     except (ImportError, AttributeError):
+        if name.startswith("_"):
+            raise
         from napari_stx.methods.registry import all_methods
 
-        for found in () if name.startswith("_") else all_methods():
+        for found in all_methods():
             if found.name == name:
                 return found.function
         raise

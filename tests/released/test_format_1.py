@@ -1,0 +1,108 @@
+"""What was stored by the first release opens whole, and stays current."""
+
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import tifffile
+
+import napari_stx as stx
+from napari_stx.methods.registry import methods_of
+from napari_stx.model.results import flatten
+from napari_stx.pipeline import executor
+from napari_stx.pipeline.kinds import KINDS
+from napari_stx.report.page import write_report
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def stored(tmp_path):
+    shutil.unpack_archive(HERE / "format-1.zip", tmp_path / "stored")
+    return tmp_path / "stored"
+
+
+def assert_same_exports(new, old):
+    for path in old.rglob("*.*"):
+        other = new / path.relative_to(old)
+        if path.suffix == ".h5ad":
+            a, b = anndata.read_h5ad(path), anndata.read_h5ad(other)
+            pd.testing.assert_frame_equal(b.to_df(), a.to_df())
+            pd.testing.assert_frame_equal(b.obs[a.obs.columns], a.obs)
+            for name, values in a.obsm.items():
+                pd.testing.assert_frame_equal(pd.DataFrame(b.obsm[name]), pd.DataFrame(values))
+        elif path.suffix == ".tif":
+            np.testing.assert_array_equal(tifffile.imread(other), tifffile.imread(path))
+        elif path.name == "export.json":
+            a, b = json.loads(path.read_text()), json.loads(other.read_text())
+            assert set(a.pop("files")) <= set(b["files"]) and a.items() <= b.items()
+        else:
+            assert other.read_text("utf-8") == path.read_text("utf-8"), path.name
+
+
+@pytest.mark.parametrize("name", ["project", "study"])
+def test_it_opens_whole_without_raw_data_and_recomputes_nothing(name, stored, monkeypatch):
+    monkeypatch.setattr(executor, "execute", None)
+    monkeypatch.setattr(executor, "store_opened", None)
+    project = stx.open_project(stored / name)
+    assert not any(path.exists() for path in project.recipe.data)
+    assert {step.state for step in project.steps()} <= {"done", "skipped"}
+    project.run()
+    corrected = project.samples.get("treated", project)
+    assert [edit.kind for edit in corrected.edits] == ["delete", "reject", "name"]
+    assert len(corrected.undone_edits) == 1 and not corrected.unmatched_edits
+    assert {"Astrocyte", "Neuron"} <= set(project.cells.obs["cell_types"])
+    assert "Cortex" in set(project.cells.obs["region"])
+    project.export(stored / "again")
+    assert_same_exports(stored / "again", stored / f"{name}-export")
+
+
+def test_a_study_takes_new_analyses_and_gives_a_report(stored):
+    study = stx.open_project(stored / "study")
+    assert study.results["neighbourhood_enrichment"].labels == "leiden"
+    assert study.apply("neighbourhood_enrichment").labels == "cell_types"
+    assert {step.state for step in study.steps()} == {"done", "skipped"}
+    assert "Astrocyte" in write_report(study).read_text("utf-8")
+
+
+def test_maps_and_pictures_open(stored):
+    stx.open_project(stored / "maps").export(stored / "again")
+    assert_same_exports(stored / "again", stored / "maps-export")
+    results = stx.open_project(stored / "colours").results.values()
+    (picture,) = [one for one in results if isinstance(one, stx.RgbPicture)]
+    assert picture.raster.data.shape[-1] == 3 and len(picture.raster.scale) == 2
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    shutil.unpack_archive(HERE / "format-1.zip", folder)
+    return stx.open_project(folder / "project")
+
+
+@pytest.mark.parametrize("method", methods_of("analyse"), ids=lambda method: method.name)
+def test_an_analysis_gives_what_it_gave_or_has_another_version(method, project):
+    if method.name not in project.recipe.analyses or method.version != "1" or method.install_hint:
+        return
+    parameters, stored = dict(project.status(method.name).record.parameters), project.results
+    cells = project.cells
+    del cells.obs["cell_types"], cells.obs["transfer_labels"]
+    inputs = {"cells": cells, "molecules": project.calls, "outlines": project.outlines}
+    inputs["nucleus_outlines"] = project._contents.nucleus_outlines()
+    for name in parameters.keys() & method.inputs.keys():
+        inputs[name] = KINDS[name].read(project.folder.parent / Path(parameters.pop(name)).name)
+    made = method.function(**{name: inputs.get(name) for name in method.inputs}, **parameters)
+    for name, new in flatten(method.name, made).items():
+        old, stale = stored[name], f"{name} has changed: raise the version of {method.name}"
+        described = [f.name for f in fields(new) if f.kw_only and f.name not in ("summary", "extras")]
+        assert {k: getattr(old, k) for k in described} == {k: getattr(new, k) for k in described}
+        if isinstance(new, stx.Table):
+            loosely = {"check_dtype": False, "check_categorical": False, "rtol": 1e-3, "atol": 1e-4}
+            pd.testing.assert_frame_equal(
+                new.table.rename(columns=str), old.table, obj=stale, **loosely
+            )
