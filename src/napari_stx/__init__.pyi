@@ -17,9 +17,9 @@ from .methods.analyse.celltypes.clusters import markers as markers
 from .methods.analyse.celltypes.clusters import rename_labels as rename_labels
 from .methods.analyse.celltypes.embeddings import pca as pca
 from .methods.analyse.celltypes.embeddings import umap as umap
-from .methods.analyse.deconvolution.dwls import spatial_dwls as spatial_dwls
 from .methods.analyse.deconvolution.rctd import rctd as rctd
-from .methods.analyse.deconvolution.topics import stdeconvolve as stdeconvolve
+from .methods.analyse.deconvolution.spatial_dwls import spatial_dwls as spatial_dwls
+from .methods.analyse.deconvolution.stdeconvolve import stdeconvolve as stdeconvolve
 from .methods.analyse.domains.fields import bayesspace as bayesspace
 from .methods.analyse.domains.fields import hmrf as hmrf
 from .methods.analyse.domains.find import find_domains as find_domains
@@ -40,23 +40,23 @@ from .methods.analyse.genes.hot_spots import local_moran as local_moran
 from .methods.analyse.genes.path import along_path as along_path
 from .methods.analyse.genes.sparkx import sparkx as sparkx
 from .methods.analyse.genes.spatialde import spatialde as spatialde
-from .methods.analyse.neighbours.distances import co_occurrence as co_occurrence
-from .methods.analyse.neighbours.distances import ripley as ripley
+from .methods.analyse.neighbours.co_occurrence import co_occurrence as co_occurrence
 from .methods.analyse.neighbours.enrichment import (
     neighbourhood_enrichment as neighbourhood_enrichment,
 )
+from .methods.analyse.neighbours.ripley import ripley as ripley
 from .methods.analyse.patterns.factors import nmf as nmf
 from .methods.analyse.patterns.modules import gene_modules as gene_modules
 from .methods.analyse.patterns.multispati import multispati as multispati
-from .methods.analyse.reference.latent import impute_harmony as impute_harmony
-from .methods.analyse.reference.latent import impute_spage as impute_spage
+from .methods.analyse.reference.harmony import impute_harmony as impute_harmony
+from .methods.analyse.reference.label_transfer import transfer_labels as transfer_labels
+from .methods.analyse.reference.novosparc import place_by_transport as place_by_transport
+from .methods.analyse.reference.spage import impute_spage as impute_spage
 from .methods.analyse.reference.tangram import tangram as tangram
-from .methods.analyse.reference.transfer import transfer_labels as transfer_labels
-from .methods.analyse.reference.transport import place_by_transport as place_by_transport
-from .methods.analyse.signalling.beside import neighbour_genes as neighbour_genes
-from .methods.analyse.signalling.correlation import changing_correlation as changing_correlation
-from .methods.analyse.signalling.ligands import ligand_receptor as ligand_receptor
-from .methods.analyse.signalling.views import variance_views as variance_views
+from .methods.analyse.signalling.ligand_receptor import ligand_receptor as ligand_receptor
+from .methods.analyse.signalling.misty import variance_views as variance_views
+from .methods.analyse.signalling.neighbour_genes import neighbour_genes as neighbour_genes
+from .methods.analyse.signalling.schot import changing_correlation as changing_correlation
 from .methods.analyse.subcellular.localisation import localisation as localisation
 from .methods.analyse.subcellular.localisation import subcellular as subcellular
 from .methods.assign.baysor import baysor as baysor

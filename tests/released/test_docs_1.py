@@ -16,7 +16,9 @@ from napari_stx.io.export import write_h5ad
 from napari_stx.pipeline.steps import all_parameters, candidates
 
 HERE = Path(__file__).parent
-PAGES = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (HERE / "docs-1.md").read_text(), re.S | re.M))
+PAGES = dict(
+    re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (HERE / "docs-1.md").read_text(), re.S | re.M)
+)
 
 
 def blocks(language):

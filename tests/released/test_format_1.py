@@ -99,7 +99,9 @@ def test_an_analysis_gives_what_it_gave_or_has_another_version(method, project):
     made = method.function(**{name: inputs.get(name) for name in method.inputs}, **parameters)
     for name, new in flatten(method.name, made).items():
         old, stale = stored[name], f"{name} has changed: raise the version of {method.name}"
-        described = [f.name for f in fields(new) if f.kw_only and f.name not in ("summary", "extras")]
+        described = [
+            f.name for f in fields(new) if f.kw_only and f.name not in ("summary", "extras")
+        ]
         assert {k: getattr(old, k) for k in described} == {k: getattr(new, k) for k in described}
         if isinstance(new, stx.Table):
             loosely = {"check_dtype": False, "check_categorical": False, "rtol": 1e-3, "atol": 1e-4}
