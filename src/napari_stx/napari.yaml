@@ -1,6 +1,8 @@
 name: napari-stx
 display_name: napari-stx
-categories: [Image Processing, Segmentation, Measurement, Visualization]
+visibility: public
+categories:
+  [Image Processing, Registration, Segmentation, Measurement, Annotation, Visualization, IO, Dataset]
 contributions:
   commands:
     - id: napari-stx.dock
