@@ -1,5 +1,6 @@
 import threading
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -102,3 +103,25 @@ def test_findings_are_plain_values_and_warnings_are_never_lost():
     assert (work.measured, work.warnings) == ({"gains": [[1, 1]], "count": 3}, ["Look."])
     with pytest.warns(UserWarning, match="Look"):
         warn("Look.")
+
+
+def remark(number):
+    record(square=number**2)
+    warn(f"Tile {number % 2} is dim.")
+    return {"number": number}
+
+
+@pytest.mark.parametrize("where", ["threads", "checkpoints", "cluster"])
+def test_what_tasks_warn_of_and_record_is_kept(where, tmp_path):
+    with ExitStack() as stack:
+        options = {"checkpoints": tmp_path if where == "checkpoints" else None}
+        if where == "cluster":
+            local = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 1}
+            cluster = stack.enter_context(pytest.importorskip("distributed").LocalCluster(**local))
+            options["scheduler"] = cluster.scheduler_address
+        for _ in range(2):
+            with Work(workers=2, **options).active() as work:
+                outputs = run_tasks(remark, [(3,), (2,), (1,)], "Remarking")
+            assert work.warnings == ["Tile 1 is dim.", "Tile 0 is dim."]
+            assert work.measured == {"square": [9, 4, 1]}
+            assert [list(one) for one in outputs] == [["number"]] * 3

@@ -43,6 +43,20 @@ def count_cells(molecules: pd.DataFrame, cells: pd.DataFrame) -> AnnData:
 
     `cells` is indexed by cell id, with columns x, y and perhaps z; its other columns go to ``obs``.
     Rejected calls are not counted, and controls go to ``obs["control_counts"]``.
+
+    Returns
+    -------
+    AnnData
+        Cells by genes, with positions in ``obsm["spatial"]``.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> import pandas as pd
+    >>> calls = pd.DataFrame({"x": 0, "y": 0, "gene": "Sst", "cell_id": [7, 7, 0]})
+    >>> cells = pd.DataFrame({"x": 0, "y": 0}, index=[7])
+    >>> stx.count_cells(stx.as_molecules(calls), cells).X.toarray().tolist()
+    [[2]]
     """
     from anndata import AnnData
     from scipy import sparse

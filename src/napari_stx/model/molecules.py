@@ -28,7 +28,21 @@ COLUMNS = ("molecule_id", "x", "y", "z", "gene", "is_control", "quality", "tile"
 
 
 def as_molecules(table: pd.DataFrame, genes: Sequence[str] | None = None) -> pd.DataFrame:
-    """A table with x, y and gene, completed with the other columns. The input is not altered."""
+    """A table with x, y and gene, completed with the other columns. The input is not altered.
+
+    Returns
+    -------
+    DataFrame
+        With ids, a categorical ``gene``, ``is_control``, ``quality`` and ``rejected``.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> import pandas as pd
+    >>> table = pd.DataFrame({"x": [1, 2], "y": [5, 5], "gene": ["Sst", "Blank-1"]})
+    >>> stx.as_molecules(table)["is_control"].tolist()
+    [False, True]
+    """
     missing = [name for name in ("x", "y", "gene") if name not in table]
     if missing:
         raise InputError(f"The molecule table has no column {missing[0]!r}: give x, y and gene.")

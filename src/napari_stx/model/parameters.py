@@ -88,7 +88,19 @@ Seed = Annotated[int, Field(ge=0, lt=2**31), Hint.ADVANCED]
 
 
 def as_names(value: str | Iterable[str]) -> list[str]:
-    """The names in a list, or in text that parts them by commas or semicolons, each once."""
+    """The names in a list, or in text that parts them by commas or semicolons, each once.
+
+    Returns
+    -------
+    list of str
+        In the order given.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.as_names("Sst, Vip; Sst")
+    ['Sst', 'Vip']
+    """
     names = map(str.strip, re.split("[,;]", value)) if isinstance(value, str) else value
     return list(dict.fromkeys(name for name in names if name))
 

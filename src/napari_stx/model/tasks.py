@@ -77,6 +77,19 @@ def run_tasks(
     `Tile`, not the `Experiment`). `task_bytes`, the peak memory of one call, limits how many run at
     once. Tasks may `warn`, and what they `record` under a name becomes a list in the jobs' order,
     wherever and whenever they ran.
+
+    Returns
+    -------
+    Outputs
+        Each job's arrays by name, in order.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> def square(x):
+    ...     return {"square": x**2}
+    >>> [int(one["square"]) for one in stx.run_tasks(square, [(2,), (3,)], "Squaring")]
+    [4, 9]
     """
     work = current()
     paths: list[Path | None] = [None] * len(jobs)

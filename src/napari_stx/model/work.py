@@ -77,7 +77,15 @@ def check_cancelled() -> None:
 
 
 def progress(label: str, done: int = 0, total: int = 0) -> None:
-    """Report progress (a total of 0 is unknown), and stop if the user cancelled."""
+    """Report progress (a total of 0 is unknown), and stop if the user cancelled.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> with stx.Work(on_progress=print).active():
+    ...     stx.progress("Fitting", 1, 4)
+    Fitting 1 4
+    """
     check_cancelled()
     work = _ACTIVE.get()
     if work and work.on_progress:
@@ -93,12 +101,30 @@ def track(items: Collection[T], label: str) -> Iterator[T]:
 
 
 def record(**measured: Any) -> None:
-    """Keep numbers, text or small arrays beside the result, for the user to see and override."""
+    """Keep numbers, text or small arrays beside the result, for the user to see and override.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> with stx.Work().active() as work:
+    ...     stx.record(radius_um=2.5)
+    >>> work.measured
+    {'radius_um': 2.5}
+    """
     current().measured.update({name: _plain(value) for name, value in measured.items()})
 
 
 def warn(message: str) -> None:
-    """Tell the user, in plain words, of something that they should check."""
+    """Tell the user, in plain words, of something that they should check.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> with stx.Work().active() as work:
+    ...     stx.warn("Round 3 is dim.")
+    >>> work.warnings
+    ['Round 3 is dim.']
+    """
     work = _ACTIVE.get()
     if work is None:
         warnings.warn(message, stacklevel=2)

@@ -23,7 +23,21 @@ _LEAST_MEMORY = 2**29
 
 
 def open_project(folder: Location) -> Project:
-    """Open a folder that `run` or the dock has written."""
+    """Open a folder that `run` or the dock has written.
+
+    Returns
+    -------
+    Project
+        With its stored results. The raw data need not be there.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> raw = stx.simulate.experiment(128).write("raw")
+    >>> folder = stx.run(raw, "project", until="open").folder
+    >>> stx.open_project(folder).status("open").state
+    'done'
+    """
     if not (Path(folder).expanduser() / INDEX).is_file():
         raise InputError(f"{folder} is no napari-stx project: make one with `napari-stx run`.")
     return Project(folder)
@@ -77,6 +91,19 @@ def run(
     **settings
         Keywords of `prepare` (`recipe`, `region`, `error_rate`) and of `open_data` (`codebook`,
         `channels`, `pixel_size`, `masks` and more).
+
+    Returns
+    -------
+    Project
+        Its `molecules`, `cells` and `results` hold what was found.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> raw = stx.simulate.experiment(128).write("raw")
+    >>> project = stx.run(raw, "project", until="decode")
+    >>> len(project.molecules) > 100
+    True
     """
     work = resources(workers, memory, scheduler)
     return prepare(data, out, **settings).run(until, work=work, on_step=on_step)
