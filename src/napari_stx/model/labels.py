@@ -13,7 +13,7 @@ import shapely
 from dask.tokenize import tokenize
 
 from napari_stx.model.raster import Array, Raster, load
-from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
+from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 
 Window = tuple[slice, slice]
 """Rows and columns. A window holds all planes."""
@@ -56,8 +56,15 @@ def lazy_labels(
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(shape), dtype))
 
 
+def map_chunks(function: Callable[..., Arrays], labels: Raster, label: str) -> Outputs:
+    """Run ``function(block, (top, left))`` on each lazy chunk, as tasks called `label`."""
+    data, parts = lazy(labels), windows(labels.data.shape, _side(labels))
+    jobs = [(data[..., y, x], (y.start, x.start)) for y, x in parts]
+    return run_tasks(function, jobs, label, checkpoint=False)
+
+
 def survey(labels: np.ndarray) -> dict[str, np.ndarray]:
-    """Each positive id of an array in memory, with its box, pixel count and summed positions."""
+    """Each positive id with its box, pixel count and summed positions, by run-length encoding."""
     flat = labels.ravel()
     begins = np.ones(flat.size, bool)
     begins[1:] = flat[1:] != flat[:-1]
@@ -130,28 +137,28 @@ def labels_at(labels: Raster, molecules: pd.DataFrame) -> np.ndarray:
     rows = {i: order[edges[i] : edges[i + 1]] for i in np.flatnonzero(np.diff(edges))}
     index[:, -2:] %= side
     data = lazy(labels)
-    jobs = [(data[..., *parts[i]], index[mine]) for i, mine in rows.items()]
+    jobs = [(data[..., *parts[i]], index[inside]) for i, inside in rows.items()]
     found = run_tasks(_look_up, jobs, "Placing molecules", checkpoint=False)
     out = np.zeros(len(molecules), np.int64)
-    for mine, result in zip(rows.values(), found, strict=True):
-        out[mine] = result["id"]
+    for inside, result in zip(rows.values(), found, strict=True):
+        out[inside] = result["id"]
     return out
 
 
 def measure_labels(labels: Raster) -> pd.DataFrame:
     """The centroid (x, y, and z in a volume) and size of each label, indexed by ``cell_id``.
 
-    ``area`` is that of the label's shadow from above; a volume also gives ``volume``.
+    ``area`` is that of the label's projection along z; a volume also gives ``volume``.
     """
     axes = list("zyx"[-labels.data.ndim :])
-    parts = _each_chunk(_measure, labels, "Measuring cells")
+    parts = map_chunks(_measure, labels, "Measuring cells")
     table = pd.DataFrame(
         np.concatenate([part["table"] for part in parts]),
-        columns=["cell_id", "pixels", "shadow", *axes],
+        columns=["cell_id", "pixels", "projection", *axes],
     )
     sums = table.groupby("cell_id").sum()
     out = sums[axes].div(sums["pixels"], axis=0) * labels.scale + labels.translate
-    out = out[axes[::-1]].assign(area=sums["shadow"] * float(labels.pixel_um) ** 2)
+    out = out[axes[::-1]].assign(area=sums["projection"] * float(labels.pixel_um) ** 2)
     if "z" in axes:
         out["volume"] = sums["pixels"] * float(np.prod(labels.scale))
     return out
@@ -160,24 +167,24 @@ def measure_labels(labels: Raster) -> pd.DataFrame:
 def trace_outlines(labels: Raster) -> pd.Series:
     """The valid outer outline of each label in (x, y), indexed by ``cell_id``.
 
-    Outlines stay within a pixel of the pixels' edges. A volume gives each label's shadow from
-    above, and a label in several pieces gives a MultiPolygon.
+    Outlines stay within a pixel of the pixels' edges. A volume gives each label's projection
+    along z, and a label in several pieces gives a MultiPolygon.
     """
     cut: set[int] = set()
     pieces: dict[int, list[shapely.Geometry]] = {}
-    for part in _each_chunk(_trace, labels, "Tracing outlines"):
+    for part in map_chunks(_trace, labels, "Tracing outlines"):
         blobs = np.split(part["wkb"], part["ends"])[:-1]
         for label, blob in zip(part["id"].tolist(), blobs, strict=True):
             pieces.setdefault(label, []).append(shapely.from_wkb(blob.tobytes()))
         cut.update(part["id"][part["on_edge"]].tolist())
     ids = sorted(pieces)
     shapes = [
-        _finish(shapely.union_all(pieces[i])) if i in cut or len(pieces[i]) > 1 else pieces[i][0]
+        _simplify(shapely.union_all(pieces[i])) if i in cut or len(pieces[i]) > 1 else pieces[i][0]
         for i in ids
     ]
     corner = np.array(labels.origin_um[::-1]) - labels.pixel_um / 2
     placed = shapely.transform(np.array(shapes, object), lambda xy: xy * labels.pixel_um + corner)
-    placed = [shape if shape.is_valid else _solid(shape) for shape in placed]
+    placed = [shape if shape.is_valid else _fill_holes(shape) for shape in placed]
     return pd.Series(placed, pd.Index(ids, np.int64, name="cell_id"), object)
 
 
@@ -195,7 +202,7 @@ def paint_outlines(
     kept = kept[np.lexsort((ids[kept], -shapely.area(shapes[kept])))]
     shapes, ids = shapes[kept], ids[kept]
     if like is None:
-        like = _covering(shapes, pixel_um)
+        like = _covering_grid(shapes, pixel_um)
     shape, step, side = like.data.shape[-2:], like.pixel_um, chunk_side(16)
     origin = np.array(like.origin_um[::-1])
     shapes = shapely.transform(shapes, lambda xy: (xy - origin) / step)
@@ -205,19 +212,12 @@ def paint_outlines(
         near = np.sort(tree.query(shapely.box(x.start, y.start, x.stop, y.stop)))
         blocks.append(partial(_paint, shapes[near], ids[near].astype(dtype), (y, x)))
     token = tokenize(ids, shapely.get_coordinates(shapes), shape, side)
-    return Raster(
-        lazy_labels(blocks, shape, side, token, dtype), step, like.plane_um, like.origin_um
-    )
+    data = lazy_labels(blocks, shape, side, token, dtype)
+    return Raster(data, step, like.plane_um, like.origin_um)
 
 
 def _side(labels: Raster) -> int:
     return chunk_side(16 * int(np.prod(labels.data.shape[:-2])))
-
-
-def _each_chunk(function: Callable[..., Arrays], labels: Raster, label: str) -> Any:
-    data, parts = lazy(labels), windows(labels.data.shape, _side(labels))
-    jobs = [(data[..., y, x], (y.start, x.start)) for y, x in parts]
-    return run_tasks(function, jobs, label, checkpoint=False)
 
 
 def _look_up(block: Array, index: np.ndarray) -> Arrays:
@@ -228,11 +228,11 @@ def _look_up(block: Array, index: np.ndarray) -> Arrays:
 def _measure(block: Array, corner: tuple[int, int]) -> Arrays:
     labels = load(block)
     found = survey(labels)
-    shadow = pixels = found["pixels"]
+    projection = pixels = found["pixels"]
     if labels.ndim == 3:
-        shadow = np.array([crop.any(0).sum() for crop in crops(labels, found)], np.int64)
+        projection = np.array([crop.any(0).sum() for crop in crops(labels, found)], np.int64)
     sums = found["sums"] + pixels[:, None] * (0, *corner)[-labels.ndim :]
-    return {"table": np.column_stack([found["id"], pixels, shadow, sums])}
+    return {"table": np.column_stack([found["id"], pixels, projection, sums])}
 
 
 def _trace(block: Array, corner: tuple[int, int]) -> Arrays:
@@ -243,14 +243,14 @@ def _trace(block: Array, corner: tuple[int, int]) -> Arrays:
     on_edge = ((low == 0) | (high == labels.shape[-2:])).any(1)
     blobs = []
     for crop, start, cut in zip(crops(labels, found), low + corner, on_edge, strict=True):
-        shadow = crop.any(0) if crop.ndim == 3 else crop
+        projection = crop.any(0) if crop.ndim == 3 else crop
         # Contours run through pixel centres; on a doubled grid those round to pixel corners.
-        doubled = shadow.view(np.uint8).repeat(2, 0).repeat(2, 1)
+        doubled = projection.view(np.uint8).repeat(2, 0).repeat(2, 1)
         rings, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
         parts = [shapely.polygons((ring[:, 0] + 1) // 2 + start[::-1]) for ring in rings]
         shape = parts[0] if len(parts) == 1 else shapely.multipolygons(parts)
-        shape = shape if shape.is_valid else _solid(shape)
-        blobs.append((shape if cut else _finish(shape)).wkb)
+        shape = shape if shape.is_valid else _fill_holes(shape)
+        blobs.append((shape if cut else _simplify(shape)).wkb)
     return {
         "id": found["id"],
         "on_edge": on_edge,
@@ -259,23 +259,23 @@ def _trace(block: Array, corner: tuple[int, int]) -> Arrays:
     }
 
 
-def _solid(shape: shapely.Geometry) -> shapely.Geometry:
+def _fill_holes(shape: shapely.Geometry) -> shapely.Geometry:
     """A valid shape without holes."""
     parts = shapely.get_parts(shapely.get_parts(shapely.make_valid(shape)))
     rings = shapely.get_exterior_ring(parts[shapely.area(parts) > 0])
     return shapely.union_all(shapely.polygons(rings))
 
 
-def _finish(shape: shapely.Geometry) -> shapely.Geometry:
+def _simplify(shape: shapely.Geometry) -> shapely.Geometry:
     if shape.geom_type != "Polygon" or shape.interiors:
-        shape = _solid(shape)
+        shape = _fill_holes(shape)
     # The same corners in the same order, wherever the seams fell, simplify alike.
     shape = shape.normalize().simplify(0).normalize()
     simpler = shape.simplify(_SIMPLIFY_PX) if shape.area >= _EXACT_BELOW_PX else shape
     return simpler if simpler.is_valid else shape
 
 
-def _covering(shapes: np.ndarray, pixel_um: float | None) -> Raster:
+def _covering_grid(shapes: np.ndarray, pixel_um: float | None) -> Raster:
     if not len(shapes):
         return Raster(np.zeros((1, 1), np.uint8), pixel_um or 1.0)
     step = pixel_um or float(np.sqrt(np.median(shapely.area(shapes))) / 20)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
 
 from napari_stx.model.cells import count_cells
 from napari_stx.model.molecules import as_molecules
@@ -192,8 +193,6 @@ def _shapes(
     rng: np.random.Generator, centres: np.ndarray, cell_um: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ellipses, flattened where they would pass half way to a neighbour."""
-    from scipy.spatial import KDTree
-
     count = len(centres)
     turn = _ANGLES - rng.uniform(0, np.pi, (count, 1))
     stretch = rng.uniform(1, 1.25, (count, 1))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
 
 from napari_stx.model.molecules import as_molecules, passing
 
@@ -25,8 +26,6 @@ def score(found: pd.DataFrame, truth: pd.DataFrame, *, within_um: float) -> Scor
 
     Rejected calls and controls are left out.
     """
-    from scipy.spatial import KDTree
-
     found, truth = (passing(as_molecules(table)) for table in (found, truth))
     found = found[~found["is_control"]]
     genes = found["gene"].cat.categories.union(truth["gene"].cat.categories)

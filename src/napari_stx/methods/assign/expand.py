@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from pydantic import NonNegativeFloat
+from scipy import ndimage
 
 from napari_stx.methods.assign.samples import within_samples
-from napari_stx.methods.assign.seeds import placed_masks
+from napari_stx.methods.assign.seeds import checked_masks
 from napari_stx.methods.registry import method
-from napari_stx.methods.segment.tiling import grow_slide, scattered, widen
+from napari_stx.methods.segment.tiling import grow_slide, scattered
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.labels import (
     flatten,
@@ -21,9 +22,10 @@ from napari_stx.model.labels import (
     pixel_positions,
     trace_outlines,
 )
-from napari_stx.model.molecules import as_molecules, passing
+from napari_stx.model.molecules import passing
 from napari_stx.model.raster import Masks, Raster, load
 from napari_stx.model.work import progress, record
+from napari_stx.numerics.windows import with_halo
 
 _FARTHEST = 5  # nuclear radii; molecules beyond are taken as the stray background
 _SAMPLE_WINDOWS = 6
@@ -34,7 +36,7 @@ _SAMPLE_WINDOWS = 6
 def expand(
     molecules: pd.DataFrame, masks: Masks, *, distance_um: NonNegativeFloat | None = None
 ) -> Assignment:
-    """Grow each nucleus by a fixed distance, and give it the molecules that it then covers.
+    """Nucleus expansion: grow each by a fixed distance, and give it the molecules that it covers.
 
     Growth stops half way to the next nucleus. Masks that already hold whole cells are used as
     they are, unless a distance is given. A flat mask holds for molecules at every depth.
@@ -48,16 +50,27 @@ def expand(
     distance_um
         How far a cell reaches beyond its nucleus; 0 counts only molecules in nuclei. By default,
         as far as molecules are twice as dense as far from any nucleus, within 1 to 5 nuclear radii.
+
+    Returns
+    -------
+    Assignment
+        Counts, molecules with their ``cell_id``, masks and outlines.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> tissue = stx.simulate.tissue(20)
+    >>> stx.expand(tissue.molecules, tissue.masks().nuclei, distance_um=3).cells.shape
+    (20, 40)
     """
-    molecules = as_molecules(molecules)
-    masks = placed_masks(molecules, masks)
+    masks = checked_masks(molecules, masks)
     cells = masks.widest
     if masks.cells is None or distance_um is not None:
         cells = masks.nuclei or cells
         if distance_um is None:
-            distance_um = _reach(passing(molecules), cells)
+            distance_um = _estimate_distance(passing(molecules), cells)
         record(distance_um=distance_um)
-        grow = partial(grow_labels, distance=distance_um, scale=cells.scale)
+        grow = partial(_expand_labels, distance=distance_um, scale=cells.scale)
         halo = int(distance_um / cells.pixel_um) + 1
         cells = grow_slide(grow, [cells], "Expanding nuclei", halo=halo, bytes_per_pixel=80)
     counted = (molecules["rejected"] == "").to_numpy() & molecules["gene"].notna().to_numpy()
@@ -68,32 +81,30 @@ def expand(
     return Assignment(counts, molecules, replace(masks, cells=cells), trace_outlines(cells))
 
 
-def grow_labels(labels: np.ndarray, distance: float, scale: tuple[float, ...]) -> np.ndarray:
+def _expand_labels(labels: np.ndarray, distance: float, scale: tuple[float, ...]) -> np.ndarray:
     """Give each pixel the nearest label, if that is within `distance`."""
     from skimage.segmentation import expand_labels
 
     return expand_labels(labels, distance, scale) if labels.any() else labels
 
 
-def _reach(molecules: pd.DataFrame, nuclei: Raster) -> float:
+def _estimate_distance(molecules: pd.DataFrame, nuclei: Raster) -> float:
     """The distance up to which a molecule is more likely a cell's than a stray one."""
     areas = measure_labels(nuclei)["area"]
     if areas.empty:
         return 0.0
     radius = float(np.sqrt(areas.median() / np.pi)) / nuclei.pixel_um
     farthest = int(_FARTHEST * radius) + 1
-    counts, pixels = _by_distance(molecules, nuclei, farthest)
+    counts, pixels = _distance_histogram(molecules, nuclei, farthest)
     # Between packed cells there is no room for a background to be seen.
-    stray = counts[-1] / pixels[-1] if pixels[-1] > 0.02 * pixels.sum() else 0.0
-    gain = np.cumsum(counts[:-1] - 2 * stray * pixels[:-1])
+    background = counts[-1] / pixels[-1] if pixels[-1] > 0.02 * pixels.sum() else 0.0
+    gain = np.cumsum(counts[:-1] - 2 * background * pixels[:-1])
     reach = np.argmax(gain >= 0.99 * gain.max()) if gain.max() > 0 else 0
     return max(float(reach), radius) * nuclei.pixel_um
 
 
-def _by_distance(molecules: pd.DataFrame, nuclei: Raster, farthest: int) -> np.ndarray:
+def _distance_histogram(molecules: pd.DataFrame, nuclei: Raster, farthest: int) -> np.ndarray:
     """Molecules and pixels of a sample, by pixels from a nucleus; the last bin is all beyond."""
-    from scipy import ndimage
-
     y, x = pixel_positions(nuclei, molecules[["y", "x"]]).T
     side, shape = 512, nuclei.data.shape
     out, used = np.zeros((2, farthest + 2)), 0
@@ -103,14 +114,13 @@ def _by_distance(molecules: pd.DataFrame, nuclei: Raster, farthest: int) -> np.n
         if not occupied[(rows.stop - 1) // side, (columns.stop - 1) // side]:
             continue
         progress("Measuring how far cells reach", used, _SAMPLE_WINDOWS)
-        wide = widen((rows, columns), farthest, shape)
-        labels = load(nuclei.data[..., *wide])
+        chunk = with_halo((rows, columns), farthest, shape)
+        labels = load(nuclei.data[..., *chunk.window])
         free = (flatten(labels) if labels.ndim == 3 else labels) == 0
         if free.all():
             continue
         ring = np.ceil(ndimage.distance_transform_edt(free)).astype(int).clip(0, farthest + 1)
-        core = ring[rows.start - wide[0].start :, columns.start - wide[1].start :][:side, :side]
-        here = (y >= rows.start) & (y < rows.stop) & (x >= columns.start) & (x < columns.stop)
+        core, here = ring[chunk.inner], chunk.holds(y, x)
         hit = core[y[here] - rows.start, x[here] - columns.start]
         out += [np.bincount(values.ravel(), minlength=farthest + 2) for values in (hit, core)]
         used += 1

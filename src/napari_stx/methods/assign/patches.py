@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,10 @@ class Patch:
     def holds(self, zyx: np.ndarray) -> np.ndarray:
         """Which positions lie in the rectangle itself. Each position has exactly one patch."""
         return np.all((zyx[:, 1:] >= self.low) & (zyx[:, 1:] < self.high), axis=1)
+
+    def local(self, cell: np.ndarray) -> np.ndarray:
+        """For the patch's points, their `cell` on the slide as an index into `cells`, or -1."""
+        return pd.Index(self.cells).get_indexer(cell[self.points])
 
 
 def cut_patches(

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import pandas as pd
 import shapely
+from scipy.spatial import KDTree
 
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.errors import InputError
@@ -19,7 +20,7 @@ from napari_stx.model.work import record, warn
 
 F = TypeVar("F", bound=Callable[..., Assignment])
 
-_SURVEYED = 100_000
+_MAX_PROBES = 100_000
 # Shares of a sample's molecules whose nearest is another sample's.
 _TOUCHING, _OVERLAID = 0.01, 0.1
 
@@ -27,20 +28,21 @@ _TOUCHING, _OVERLAID = 0.01, 0.1
 def within_samples(function: F) -> F:
     """Make a method give each cell one ``obs["sample"]``, and only molecules of that sample.
 
-    Samples that share coordinates are fitted side by side, so that they still share their types.
+    The method gets the table from `as_molecules`. Samples that share coordinates are fitted side by
+    side, so that they still share their types.
     """
 
     @functools.wraps(function)
-    def apart(molecules: pd.DataFrame, *data: Any, **keywords: Any) -> Assignment:
+    def wrapper(molecules: pd.DataFrame, *data: Any, **keywords: Any) -> Assignment:
+        molecules = as_molecules(molecules)
         if "sample" not in molecules:
             return function(molecules, *data, **keywords)
-        molecules = as_molecules(molecules)
         sample, names = pd.factorize(molecules["sample"], use_na_sentinel=False)
         xy = molecules[["x", "y"]].to_numpy()
         given = inspect.signature(function).bind(molecules, *data, **keywords).arguments
         masked = given.get("masks") is not None
-        if _mingled(xy, sample) <= (_OVERLAID if masked else _TOUCHING):
-            return _settled(function(molecules, *data, **keywords), sample, names)
+        if _overlap(xy, sample) <= (_OVERLAID if masked else _TOUCHING):
+            return _vote_samples(function(molecules, *data, **keywords), sample, names)
         if masked:
             raise InputError(
                 f"The samples, such as {names[0]} and {names[1]}, share coordinates, so one mask "
@@ -50,16 +52,14 @@ def within_samples(function: F) -> F:
         result = function(molecules.assign(x=xy[:, 0] + shifts[sample]), *data, **keywords)
         record(map_shift_um=dict(zip(map(str, names), shifts.tolist(), strict=True)))
         warn("The samples share coordinates, so maps show them side by side, and there is no mask.")
-        return _moved_back(_settled(result, sample, names), molecules["x"], shifts)
+        return _unshift(_vote_samples(result, sample, names), molecules["x"], shifts)
 
-    return cast(F, apart)
+    return cast(F, wrapper)
 
 
-def _mingled(xy: np.ndarray, sample: np.ndarray) -> float:
-    from scipy.spatial import KDTree
-
+def _overlap(xy: np.ndarray, sample: np.ndarray) -> float:
     rows = np.flatnonzero(np.isfinite(xy).all(1))
-    rows = rows[:: len(rows) // _SURVEYED + 1]
+    rows = rows[:: len(rows) // _MAX_PROBES + 1]
     if len(np.unique(sample[rows])) < 2:
         return 0.0
     pairs = sample[rows][KDTree(xy[rows]).query(xy[rows], 2)[1]]
@@ -75,7 +75,7 @@ def _side_by_side(xy: np.ndarray, sample: np.ndarray) -> np.ndarray:
     return low[0, 0] + np.cumsum(room) - room - low[:, 0]
 
 
-def _settled(result: Assignment, sample: np.ndarray, names: pd.Index) -> Assignment:
+def _vote_samples(result: Assignment, sample: np.ndarray, names: pd.Index) -> Assignment:
     """Each cell in the sample of most of its molecules, or of the nearest, and without others'."""
     molecules, cells = result.molecules, result.cells
     assert molecules is not None
@@ -87,8 +87,6 @@ def _settled(result: Assignment, sample: np.ndarray, names: pd.Index) -> Assignm
     own[voted[~voted.duplicated()]], empty[voted] = winner[~voted.duplicated()], False
     xy = molecules[["x", "y"]].to_numpy()
     if width > 1 and empty.any() and len(placed := np.flatnonzero(np.isfinite(xy).all(1))):
-        from scipy.spatial import KDTree
-
         own[empty] = sample[placed[KDTree(xy[placed]).query(cells.obsm["spatial"][empty, :2])[1]]]
     cells.obs["sample"] = pd.Categorical.from_codes(own, [str(name) for name in names] or [""])
     if (stray := held & (np.append(own, 0)[row] != sample)).any():
@@ -101,7 +99,7 @@ def _settled(result: Assignment, sample: np.ndarray, names: pd.Index) -> Assignm
     return replace(result, molecules=molecules)
 
 
-def _moved_back(result: Assignment, x: pd.Series, shifts: np.ndarray) -> Assignment:
+def _unshift(result: Assignment, x: pd.Series, shifts: np.ndarray) -> Assignment:
     assert result.molecules is not None and result.outlines is not None
     shift = shifts[result.cells.obs["sample"].cat.codes]
     result.cells.obsm["spatial"] = centres = np.array(result.cells.obsm["spatial"])

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import cv2
 import numpy as np
 import pandas as pd
+from scipy import ndimage
+from scipy.spatial import KDTree
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import crops, labels_at, survey, windows
+from napari_stx.model.labels import crops, labels_at, map_chunks, survey
 from napari_stx.model.raster import Array, Masks, Raster, as_masks, load
-from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
+from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import warn
 
 ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
@@ -29,13 +32,21 @@ class Points:
     rows: np.ndarray
     """Their rows in the molecule table."""
     zyx: np.ndarray
-    """z is 0 throughout where depth is not used."""
+    """(points, 3); z is 0 throughout where depth is not used."""
     gene: np.ndarray
     """Indices into `genes`, which include the controls."""
     genes: pd.Index
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def tree(self) -> KDTree:
+        """For finding their neighbours."""
+        return KDTree(self.zyx)
+
+    def __getitem__(self, index: Any) -> Points:
+        return Points(self.rows[index], self.zyx[index], self.gene[index], self.genes)
 
 
 def usable_points(molecules: pd.DataFrame, *, deep: bool) -> Points:
@@ -52,14 +63,9 @@ def usable_points(molecules: pd.DataFrame, *, deep: bool) -> Points:
     return Points(rows, zyx, gene[rows].astype(np.int32), molecules["gene"].cat.categories)
 
 
-def has_depth(molecules: pd.DataFrame) -> bool:
-    """Whether the molecules lie at more than one z."""
-    return bool(molecules["z"].max() > molecules["z"].min())
-
-
 @dataclass(frozen=True, eq=False)
 class Seeds:
-    """Labelled objects, in order of id. Shapes are those of their shadows from above."""
+    """Labelled objects, in order of id. Shapes are those of their projections along z."""
 
     id: np.ndarray
     centre: np.ndarray
@@ -71,7 +77,7 @@ class Seeds:
     half_depth: np.ndarray
     """0 where depth is not used."""
     support: np.ndarray
-    """How far each reaches from its centre along each of the `RAYS`."""
+    """(seeds, rays): the support function, or how far each reaches along each of the `RAYS`."""
 
     def __len__(self) -> int:
         return len(self.id)
@@ -89,7 +95,7 @@ class Seeds:
         return Seeds(*map(np.concatenate, pairs))
 
 
-def placed_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Masks:
+def checked_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Masks:
     """The masks, unless they are no labels, or clearly do not lie on the molecules."""
     plain, placed = not isinstance(masks, Masks | Raster), as_masks(masks)
     placed = Masks(*(raster and _as_labels(raster) for raster in (placed.nuclei, placed.cells)))
@@ -115,8 +121,6 @@ def placed_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Mask
 
 def _as_labels(raster: Raster) -> Raster:
     """Whole numbers, and flat if there is one plane. A black and white mask is split in pieces."""
-    from scipy import ndimage
-
     data = raster.data
     data = data[0] if data.ndim == 3 and len(data) == 1 else data
     if data.dtype.kind == "b":
@@ -130,19 +134,16 @@ def _as_labels(raster: Raster) -> Raster:
 
 def seeded_points(molecules: pd.DataFrame, labels: Raster) -> tuple[Points, Seeds, np.ndarray]:
     """The usable points, the labelled objects, and the index of the one under each point, or -1."""
-    deep = labels.data.ndim == 3 and labels.data.shape[0] > 1 and has_depth(molecules)
+    volume = labels.data.ndim == 3 and labels.data.shape[0] > 1
+    deep = volume and bool(molecules["z"].max() > molecules["z"].min())
     seeds, points = measure_seeds(labels, deep=deep), usable_points(molecules, deep=deep)
-    under = labels_at(labels, molecules)[points.rows]
-    return points, seeds, pd.Index(seeds.id).get_indexer(under).astype(np.int32)
+    seed_index = labels_at(labels, molecules)[points.rows]
+    return points, seeds, pd.Index(seeds.id).get_indexer(seed_index).astype(np.int32)
 
 
 def measure_seeds(labels: Raster, *, deep: bool) -> Seeds:
     """The position, size and shape of each label, read chunk by chunk."""
-    side = chunk_side(16 * int(np.prod(labels.data.shape[:-2])))
-    jobs = [
-        (labels.data[..., y, x], (y.start, x.start)) for y, x in windows(labels.data.shape, side)
-    ]
-    parts = list(run_tasks(_measure, jobs, "Measuring nuclei", checkpoint=False))
+    parts = map_chunks(_moments, labels, "Measuring nuclei")
     ids, sums, limits = (
         np.concatenate([part[name] for part in parts]) for name in ("id", "sums", "limits")
     )
@@ -166,17 +167,19 @@ def measure_seeds(labels: Raster, *, deep: bool) -> Seeds:
     )
 
 
-def _measure(block: Array, corner: tuple[int, int]) -> Arrays:
-    """For each label, sums and maxima that combine across chunks."""
+def _moments(block: Array, corner: tuple[int, int]) -> Arrays:
+    """Raw image moments (labels, 6) and extents (labels, 2 + rays), which combine across chunks."""
     labels = load(block)
     found = survey(labels)
     sums, limits = np.zeros((len(found["id"]), 6)), np.zeros((len(found["id"]), 2 + len(RAYS)))
     for i, crop in enumerate(crops(labels, found)):
-        shadow = np.asarray(crop.any(0) if crop.ndim == 3 else crop, np.uint8)
-        rim = np.concatenate(cv2.findContours(shadow, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0])
-        moments = cv2.moments(shadow)
+        projection = np.asarray(crop.any(0) if crop.ndim == 3 else crop, np.uint8)
+        edge = np.concatenate(
+            cv2.findContours(projection, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+        )
+        moments = cv2.moments(projection)
         sums[i] = [moments[name] for name in _MOMENTS]
-        limits[i, 2:] = (rim[:, 0, ::-1] @ RAYS.T).max(0)
+        limits[i, 2:] = (edge[:, 0, ::-1] @ RAYS.T).max(0)
     start = found["low"][:, -2:] + corner
     (top, left), (n, y, x, yy, yx, xx) = start.T, sums.T
     limits[:, 2:] += start @ RAYS.T
@@ -193,11 +196,16 @@ def _measure(block: Array, corner: tuple[int, int]) -> Arrays:
     return {"id": found["id"], "sums": np.column_stack(shifted), "limits": limits}
 
 
-def gathered_seeds(zyx: np.ndarray, cell: np.ndarray, ids: np.ndarray, radius: float) -> Seeds:
+def centroid_seeds(zyx: np.ndarray, cell: np.ndarray, ids: np.ndarray, radius: float) -> Seeds:
     """Small discs at the mean position of each cell's molecules, for cells with no nucleus."""
-    count, held = len(ids), cell >= 0
-    sums = np.column_stack([np.bincount(cell[held], along[held], count) for along in zyx.T])
-    centre = sums / np.bincount(cell[held], minlength=count).clip(1)[:, None]
-    radii = np.full(count, radius)
+    centre, radii = centroids(zyx, cell, len(ids))[0], np.full(len(ids), radius)
     support = np.tile(radii[:, None], len(RAYS))
-    return Seeds(ids, centre, radii, np.zeros((count, 2)), radii * zyx[:, 0].any(), support)
+    return Seeds(ids, centre, radii, np.zeros((len(ids), 2)), radii * zyx[:, 0].any(), support)
+
+
+def centroids(points: np.ndarray, cell: np.ndarray, cells: int = 0) -> tuple[np.ndarray, ...]:
+    """The mean (cells, axes) of each cell's (points, axes), and their number. -1 is no cell."""
+    held = cell >= 0
+    size = np.bincount(cell[held], minlength=cells)
+    sums = np.column_stack([np.bincount(cell[held], along[held], cells) for along in points.T])
+    return sums / size.clip(1)[:, None], size

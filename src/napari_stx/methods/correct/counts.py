@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from napari_stx.methods.correct.shapes import Shapes, area_of, inside
 from napari_stx.model.cells import count_cells
@@ -43,7 +44,6 @@ def recounted(
 ) -> AnnData:
     """Touched cells are counted again. The rest keep their rows, which may be a vendor's own."""
     from anndata import AnnData
-    from scipy import sparse
 
     if not (touched or shapes.changed or shapes.gone):
         return cells.copy()

@@ -61,3 +61,15 @@ def test_maxima_lie_on_planted_cells_in_depth():
 def test_signatures_of_other_genes_are_refused():
     with pytest.raises(InputError, match="name the genes alike"):
         ssam(TISSUE.molecules[:500], TISSUE.signatures.T)
+
+
+def test_maps_say_what_they_show_and_which_labels_they_go_with():
+    extras = ssam(TISSUE.molecules, domains=3).extras
+    assert extras["domain_map"].describe() == "A map of 3 domains"
+    assert extras["domain"].describe().startswith("3 domains among")
+    parents = {name: extra.parent for name, extra in extras.items() if extra.parent}
+    assert parents == {
+        "cell_type_map": "cell_type",
+        "cell_type_genes": "cell_type",
+        "domain_map": "domain",
+    }

@@ -12,18 +12,17 @@ from dask.tokenize import tokenize
 from pydantic import PositiveFloat
 
 from napari_stx.methods.assign.grids import covering_grid
+from napari_stx.methods.assign.hulls import with_cells
 from napari_stx.methods.assign.samples import within_samples
 from napari_stx.methods.assign.scale import cell_radius
 from napari_stx.methods.assign.seeds import usable_points
-from napari_stx.methods.assign.shapes import with_cells
 from napari_stx.methods.registry import method
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import Window, lazy_labels, windows
-from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster
-from napari_stx.model.results import Map
+from napari_stx.model.results import Map, counted
 from napari_stx.model.tasks import chunk_side
 from napari_stx.model.work import record
 
@@ -51,6 +50,18 @@ def square_bins(
         The side of a square. By default, about the width of a cell, as the molecules show it.
     depth_um
         The height of a bin along z. By default a bin takes every depth.
+
+    Returns
+    -------
+    Assignment
+        The squares as cells, and the extra ``molecule_map``.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> bins = stx.square_bins(stx.simulate.tissue(20).molecules, size_um=10)
+    >>> float(bins.cells.obs["area"].max())
+    100.0
     """
     return _bin(molecules, size_um, depth_um, hexagonal=False)
 
@@ -76,6 +87,18 @@ def hexagonal_bins(
         molecules show it.
     depth_um
         The height of a bin along z. By default a bin takes every depth.
+
+    Returns
+    -------
+    Assignment
+        The hexagons as cells, and the extra ``molecule_map``.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> bins = stx.hexagonal_bins(stx.simulate.tissue(20).molecules, size_um=10)
+    >>> round(bins.outlines.iloc[0].area, 1)
+    86.6
     """
     return _bin(molecules, size_um, depth_um, hexagonal=True)
 
@@ -116,7 +139,6 @@ class _Lattice:
 def _bin(
     molecules: pd.DataFrame, size: float | None, depth: float | None, hexagonal: bool
 ) -> Assignment:
-    molecules = as_molecules(molecules)
     points = usable_points(molecules, deep=depth is not None)
     lattice = _Lattice(size or float(f"{1.5 * cell_radius(points):.2g}"), depth, hexagonal)
     record(size_um=lattice.size)
@@ -133,23 +155,24 @@ def _bin(
     top, left = np.add(grid.origin_um, grid.pixel_um / 2).tolist()
     grid = replace(grid, origin_um=(top, left))
 
-    cell, bins = _number(lattice.index(*points.zyx.T))
+    cell, bins = _number_bins(lattice.index(*points.zyx.T))
     index = pd.RangeIndex(1, len(bins) + 1, name="cell_id")
     table = lattice.centres(*bins.T).set_axis(index)
     corners = table[["x", "y"]].to_numpy()[:, None] + lattice.corners()
     outlines = pd.Series(shapely.polygons(corners), index, object)
     table["area"] = shapely.area(shapely.polygons(lattice.corners()))
-    molecules = with_cells(molecules, points, index.to_numpy(), cell, np.ones(len(cell)))
+    molecules = with_cells(molecules, points, index, cell, cell_probability=np.ones(len(cell)))
     cells = count_cells(molecules, table)
     ids, counts = (
-        _lazy_bins(lattice, bins, table["y"].to_numpy(), values.to_numpy(kind), grid)
-        for values, kind in ((index, np.uint32), (cells.obs["total_counts"], np.float32))
+        _lazy_bins(lattice, bins, table["y"].to_numpy(), values.to_numpy(dtype), grid)
+        for values, dtype in ((index, np.uint32), (cells.obs["total_counts"], np.float32))
     )
-    extras = {"molecule_map": Map(counts, label="Molecules in a bin")}
+    summary = f"A map of the molecules in {counted(len(bins), 'bin')}"
+    extras = {"molecule_map": Map(counts, label="Molecules in a bin", summary=summary)}
     return Assignment(cells, molecules, Masks(cells=ids), outlines, extras)
 
 
-def _number(index: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _number_bins(index: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The number of each point's bin, row by row, and the bins' (layer, row, column)."""
     layer, row, column = (part - part.min(initial=2**62) for part in index)
     key = (row * (column.max(initial=0) + 1) + column) * (layer.max(initial=0) + 1) + layer
@@ -163,34 +186,24 @@ def _lazy_bins(
     """A raster with each bin's value. The bins are sorted by `y`."""
     shape, blocks = grid.data.shape, []
     side = chunk_side(100 * int(np.prod(shape[:-2])))
+    # Tasks get one column of the grid, since all of it would be copied when they are pickled.
+    frame = replace(grid, data=grid.data[..., :1, :1])
     for window in windows(shape, side):
         ends = np.array([window[0].start, window[0].stop]) * grid.pixel_um + grid.origin_um[0]
         near = slice(*np.searchsorted(y, ends + np.array([-1, 1]) * lattice.size))
-        frame = grid.scale, grid.translate, shape[:-2]
-        blocks.append(partial(_paint, lattice, bins[near], values[near], window, *frame))
+        blocks.append(partial(_paint, lattice, bins[near], values[near], window, frame))
     token = tokenize(repr(lattice), bins, values, shape, side)
     return replace(grid, data=lazy_labels(blocks, shape, side, token, values.dtype))
 
 
 def _paint(
-    lattice: _Lattice,
-    bins: np.ndarray,
-    values: np.ndarray,
-    window: Window,
-    scale: tuple[float, ...],
-    translate: tuple[float, ...],
-    planes: tuple[int, ...],
+    lattice: _Lattice, bins: np.ndarray, values: np.ndarray, window: Window, grid: Raster
 ) -> np.ndarray:
-    z, y, x = np.ogrid[: planes[0] if planes else 1, window[0], window[1]]
-    index = np.stack(
-        lattice.index(
-            z * scale[0] + translate[0],
-            y * scale[-2] + translate[-2],
-            x * scale[-1] + translate[-1],
-        )
-    )
+    z, y, x = np.ogrid[: len(grid.data), window[0], window[1]]
+    zyx = (at * grid.scale[i] + grid.translate[i] for at, i in ((z, 0), (y, -2), (x, -1)))
+    index = np.stack(lattice.index(*zyx))
     low, high = index.min((1, 2, 3)), index.max((1, 2, 3))
     table, seen = np.zeros(high - low + 1, values.dtype), ((bins >= low) & (bins <= high)).all(1)
     table[*(bins[seen] - low).T] = values[seen]
     out = table[*(index - low[:, None, None, None])]
-    return out if planes else out[0]
+    return out if grid.data.ndim == 3 else out[0]

@@ -7,34 +7,40 @@ that it lies deeper in. Such a shape is valid for any number of molecules.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import shapely
 from dask.tokenize import tokenize
+from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.seeds import ANGLES, RAYS, Points, Seeds
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.labels import Window, lazy_labels, windows
 from napari_stx.model.raster import Array, Masks, Raster, load
-from napari_stx.model.results import Result
 from napari_stx.model.tasks import chunk_side
 from napari_stx.model.work import progress, track
 
 _BATCH = 4096
-_RIVALS = 6
+_NEIGHBOURS = 6
 
 
 def with_cells(
-    molecules: pd.DataFrame, points: Points, ids: np.ndarray, cell: np.ndarray, chance: np.ndarray
+    molecules: pd.DataFrame, points: Points, ids: Array, cell: np.ndarray, **columns: Any
 ) -> pd.DataFrame:
-    """The table with ``cell_id`` and ``cell_probability``. `cell` indexes `ids`; -1 is no cell."""
-    cell_id, probability = np.zeros(len(molecules), np.int64), np.zeros(len(molecules), np.float32)
-    cell_id[points.rows], probability[points.rows] = np.append(ids, 0)[cell], chance.clip(0, 1)
-    out = molecules.copy(deep=False)
-    out["cell_id"], out["cell_probability"] = cell_id, probability
+    """The table with ``cell_id``, from each point's index into `ids` (-1 for none).
+
+    `columns` have a value for each point. Other rows lack them, or have ``cell_probability`` 0.
+    """
+    given = {"cell_id": np.append(ids, 0).astype(np.int64)[cell], **columns}
+    given["cell_probability"] = np.float32(given["cell_probability"])
+    out, point = molecules.copy(deep=False), np.full(len(molecules), -1)
+    point[points.rows] = np.arange(len(points))
+    for name, values in given.items():
+        fill = 0 if name in ("cell_id", "cell_probability") else None
+        out[name] = pd.api.extensions.take(values, point, allow_fill=True, fill_value=fill)
     return out
 
 
@@ -43,56 +49,60 @@ def draw_cells(
     points: Points,
     seeds: Seeds,
     cell: np.ndarray,
-    chance: np.ndarray,
-    grid: Raster,
-    nuclei: Raster | None,
-    extras: Mapping[str, Result] | None = None,
+    probability: np.ndarray,
+    masks: Masks | Raster,
+    **columns: Any,
 ) -> Assignment:
-    """The counts, outlines and masks on `grid` of the cells that `cell` indexes in `seeds`."""
+    """The counts, outlines and masks of the cells that `cell` indexes in `seeds`.
+
+    The cells are painted around the objects of `masks`, or on an empty grid given in their place.
+    `columns` go to `with_cells`.
+    """
     progress("Drawing cells")
     deep = bool(seeds.half_depth.any())
-    support, depths = _hulls(points.zyx, np.where(chance > 0.5, cell, -1), seeds)
+    support, depths = _hulls(points.zyx, np.where(probability > 0.5, cell, -1), seeds)
     radii = _radial(support)
     if not deep:
-        radii = np.maximum(_part(seeds.centre[:, 1:], radii), _radial(seeds.support))
+        radii = np.maximum(_resolve_overlaps(seeds.centre[:, 1:], radii), _radial(seeds.support))
         depths[:] = -1e9, 1e9
     index = pd.Index(seeds.id, np.int64, name="cell_id")
     corners = seeds.centre[:, None, 1:] + radii[..., None] * RAYS
     outlines = pd.Series(shapely.polygons(corners[..., ::-1]), index, object)
     table = pd.DataFrame(seeds.centre[:, ::-1], index, list("xyz")).iloc[:, : 2 + deep]
     table["area"] = shapely.area(outlines.to_numpy())
-    molecules = with_cells(molecules, points, seeds.id, cell, chance)
-    stars = np.column_stack([seeds.centre[:, 1:], depths, radii]).astype(float)
-    masks = Masks(nuclei, _lazy_mask(stars, seeds.id, outlines.to_numpy(), grid, nuclei))
-    return Assignment(count_cells(molecules, table), molecules, masks, outlines, extras or {})
+    columns = {"cell_probability": probability.clip(0, 1), **columns}
+    molecules = with_cells(molecules, points, seeds.id, cell, **columns)
+    polygons = np.column_stack([seeds.centre[:, 1:], depths, radii]).astype(float)
+    grid, given = (masks.widest, masks) if isinstance(masks, Masks) else (masks, None)
+    painted = _lazy_mask(polygons, seeds.id, outlines.to_numpy(), grid, keep=given is not None)
+    masks = Masks(given.nuclei if given else None, painted)
+    return Assignment(count_cells(molecules, table), molecules, masks, outlines)
 
 
 def _hulls(zyx: np.ndarray, cell: np.ndarray, seeds: Seeds) -> tuple[np.ndarray, np.ndarray]:
-    """How far each cell reaches along each ray, and its lowest and highest z."""
+    """The support function (cells, rays) of each convex hull, and its range of z (cells, 2)."""
     directions = np.vstack([np.pad(RAYS, ((0, 0), (1, 0))), [(-1, 0, 0), (1, 0, 0)]])
     reach = np.zeros((len(directions), len(seeds)), np.float32)
     for start in range(0, len(cell), 2**17):
         rows = start + np.flatnonzero(cell[start : start + 2**17] >= 0)
-        mine = cell[rows].astype(np.intp)
-        along = (directions @ (zyx[rows] - seeds.centre[mine]).T).astype(np.float32)
+        own = cell[rows].astype(np.intp)
+        along = (directions @ (zyx[rows] - seeds.centre[own]).T).astype(np.float32)
         for farthest, values in zip(reach, along, strict=True):
-            np.maximum.at(farthest, mine, values)
+            np.maximum.at(farthest, own, values)
     # A hull of n points falls short of the shape that they came from by about 1 / sqrt(n).
     count = np.bincount(cell[cell >= 0], minlength=len(seeds))
     margin = (reach[:-2].mean(0) / np.sqrt(count + 8))[:, None]
     support = np.maximum(reach[:-2].T + margin, seeds.support)
-    spare = np.maximum(
-        reach[-2:].T * (1 + 1 / np.sqrt(count + 8))[:, None], seeds.half_depth[:, None]
-    )
+    spare = np.maximum(reach[-2:] * (1 + 1 / np.sqrt(count + 8)), seeds.half_depth).T
     return support, seeds.centre[:, :1] + spare * (-1, 1)
 
 
 def _radial(support: np.ndarray) -> np.ndarray:
     """The radius along each ray of the convex shape with these tangents."""
     radii = support.copy()
-    for turn in range(1, len(RAYS) // 4):
-        for side in (turn, -turn):
-            np.minimum(radii, np.roll(support, side, 1) / np.cos(ANGLES[turn]), out=radii)
+    for offset in range(1, len(RAYS) // 4):
+        for side in (offset, -offset):
+            np.minimum(radii, np.roll(support, side, 1) / np.cos(ANGLES[offset]), out=radii)
     return radii
 
 
@@ -104,59 +114,56 @@ def _radius_towards(radii: np.ndarray, row: Array, y: np.ndarray, x: np.ndarray)
     return radii[row, ray % len(RAYS)] * (1 - part) + radii[row, (ray + 1) % len(RAYS)] * part
 
 
-def _part(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
+def _resolve_overlaps(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
     """Draw each corner back to where it lies as deep in its own cell as in any other."""
-    from scipy.spatial import KDTree
-
     if len(centre) < 2:
         return radii
-    distance, rival = KDTree(centre).query(
-        centre, list(range(2, min(_RIVALS + 1, len(centre)) + 1))
-    )
+    ranks = range(2, min(_NEIGHBOURS + 1, len(centre)) + 1)
+    distance, neighbour = KDTree(centre).query(centre, ranks)
     widest, kept = radii.max(1), np.ones(radii.shape)
-    cells, rank = np.nonzero(distance < widest[:, None] + widest[rival])
-    rivals = rival[cells, rank]
+    cells, rank = np.nonzero(distance < widest[:, None] + widest[neighbour])
+    neighbours = neighbour[cells, rank]
     for start in track(range(0, len(cells), _BATCH), "Drawing cells"):
-        a, b = cells[start : start + _BATCH], rivals[start : start + _BATCH]
+        a, b = cells[start : start + _BATCH], neighbours[start : start + _BATCH]
         apart = centre[a] - centre[b]
         tips = np.linalg.norm(apart[:, None] + radii[a, :, None] * RAYS, axis=2)
         pair, ray = np.nonzero(tips < widest[b, None])
         a, b, apart, share = a[pair], b[pair], apart[pair], np.ones(len(pair))
-        mine = radii[a, ray]
+        own = radii[a, ray]
         for _ in range(4):
-            y, x = (apart + (share * mine)[:, None] * RAYS[ray]).T
-            theirs = _radius_towards(radii, b, y, x)
-            share = (share + (np.hypot(y, x) - share * theirs) / (theirs + mine)).clip(0.2, 1)
+            y, x = (apart + (share * own)[:, None] * RAYS[ray]).T
+            other = _radius_towards(radii, b, y, x)
+            share = (share + (np.hypot(y, x) - share * other) / (other + own)).clip(0.2, 1)
         np.minimum.at(kept, (a, ray), share)
     return radii * kept
 
 
 def _lazy_mask(
-    stars: np.ndarray, ids: np.ndarray, outlines: np.ndarray, grid: Raster, nuclei: Raster | None
+    polygons: np.ndarray, ids: np.ndarray, outlines: np.ndarray, grid: Raster, keep: bool
 ) -> Raster:
     shape, step = grid.data.shape, grid.pixel_um
     side, tree = chunk_side(16 * int(np.prod(shape[:-2]))), shapely.STRtree(outlines)
     ids = ids.astype(np.uint32 if ids.max(initial=0) < 2**32 else np.int64)
-    stars[:, :4] -= (*grid.origin_um, grid.floor_um, grid.floor_um)
-    stars /= [step, step, grid.plane_um, grid.plane_um, *[step] * len(RAYS)]
+    polygons[:, :4] -= (*grid.origin_um, grid.floor_um, grid.floor_um)
+    polygons /= [step, step, grid.plane_um, grid.plane_um, *[step] * len(RAYS)]
     blocks, (top, left) = [], grid.origin_um
     for y, x in windows(shape, side):
         box = np.array([x.start, y.start, x.stop, y.stop]) * step + (left, top, left, top)
         near = np.sort(tree.query(shapely.box(*box)))
-        seen = None if nuclei is None else nuclei.data[..., y, x]
-        blocks.append(partial(_paint, stars[near], ids[near], shape[:-2], (y, x), seen))
-    data = lazy_labels(blocks, shape, side, tokenize(stars, ids, shape, side), ids.dtype)
+        seen = grid.data[..., y, x] if keep else None
+        blocks.append(partial(_paint, polygons[near], ids[near], shape[:-2], (y, x), seen))
+    data = lazy_labels(blocks, shape, side, tokenize(polygons, ids, shape, side), ids.dtype)
     return Raster(data, step, grid.plane_um, grid.origin_um, floor_um=grid.floor_um)
 
 
 def _paint(
-    stars: np.ndarray, ids: np.ndarray, planes: tuple[int, ...], window: Window, nuclei: Array
+    polygons: np.ndarray, ids: np.ndarray, planes: tuple[int, ...], window: Window, nuclei: Array
 ) -> np.ndarray:
-    """Rows of `stars` are y, x, the lowest and highest z, and the radii, all in pixels."""
+    """Rows of `polygons` are y, x, the lowest and highest z, and the radii, all in pixels."""
     axes = [np.arange(planes[0] if planes else 1), *(np.arange(s.start, s.stop) for s in window)]
     out = np.zeros([len(axis) for axis in axes], ids.dtype)
-    best, radii = np.full(out.shape, np.inf, np.float32), stars[:, 4:].astype(np.float32)
-    for i, (cy, cx, low, high) in enumerate(stars[:, :4]):
+    best, radii = np.full(out.shape, np.inf, np.float32), polygons[:, 4:].astype(np.float32)
+    for i, (cy, cx, low, high) in enumerate(polygons[:, :4]):
         far = radii[i].max()
         limits = (low, high), (cy - far, cy + far), (cx - far, cx + far)
         box = tuple(slice(*np.searchsorted(a, ends)) for a, ends in zip(axes, limits, strict=True))

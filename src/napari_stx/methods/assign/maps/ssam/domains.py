@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import cv2
 import numpy as np
+from scipy.spatial import KDTree
+from scipy.spatial.distance import pdist
 
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import progress
@@ -16,16 +18,14 @@ _MERGE_ABOVE = 0.6  # correlation
 
 def domain_map(types: Raster, radius: float, wanted: int | None, seed: int) -> Raster:
     """Domains seen from above, from 1 by size; 0 where a window holds hardly any typed pixel."""
-    from scipy.spatial import KDTree
-
     progress("Finding domains")
     step = max(1, round(radius / _STEPS / types.pixel_um))
     data = types.data.reshape(-1, *types.data.shape[-2:])
     columns = np.arange(data.shape[2]) // step
     counts = np.zeros((-(-data.shape[1] // step), columns[-1] + 1, data.max() + 1), np.float32)
-    for row, tally in enumerate(counts):
-        keys = columns * tally.shape[1] + data[:, row * step : (row + 1) * step]
-        tally[:] = np.bincount(keys.ravel(), minlength=tally.size).reshape(tally.shape)
+    for row, histogram in enumerate(counts):
+        keys = columns * histogram.shape[1] + data[:, row * step : (row + 1) * step]
+        histogram[:] = np.bincount(keys.ravel(), minlength=histogram.size).reshape(histogram.shape)
     shift = (step - 1) / 2 * types.pixel_um
     origin = (types.origin_um[0] + shift, types.origin_um[1] + shift)
     out = Raster(np.zeros(counts.shape[:2], np.uint8), step * types.pixel_um, origin_um=origin)
@@ -52,7 +52,6 @@ def domain_map(types: Raster, radius: float, wanted: int | None, seed: int) -> R
 def _centroids(shares: np.ndarray, wanted: int | None) -> np.ndarray:
     """Ward's clusters; unless their number is given, those that correlate are then merged."""
     from scipy.cluster.hierarchy import fcluster, linkage
-    from scipy.spatial.distance import pdist
 
     def means(labels: np.ndarray) -> np.ndarray:
         return np.array([shares[labels == label].mean(0) for label in np.unique(labels)])

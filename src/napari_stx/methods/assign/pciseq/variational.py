@@ -8,10 +8,10 @@ a few sizes, and no array of cells x genes x types is needed.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
+from scipy.special import digamma, gammainc, softmax
 
 from napari_stx.methods.assign.seeds import Seeds
 from napari_stx.model.work import progress
@@ -23,83 +23,59 @@ _FLOOR = 0.1  # counts of every gene that any type, and the empty one, may show
 _FAR = 3  # mean radii from a nucleus, beyond which molecules are taken to show the misreads
 _PROBES = 100_000
 _SIZES = 16
-_MOST_ROUNDS = 100
+_MAX_ITERATIONS = 100
 _TOLERANCE = 0.02
 
 
-@dataclass(frozen=True, eq=False)
-class Calls:
-    """The posterior, and the settings that were used."""
-
-    cell: np.ndarray
-    """The likeliest cell of each molecule, or -1 for a misread."""
-    chance: np.ndarray
-    types: np.ndarray
-    """Cells x types; the last type expresses nothing."""
-    efficiency: np.ndarray
-    misread_density: float
-
-
 def call_cells(
-    zyx: np.ndarray,
-    gene: np.ndarray,
-    under: np.ndarray,
-    seeds: Seeds,
-    means: np.ndarray,
-    *,
-    bonus: float,
-    efficiency: float | None,
-    misread_density: float | None,
-    spread: float,
-) -> Calls:
-    """Fit the model. `gene` indexes the rows of `means`, genes x types, or is -1 if it has none."""
-    from scipy.special import softmax
+    space: SpatialTerm, gene: np.ndarray, means: np.ndarray, fixed: float | None, misread: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Fit the model. `gene` indexes the rows of `means` (genes, types), or is -1 if it has none.
 
-    known = gene >= 0
-    place = _Places(zyx, under, seeds, bonus, spread)
-    cells = _Cells(place.near[known], gene[known], place.size, means)
-    misread = misread_density or stray_density(zyx[known], seeds) / len(means)
-    usual = efficiency or 0.8 * known.sum() / len(seeds) / means.sum(0).mean()
+    `fixed` is the mean efficiency, or None to learn it, and `misread` the density of misreads.
+    Returns each molecule's likeliest cell (-1 for a misread) and its probability, the posterior
+    (cells, types + 1) whose last type expresses nothing, and each gene's efficiency.
+    """
+    known, count = gene >= 0, len(space.size)
+    cells = _ExpressionTerm(space.near[known], gene[known], space.size, means)
+    usual = fixed or 0.8 * known.sum() / count / means.sum(0).mean()
     eta = np.full(len(means), usual)
-    shares = np.zeros((len(zyx), place.near.shape[1] + 1), np.float32)
-    shares[:, :-1] = place.inside if place.inside[known].any() else 1 / place.near.shape[1]
-    for turn in range(_MOST_ROUNDS):
-        progress("Calling cells", turn, _MOST_ROUNDS)
-        emission, seen, predicted = cells.update(shares[known, :-1], eta, place.area)
-        scores = np.empty_like(shares)
+    posterior = np.zeros((len(gene), space.near.shape[1] + 1), np.float32)
+    posterior[:, :-1] = space.inside if space.inside[known].any() else 1 / space.near.shape[1]
+    for iteration in range(_MAX_ITERATIONS):
+        progress("Calling cells", iteration, _MAX_ITERATIONS)
+        emission, observed, predicted = cells.update(posterior[known, :-1], eta, space.area)
+        scores = np.empty_like(posterior)
         scores[known, :-1], scores[:, -1] = emission, np.log(misread)
         # A gene that the reference lacks goes by place alone, as an average gene would.
-        scores[~known, :-1] = np.log(max(shares[known, :-1].sum(), 1) / len(seeds) / len(means))
-        scores[:, :-1] += place.log_density
-        before, shares = shares, softmax(scores, axis=1)
-        eta = (_R_GENE + seen) / (_R_GENE / usual + predicted)
-        usual = efficiency or float(eta.mean())
-        if (np.abs(shares - before).max(1) > _TOLERANCE).mean() < 1e-4:
+        scores[~known, :-1] = np.log(max(posterior[known, :-1].sum(), 1) / count / len(means))
+        scores[:, :-1] += space.log_density
+        before, posterior = posterior, softmax(scores, axis=1)
+        eta = (_R_GENE + observed) / (_R_GENE / usual + predicted)
+        usual = fixed or float(eta.mean())
+        if (np.abs(posterior - before).max(1) > _TOLERANCE).mean() < 1e-4:
             break
-    best = shares.argmax(1)
-    cell = np.column_stack([place.near, np.full(len(zyx), -1)])[np.arange(len(zyx)), best]
-    return Calls(cell, shares.max(1), cells.types, eta, float(misread))
+    best = posterior.argmax(1)
+    cell = np.column_stack([space.near, np.full(len(gene), -1)])[np.arange(len(gene)), best]
+    return cell, posterior.max(1), cells.types, eta
 
 
-class _Places:
-    """Where molecules lie relative to their nearest nuclei."""
+class SpatialTerm:
+    """Each molecule's nearest cells, and its log density in each: both (molecules, neighbours)."""
 
     def __init__(
-        self, zyx: np.ndarray, under: np.ndarray, seeds: Seeds, bonus: float, spread: float
+        self, zyx: np.ndarray, seed_index: np.ndarray, seeds: Seeds, bonus: float, spread: float
     ) -> None:
-        from scipy.spatial import KDTree
-        from scipy.special import gammainc
-
         deep = bool(seeds.half_depth.any())
         # Depth is scaled so that the usual nucleus is round.
         unit = np.array([seeds.half_depth.mean() / seeds.radius.mean() if deep else 1, 1, 1])
         zyx, centre = zyx / unit, seeds.centre / unit
-        nearest = list(range(1, min(_NEIGHBOURS, len(seeds)) + 1))
+        nearest = range(1, min(_NEIGHBOURS, len(seeds)) + 1)
         distance, self.near = KDTree(centre).query(zyx, nearest)
-        missed = (under >= 0) & (self.near != under[:, None]).all(1)
-        self.near[missed, -1] = under[missed]
-        distance[missed, -1] = np.linalg.norm(zyx[missed] - centre[under[missed]], axis=1)
-        self.inside = self.near == under[:, None]
+        missed = (seed_index >= 0) & (self.near != seed_index[:, None]).all(1)
+        self.near[missed, -1] = seed_index[missed]
+        distance[missed, -1] = np.linalg.norm(zyx[missed] - centre[seed_index[missed]], axis=1)
+        self.inside = self.near == seed_index[:, None]
 
         edges = np.quantile(seeds.radius, np.arange(1, _SIZES) / _SIZES)
         self.size = np.unique(np.searchsorted(edges, seeds.radius), return_inverse=True)[1]
@@ -111,10 +87,8 @@ class _Places:
         self.log_density = bonus * self.inside - (distance / spread) ** 2 / 2 - np.log(scale)
 
 
-def stray_density(zyx: np.ndarray, seeds: Seeds) -> float:
+def background_density(zyx: np.ndarray, seeds: Seeds) -> float:
     """Molecules per unit of area, or of volume, in the tissue that is far from every nucleus."""
-    from scipy.spatial import KDTree
-
     far, rng = _FAR * float(seeds.radius.mean()), np.random.default_rng(0)
     # The tissue is the squares, a few cells wide, that hold any molecule.
     yx, side = zyx[rng.integers(len(zyx), size=_PROBES), 1:], 3 * far
@@ -128,7 +102,7 @@ def stray_density(zyx: np.ndarray, seeds: Seeds) -> float:
     return relative * len(zyx) / (len(squares) * side**2 * float(np.ptp(zyx[:, 0]) or 1))
 
 
-class _Cells:
+class _ExpressionTerm:
     """Expected counts, kept for the pairs of cell and gene that some molecule could fill."""
 
     def __init__(self, near: np.ndarray, gene: np.ndarray, size: np.ndarray, means: np.ndarray):
@@ -142,28 +116,26 @@ class _Cells:
         self.row, self.gene = np.divmod(pairs, len(means))
 
     def update(
-        self, shares: np.ndarray, eta: np.ndarray, area: np.ndarray
+        self, posterior: np.ndarray, eta: np.ndarray, area: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Type the cells. Returns each molecule's log emission in each of its cells, and for each
         gene the count in cells that express anything and what full efficiency would give.
         """
-        from scipy.special import digamma, softmax
-
-        counts = np.bincount(self.pair.ravel(), shares.ravel(), len(self.row))
+        counts = np.bincount(self.pair.ravel(), posterior.ravel(), len(self.row))
         emission = digamma(_R_SPOT + counts)
-        seen, predicted = np.zeros((2, len(eta)))
+        observed, predicted = np.zeros((2, len(eta)))
         expected = eta[:, None] * self.means + _FLOOR
         for factor, start, stop in zip(area, self.starts, self.starts[1:], strict=False):
-            mine = slice(*np.searchsorted(self.row, (start, stop)))
-            row, gene = self.row[mine] - start, self.gene[mine]
+            pairs_here = slice(*np.searchsorted(self.row, (start, stop)))
+            row, gene = self.row[pairs_here] - start, self.gene[pairs_here]
             table = np.zeros((stop - start, len(eta)))
-            table[row, gene] = counts[mine]
+            table[row, gene] = counts[pairs_here]
             rate = _R_SPOT + factor * expected
-            odds = np.log(expected / rate)
-            types = softmax(table @ odds - _R_SPOT * np.log(rate).sum(0) + self.prior, axis=1)
+            log_odds = np.log(expected / rate)
+            types = softmax(table @ log_odds - _R_SPOT * np.log(rate).sum(0) + self.prior, axis=1)
             self.types[self.order[start:stop]] = types = np.where(types > 1e-12, types, 0)
-            emission[mine] += (types @ odds.T)[row, gene]
+            emission[pairs_here] += (types @ log_odds.T)[row, gene]
             by_type = table.T @ types
-            seen += (by_type * (1 - _FLOOR / expected)).sum(1)
+            observed += (by_type * (1 - _FLOOR / expected)).sum(1)
             predicted += (factor * self.means * (by_type + _R_SPOT * types.sum(0)) / rate).sum(1)
-        return emission[self.pair].reshape(shares.shape), seen, predicted
+        return emission[self.pair].reshape(posterior.shape), observed, predicted

@@ -8,31 +8,35 @@ from typing import Annotated
 import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
+from scipy.spatial import KDTree
 
+from napari_stx.methods.assign.cell_types import cell_types, class_map, type_genes, type_names
 from napari_stx.methods.assign.grids import covering_grid, in_pixels
-from napari_stx.methods.assign.maps.density import (
+from napari_stx.methods.assign.hulls import draw_cells
+from napari_stx.methods.assign.maps.ssam.domains import domain_map
+from napari_stx.methods.assign.maps.ssam.vector_field import (
     PIXELS_PER_BANDWIDTH,
     REACH,
-    Matcher,
+    Classifier,
     log_shares,
     total_density,
     type_map,
 )
-from napari_stx.methods.assign.maps.domains import domain_map
-from napari_stx.methods.assign.neighbours import drop_mixtures
+from napari_stx.methods.assign.neighbourhoods import drop_mixtures
 from napari_stx.methods.assign.samples import within_samples
 from napari_stx.methods.assign.scale import points_and_radius
-from napari_stx.methods.assign.seeds import Points, gathered_seeds
-from napari_stx.methods.assign.shapes import draw_cells
+from napari_stx.methods.assign.seeds import Points, centroid_seeds
 from napari_stx.methods.assign.signatures import match_genes
-from napari_stx.methods.assign.typed import cell_types, type_genes, type_names, with_molecule_types
 from napari_stx.methods.registry import method
 from napari_stx.model.cells import Assignment
-from napari_stx.model.molecules import as_molecules, gene_names
+from napari_stx.model.molecules import gene_names
 from napari_stx.model.parameters import Advanced, Seed
 from napari_stx.model.raster import Raster
-from napari_stx.model.results import CellValues, Map, Result
+from napari_stx.model.results import CellValues, Map, Result, counted
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.graphs import leiden_clusters
+from napari_stx.numerics.neighbours import knn_graph
+from napari_stx.numerics.pca import randomized_pca
 
 _BANDWIDTH = 0.37  # cell radii: the paper's 2.5 um, for cells of 7
 _WINDOW = 12  # bandwidths
@@ -53,7 +57,7 @@ def ssam(
     resolution: Advanced[PositiveFloat] = 1.0,
     seed: Seed = 0,
 ) -> Assignment:
-    """Map cell types and tissue domains from the density of each gene (SSAM).
+    """SSAM: map cell types and tissue domains from a kernel density estimate of each gene.
 
     The local maxima of the total density stand in for cells. Types come from the signatures or
     else from clustering the maxima, and every pixel gets the type that its genes correlate with
@@ -81,19 +85,30 @@ def ssam(
     seed
         For the samples and the clustering.
 
+    Returns
+    -------
+    Assignment
+        The maxima as cells. The extras are their types and domains, with maps of both.
+
     References
     ----------
     Park et al. (2021) Cell segmentation-free inference of cell types from in situ transcriptomics
     data. Nature Communications 12, 3545.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> tissue = stx.simulate.tissue(20, types=2)
+    >>> stx.ssam(tissue.molecules, tissue.signatures).extras["cell_type_map"].classes
+    ('Type 1', 'Type 2')
     """
-    molecules = as_molecules(molecules)
     points, radius = points_and_radius(molecules, bandwidth_um and bandwidth_um / _BANDWIDTH)
     bandwidth, panel = radius * _BANDWIDTH, pd.Index(gene_names(molecules), dtype=object)
     if signatures is not None:
         found, known = match_genes(signatures, panel)
         panel = panel[found]
     gene = panel.get_indexer(points.genes)[points.gene]
-    used = Points(points.rows[gene >= 0], points.zyx[gene >= 0], gene[gene >= 0], panel)
+    used = replace(points, gene=gene, genes=panel)[gene >= 0]
 
     grid = covering_grid(points, bandwidth / PIXELS_PER_BANDWIDTH, REACH * bandwidth)
     density, peaks = total_density(used.zyx, grid)
@@ -102,16 +117,14 @@ def ssam(
     peaks = peaks[heights >= min_density]
     steps = (grid.plane_um, grid.pixel_um, grid.pixel_um)
     maxima = peaks * steps + (grid.floor_um, *grid.origin_um)
-    types, profiles = (
-        replace(grid, data=np.zeros(grid.data.shape, np.uint16)),
-        np.zeros((0, len(panel))),
-    )
+    types = replace(grid, data=np.zeros(grid.data.shape, np.uint16))
+    profiles = np.zeros((0, len(panel)))
     if len(maxima):
         vectors = _vectors(used, maxima, bandwidth, seed)
         profiles = _cluster(vectors, resolution, seed) if signatures is None else known
         profiles = profiles / (profiles.sum(1, keepdims=True) + 1e-12)
         dense = replace(grid, data=density.data >= min_density)
-        types = type_map(used.zyx, used.gene, dense, _matcher(vectors, profiles), min_correlation)
+        types = type_map(used, dense, Classifier(vectors, profiles, min_correlation))
     elif len(points):
         warn("No place is dense enough to stand for a cell: raise bandwidth_um.")
     names = type_names(len(profiles)) if signatures is None else [str(n) for n in signatures.index]
@@ -120,7 +133,17 @@ def ssam(
     record(bandwidth_um=bandwidth, min_density=min_density, window_um=window_um)
     record(types=len(names), domains=regions.data.max())
     result = _units(molecules, points, maxima, types, names, radius)
-    extras = _extras(result.cells.obs_names, maxima, density, types, names, regions)
+    cells, numbers = result.cells.obs_names, type_names(int(regions.data.max()))
+    domain = pd.Categorical.from_codes(_class_at(regions, maxima), numbers)
+    line = f"{counted(domain.dropna().unique().size, 'domain')} among {len(cells):,} cells"
+    summary = "A map of the density of molecules"
+    extras: dict[str, Result] = {
+        "cell_type": cell_types(cells, _class_at(types, maxima), names),
+        "cell_type_map": class_map(types, "cell_type", names),
+        "domain": CellValues(pd.DataFrame({"domain": domain}, cells), label="Domain", summary=line),
+        "domain_map": class_map(regions, "domain", numbers),
+        "density_map": Map(density, label="Molecules under the kernel", summary=summary),
+    }
     if signatures is None:
         extras["cell_type_genes"] = type_genes(profiles, names, panel)
     return replace(result, extras=extras)
@@ -134,14 +157,11 @@ def _threshold(heights: np.ndarray) -> float:
 
 
 def _vectors(points: Points, maxima: np.ndarray, bandwidth: float, seed: int) -> np.ndarray:
-    """Each gene's density at a sample of the maxima."""
-    from scipy.spatial import KDTree
-
+    """Each gene's density at a sample of the maxima: (maxima, genes)."""
     most = int(np.clip(_SAMPLE_ENTRIES // len(points.genes), 2000, _SAMPLE))
     chosen = maxima[np.random.default_rng(seed).permutation(len(maxima))[:most]]
-    pairs = KDTree(chosen).sparse_distance_matrix(
-        KDTree(points.zyx), REACH * bandwidth, output_type="ndarray"
-    )
+    reach = REACH * bandwidth
+    pairs = KDTree(chosen).sparse_distance_matrix(points.tree, reach, output_type="ndarray")
     vectors = np.zeros((len(chosen), len(points.genes)))
     weights = np.exp(-((pairs["v"] / bandwidth) ** 2) / 2)
     np.add.at(vectors, (pairs["i"], points.gene[pairs["j"]]), weights)
@@ -150,26 +170,16 @@ def _vectors(points: Points, maxima: np.ndarray, bandwidth: float, seed: int) ->
 
 def _cluster(vectors: np.ndarray, resolution: float, seed: int) -> np.ndarray:
     """The summed vectors of each cluster that is no mixture of the others."""
-    from sklearn.utils.extmath import randomized_svd
-
-    from napari_stx.methods.analyse.expression import communities, similar_cells
-
     if min(vectors.shape) < 2:
         return vectors.sum(0, keepdims=True)
     size = float(np.median(vectors.sum(1)))
     logs = log_shares(vectors, size)
-    left, weights, _ = randomized_svd(logs - logs.mean(0), min(20, *logs.shape), random_state=seed)
-    graph = similar_cells(left * weights, int(np.clip(len(logs) // 20, 2, 15)), seed)
-    labels = np.asarray(communities(graph, resolution, seed).codes)
+    scores = randomized_pca(logs - logs.mean(0), 20, seed).scores
+    graph = knn_graph(scores, int(np.clip(len(logs) // 20, 2, 15)), seed)
+    labels = np.asarray(leiden_clusters(graph, resolution, seed).codes)
     # A kernel's weights count about half of the molecules that it sees.
     totals = 2 * np.eye(labels.max() + 1)[labels].T @ vectors + 1e-3
-    return drop_mixtures(totals, 2 * size, resolution=resolution)[1]
-
-
-def _matcher(vectors: np.ndarray, profiles: np.ndarray) -> Matcher:
-    total = float(np.median(vectors.sum(1)))
-    centroids = log_shares(profiles, total)
-    return Matcher(total, log_shares(vectors, total).mean(0), centroids - centroids.mean(0))
+    return drop_mixtures(totals, 2 * size, resolution=resolution)
 
 
 def _class_at(classes: Raster, zyx: np.ndarray) -> np.ndarray:
@@ -187,33 +197,12 @@ def _units(
     radius: float,
 ) -> Assignment:
     """Each molecule goes to the nearest maximum of the type that the map shows under it."""
-    from scipy.spatial import KDTree
-
-    kind, reach = _class_at(types, points.zyx), 2 * radius
+    cluster, reach = _class_at(types, points.zyx), 2 * radius
     tree = KDTree(np.column_stack([maxima, _class_at(types, maxima) * 2 * reach]))
-    places = np.column_stack([points.zyx, kind * 2 * reach])
+    places = np.column_stack([points.zyx, cluster * 2 * reach])
     distance, cell = tree.query(places, distance_upper_bound=reach)
     cell[np.isinf(distance)] = -1
-    seeds = gathered_seeds(points.zyx, cell, np.arange(len(maxima)) + 1, radius / 5)
+    seeds = centroid_seeds(points.zyx, cell, np.arange(len(maxima)) + 1, radius / 5)
     seeds, grid = replace(seeds, centre=maxima), covering_grid(points, radius / 12, radius)
-    result = draw_cells(molecules, points, seeds, cell, np.ones(len(cell)), grid, None)
-    return with_molecule_types(result, points, kind, names)
-
-
-def _extras(
-    cells: pd.Index,
-    maxima: np.ndarray,
-    density: Raster,
-    types: Raster,
-    names: list[str],
-    regions: Raster,
-) -> dict[str, Result]:
-    numbers = type_names(int(regions.data.max()))
-    domain = pd.Categorical.from_codes(_class_at(regions, maxima), numbers)
-    return {
-        "cell_type": cell_types(cells, _class_at(types, maxima), names),
-        "cell_type_map": Map(types, label="Cell type", classes=tuple(names)),
-        "domain": CellValues(pd.DataFrame({"domain": domain}, cells), label="Domain"),
-        "domain_map": Map(regions, label="Domain", classes=tuple(numbers)),
-        "density_map": Map(density, label="Molecules under the kernel"),
-    }
+    columns = {"molecule_type": pd.Categorical.from_codes(cluster, names)}
+    return draw_cells(molecules, points, seeds, cell, np.ones(len(cell)), grid, **columns)
