@@ -21,7 +21,7 @@ def call_quality(calls: pd.DataFrame, genes: np.ndarray, blanks: np.ndarray) -> 
     linear function of how the calls look, which their own name and abundance have no part in.
 
     `calls` has the columns ``word``, ``score`` and ``margin`` (log odds against no molecule and
-    against other words), ``level``, ``weakest``, ``surplus``, ``offset`` and maybe ``glow``.
+    against other words), ``amplitude``, ``weakest``, ``surplus``, ``offset`` and maybe ``off_mean``.
     """
     word, weights = calls["word"].to_numpy(), _PRIOR
     if blanks.any() and genes.any():
@@ -38,7 +38,7 @@ def call_quality(calls: pd.DataFrame, genes: np.ndarray, blanks: np.ndarray) -> 
 def _looks(calls: pd.DataFrame) -> np.ndarray:
     score, margin = calls["score"].to_numpy(float), calls["margin"].to_numpy(float)
     odds = -np.logaddexp(-score, -margin)
-    level = np.log(calls["level"].to_numpy(float))
+    level = np.log(calls["amplitude"].to_numpy(float))
     columns = [
         np.ones(len(calls)),
         4 * np.arcsinh(odds / 4),  # no model is right about its far tail
@@ -48,7 +48,7 @@ def _looks(calls: pd.DataFrame) -> np.ndarray:
         np.maximum(level, 0),
         np.clip(calls["weakest"].to_numpy(float), 0, 1) - 0.7,
         np.minimum(calls["surplus"].to_numpy(float), 2),
-        3 * np.maximum(calls.get("glow", np.zeros(len(calls))), 0),
+        3 * np.maximum(calls.get("off_mean", np.zeros(len(calls))), 0),
         np.log1p(calls["offset"].to_numpy(float)) - 1,
     ]
     return np.stack(columns, axis=1)

@@ -47,7 +47,7 @@ def call_letters(readings: np.ndarray, codes: np.ndarray) -> dict[str, np.ndarra
     return {
         "word": word,
         "reason": np.select([matches == 0, matches > 1], [1, 2], 0).astype(np.int8),
-        "level": level.astype(np.float32),
+        "amplitude": level.astype(np.float32),
         "score": 3 * np.log(np.maximum(weakest, 1e-3) / 0.1),
         "margin": 1 + 8 * (1 - second / np.maximum(best, 1e-9)).min(1, where=known, initial=1),
         "weakest": (weakest / level).astype(np.float32),

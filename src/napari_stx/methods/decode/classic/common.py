@@ -139,7 +139,7 @@ def decode(
         calls[judged], genes, blank_halves(names.categories)[0][names.codes]
     )
     table = calls[["x", "y", "z", "tile"]].assign(
-        intensity=calls["level"],
+        intensity=calls["amplitude"],
         gene=names[word],
         quality=quality,
         rejected=pd.Categorical.from_codes(calls["reason"], REASONS),

@@ -121,7 +121,7 @@ def _decode_window(
         "reason": np.zeros(len(area), np.int8),
         "score": 1 + 2 * np.log(size_in_spots, dtype=np.float32),
         "margin": 20 * (0.6 - nearest),
-        "level": (light / area).astype(np.float32),
+        "amplitude": (light / area).astype(np.float32),
         "weakest": 1 - nearest,
         "surplus": nearest,
         "offset": np.ones(len(area), np.float32),

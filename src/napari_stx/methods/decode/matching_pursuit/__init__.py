@@ -128,7 +128,7 @@ def matching_pursuit(
         bytes_per_pixel=(6 * len(experiment.signal) + 60) * experiment.planes,
     )
     word = calls["word"].to_numpy()
-    calls["drowned"] = drowned_calls(word, calls["level"].to_numpy(), fit.decoder.one_colour)
+    calls["drowned"] = drowned_calls(word, calls["amplitude"].to_numpy(), fit.decoder.one_colour)
     for name in np.array(codebook.names)[np.unique(word[calls["drowned"]])]:
         warn(
             f"{name} has one colour in every round, as autofluorescence here does: "
@@ -136,12 +136,12 @@ def matching_pursuit(
         )
     if fit.decoder.one_colour.any():
         calls = calls[word < len(codebook.names)].reset_index(drop=True)
-    y, x, level = (calls[name].to_numpy() for name in ("field_y", "field_x", "level"))
+    y, x, level = (calls[name].to_numpy() for name in ("field_y", "field_x", "amplitude"))
     if flat_field is None:
         clear = ((calls["score"] > 3) & (calls["margin"] > 2)).to_numpy()
         flat_field = fit_flat_field(y[clear], x[clear], level[clear]).tolist()
     record(flat_field=flat_field)
-    calls["level"] = level / illumination(y, x, flat_field)
+    calls["amplitude"] = level / illumination(y, x, flat_field)
     molecules = _name_calls(calls, codebook)
     likely = np.count_nonzero(~(molecules["quality"] <= 0.5) & ~molecules["is_control"])
     if len(fit.peaks) >= 200 and len(calls) >= 20 and likely < _FEW_LIKELY * len(calls):
@@ -198,7 +198,7 @@ def _name_calls(calls: pd.DataFrame, codebook: Codebook) -> pd.DataFrame:
         gene=names[word],
         quality=np.where(barcoded[word], quality, np.float32("nan")),
         rejected=pd.Categorical.from_codes(reason, REASONS),
-        intensity=calls["level"],
+        intensity=calls["amplitude"],
         runner_up=names.take(calls["runner_up"].to_numpy(), allow_fill=True),
     )
     return as_molecules(table)

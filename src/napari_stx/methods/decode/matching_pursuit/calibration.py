@@ -16,20 +16,20 @@ from napari_stx.methods.decode.matching_pursuit.gains import (
     tied_images,
     unlit_images,
 )
-from napari_stx.methods.decode.matching_pursuit.least_squares import Model
 from napari_stx.methods.decode.matching_pursuit.mixing import Calibration
 from napari_stx.methods.decode.matching_pursuit.sample import (
     pixel_noise,
     read_sample,
     spot_widths,
 )
+from napari_stx.methods.decode.matching_pursuit.state import MoleculeModel
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import current, progress
 
-_FIRST_MODEL = Model(
+_FIRST_MODEL = MoleculeModel(
     variation=0.4, spread=1.0, dropout=0.05, stray=0.03, jitter=0.25, leak=0.15, mismatch=0.08
 )
 """Wide, since nothing is known yet. The jitter is in spot widths."""
@@ -98,7 +98,7 @@ def calibrate(
         codes,
         np.zeros(len(codes)) if handicap is None else handicap,
         np.where(genes, 1.0, _BLANK_RIVAL),
-        known.shape,
+        known.psf,
         _FIRST_MODEL._replace(jitter=_FIRST_MODEL.jitter * sigma),
         known.filtered_noise.ravel(),
     )
@@ -123,7 +123,7 @@ def calibrate(
 
 def _fitting(decoder: Decoder, known: Calibration, unlit: np.ndarray) -> Decoder:
     floor = np.where(unlit, np.inf, known.filtered_noise.ravel())
-    return replace(decoder, shape=known.shape, floor=floor)
+    return replace(decoder, psf=known.psf, floor=floor)
 
 
 def _softness(known: Calibration) -> float:
@@ -173,10 +173,12 @@ def _learn(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: float) -> D
     model, count = decoder.model._replace(leak=float(leak)), len(calls["word"])
     if count >= 20:
         lit = decoder.codes[calls["word"]].reshape(count, -1) & np.isfinite(calls["reading"])
-        errors = (calls["reading"] / calls["level"][:, None] - 1)[lit & (lit.sum(1) > 1)[:, None]]
+        errors = (calls["reading"] / calls["amplitude"][:, None] - 1)[
+            lit & (lit.sum(1) > 1)[:, None]
+        ]
         weight = max(lit.sum(1).mean(), 2)
         variation = 1.48 * shrunk_median(np.abs(errors)) * np.sqrt(weight / (weight - 1))
-        levels = np.log(calls["level"])
+        levels = np.log(calls["amplitude"])
         spread = 1.48 * np.median(np.abs(levels - np.median(levels)))
         model = model._replace(variation=float(max(variation, 0.2)), spread=float(max(spread, 0.3)))
     common = np.bincount(calls["word"], minlength=len(genes)) / (count / genes.sum() + 1)

@@ -11,6 +11,8 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
+from napari_stx.numerics import jit
+
 # No loop allocates, and without reference counts tuples of arrays cost nothing to pass. NaN marks
 # missing pixels, so the fast-math flags that assume there is none are left out.
 _OPTIONS: dict[str, Any] = {
@@ -20,7 +22,7 @@ _OPTIONS: dict[str, Any] = {
     "_nrt": False,
 }
 
-_HELPERS = ("compiled.py", "least_squares.py", "scoring.py")
+_HELPERS = ("compiled.py", "least_squares.py", "scoring.py", "state.py")
 _SOURCES = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in _HELPERS))
 
 
@@ -30,7 +32,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     numba would miss a change to a helper in another file, so the cache is named after them all.
     """
     function.__qualname__ += f"_{_SOURCES:08x}"
-    return njit(cache=True, nogil=True, **_OPTIONS)(function)
+    return jit.kernel(function, **_OPTIONS)
 
 
 helper: Any = njit(no_cpython_wrapper=True, **_OPTIONS)  # type: ignore[call-overload]

@@ -8,41 +8,45 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit.least_squares import Shape
+from napari_stx.methods.decode.matching_pursuit.state import FilteredPSF
 
 _UNRESOLVED = 1.6  # spot widths within which two spots of one word look like one
 
 
 def merge_rims(
-    place: np.ndarray, level: np.ndarray, brighter: np.ndarray, shape: Shape, spread: float
+    position: np.ndarray,
+    amplitude: np.ndarray,
+    brighter: np.ndarray,
+    psf: FilteredPSF,
+    spread: float,
 ) -> np.ndarray:
     """Mark the calls that are a rim, given each one's `brighter` neighbour of its word, or -1.
 
-    The `place` and `level` of a spot that was split in two are changed to those of the whole.
+    The `position` and `amplitude` of a spot that was split in two are changed to those of the whole.
     """
     rows = np.flatnonzero(brighter >= 0)
     centre = brighter[rows]
-    apart = place[rows] - place[centre]
+    apart = position[rows] - position[centre]
     dz, dy, dx = apart.T
     distance = np.hypot(dy, dx) + 1e-9
-    square = distance**2 / shape.outer + dz**2 / shape.deep
+    square = distance**2 / psf.outer + dz**2 / psf.axial
     # Where molecules differ much in brightness they differ in size too, and rims are brighter.
     reach = np.minimum(2 * np.exp(-square / 2) + 0.2, 1)
-    faint = level[rows] < level[centre] * min(spread, 0.7) * reach
+    faint = amplitude[rows] < amplitude[centre] * min(spread, 0.7) * reach
 
     # Three or more on all sides of one centre are a rim however bright they are.
     close = square < 2.8
     count, down, across = (
-        np.bincount(centre, close * values, len(level))
+        np.bincount(centre, close * values, len(amplitude))
         for values in (1, dy / distance, dx / distance)
     )
     ringed = (count >= 3) & (np.hypot(down, across) < 0.4 * count)
 
     # A filtered spot's variance is about twice the spot's own.
-    split = distance**2 / shape.inner + dz**2 / shape.deep < _UNRESOLVED**2 / 2
-    parts = level[rows] * split
-    np.add.at(level, centre, parts)
-    np.add.at(place, centre, apart * (parts / level[centre])[:, None])
-    rim = np.zeros(len(level), bool)
+    split = distance**2 / psf.inner + dz**2 / psf.axial < _UNRESOLVED**2 / 2
+    parts = amplitude[rows] * split
+    np.add.at(amplitude, centre, parts)
+    np.add.at(position, centre, apart * (parts / amplitude[centre])[:, None])
+    rim = np.zeros(len(amplitude), bool)
     rim[rows] = faint | split | (close & ringed[centre])
     return rim

@@ -62,7 +62,7 @@ def _log(values: np.ndarray) -> np.ndarray:
 
 def corrected(known: Calibration, codes: np.ndarray, calls: Arrays) -> Calibration:
     """Move what is left in the calls' dark images into the mixing, and level their bright ones."""
-    lit, level = codes[calls["word"]], calls["level"][:, None, None]
+    lit, level = codes[calls["word"]], calls["amplitude"][:, None, None]
     reading = calls["reading"].reshape(lit.shape)
     source = np.where(lit & (reading > 0.5 * level), reading, np.nan)
     dark = np.where(lit, np.nan, reading)
@@ -114,7 +114,7 @@ def _like_the_rest(gains: np.ndarray, shown: np.ndarray, noise: np.ndarray) -> n
 def unlit_images(codes: np.ndarray, calls: Arrays) -> np.ndarray:
     """The images that are dark for nearly all the calls that should shine in them."""
     lit = codes.reshape(len(codes), -1)[calls["word"]] & np.isfinite(calls["reading"])
-    shone = lit & (calls["reading"] > 0.3 * calls["level"][:, None])
+    shone = lit & (calls["reading"] > 0.3 * calls["amplitude"][:, None])
     return (lit.sum(0) >= 10) & (shone.sum(0) < 0.2 * lit.sum(0))
 
 
@@ -123,7 +123,7 @@ def tied_images(codes: np.ndarray, calls: Arrays) -> np.ndarray:
     lit = codes[calls["word"]]
     reading = calls["reading"].reshape(lit.shape)
     own, other = np.where(lit, reading, 0).max(2), np.where(lit, np.inf, reading).min(2)
-    shown = own > 0.5 * calls["level"][:, None]
+    shown = own > 0.5 * calls["amplitude"][:, None]
     ratios = np.where(shown, other, np.nan) / np.where(shown, own, 1)
     ties = np.array([shrunk_median(column) for column in ratios.T])
     return np.repeat((ties > 0.6) & (np.median(ties) < 0.3), lit.shape[2])

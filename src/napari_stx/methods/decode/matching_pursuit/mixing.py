@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit.least_squares import Shape
+from napari_stx.methods.decode.matching_pursuit.state import FilteredPSF
 from napari_stx.methods.decode.pixels import band_pass
 
 
@@ -35,14 +35,14 @@ class Calibration:
         return 0.9 * self.softness**0.5 * self.sigma, 2 * self.softness * self.sigma
 
     @property
-    def shape(self) -> Shape:
+    def psf(self) -> FilteredPSF:
         """A spot after `filter`."""
         inner, outer = (self.sigma**2 + width**2 for width in self.widths)
         trough = inner / (outer - inner)
         curvature = (1 + trough) / inner - trough / outer
-        deep = 2 * self.sigma_z**2 or 1.0
-        radius, depth = int(2.9 * outer**0.5), int(2.6 * deep**0.5)
-        return Shape(inner, outer, trough, deep, curvature, radius, depth)
+        axial = 2 * self.sigma_z**2 or 1.0
+        radius, depth = int(2.9 * outer**0.5), int(2.6 * axial**0.5)
+        return FilteredPSF(inner, outer, axial, trough, curvature, radius, depth)
 
     @property
     def filtered_noise(self) -> np.ndarray:
@@ -54,7 +54,7 @@ class Calibration:
 
     @property
     def _scale(self) -> float:
-        kept = self.sigma**2 * (1 / self.shape.inner - 1 / self.shape.outer)
+        kept = self.sigma**2 * (1 / self.psf.inner - 1 / self.psf.outer)
         return (2**0.5 if self.sigma_z else 1) / kept
 
     def filter(self, pixels: np.ndarray) -> None:

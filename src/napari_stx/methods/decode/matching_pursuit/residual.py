@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from napari_stx.methods.decode.matching_pursuit.compiled import kernel
-from napari_stx.methods.decode.matching_pursuit.least_squares import Field
+from napari_stx.methods.decode.matching_pursuit.state import PursuitState
 
 ROOT_OF_NORMAL = 0.8222  # the mean of sqrt(abs(x)) for a standard normal x
 _LEAST_NOISE = 0.01  # of the typical molecule's height
@@ -14,28 +14,28 @@ _BLOCK = 48
 _AROUND = np.ones((3, 3), np.uint8)
 
 
-def measure_noise(field: Field, floor: np.ndarray) -> None:
+def measure_noise(state: PursuitState, floor: np.ndarray) -> None:
     """Map each image's noise, which counts tissue texture, and spots until they are explained."""
-    total, count = np.zeros((2, *field.noise.shape), np.float32)
-    lines = np.zeros((2, field.noise.shape[1] * field.step), np.float32)
-    _roughness(field.residual, field.step, lines[0], lines[1], total, count)
+    total, count = np.zeros((2, *state.noise.shape), np.float32)
+    lines = np.zeros((2, state.noise.shape[1] * state.step), np.float32)
+    _roughness(state.residual, state.step, lines[0], lines[1], total, count)
     for start in range(0, total.shape[2], 64):  # OpenCV limits the number of channels
         part = np.s_[:, :, start : start + 64]
         some, n = (cv2.GaussianBlur(sums[part], (5, 5), 1.0) for sums in (total, count))
         noise = (some / np.maximum(n, 1e-6) / ROOT_OF_NORMAL) ** 2
-        field.noise[part] = noise.reshape(field.noise[part].shape)
-    np.maximum(field.noise, np.maximum(floor, _LEAST_NOISE), out=field.noise)
+        state.noise[part] = noise.reshape(state.noise[part].shape)
+    np.maximum(state.noise, np.maximum(floor, _LEAST_NOISE), out=state.noise)
 
 
-def find_seeds(field: Field, tried: np.ndarray) -> np.ndarray:
+def find_seeds(state: PursuitState, tried: np.ndarray) -> np.ndarray:
     """The (z, y, x) peaks of the light that is left.
 
     `tried` keeps each voxel's light at its last try, and those that hardly changed are skipped.
     """
-    images, *size = field.residual.shape
+    images, *size = state.residual.shape
     light = np.zeros(size, np.float32)
-    scale = np.zeros((images, field.noise.shape[1] * field.step), np.float32)
-    _light(field.residual, field.noise, field.step, scale, light)
+    scale = np.zeros((images, state.noise.shape[1] * state.step), np.float32)
+    _light(state.residual, state.noise, state.step, scale, light)
     around = np.array([cv2.dilate(plane, _AROUND) for plane in light])
     peaks = (light >= around) & (light > 8 + 0.075 * images)  # noise gives 0.075 an image
     peaks[1:] &= light[1:] > around[:-1]

@@ -1,67 +1,54 @@
-"""The odds that a reading is a molecule of each codeword, against stray light and noise."""
+"""The log odds that a reading is a molecule of each codeword, against stray light and noise."""
 
 from __future__ import annotations
 
 from math import exp, log, sqrt
-from typing import NamedTuple
 
 import numpy as np
 
 from napari_stx.methods.decode.matching_pursuit.compiled import LANES, add_lanes, helper, inlined
-from napari_stx.methods.decode.matching_pursuit.least_squares import (
+from napari_stx.methods.decode.matching_pursuit.state import (
+    AMPLITUDE,
     DX,
     DY,
     DZ,
+    FIELDS,
+    OFFSET,
+    SCORE,
     SHARE,
+    SHIFT_X,
+    SHIFT_Y,
+    SHIFT_Z,
+    SHORTLIST,
     VALUE,
     VARIANCE,
-    Model,
-    Shape,
+    WORD,
+    Dictionary,
+    PursuitState,
 )
-
-SHORTLIST = 5
-WORD, SCORE, LEVEL, SHIFT_Z, SHIFT_Y, SHIFT_X, OFFSET, FIELDS = range(8)
-"""The columns of a ranking."""
-
-
-class Words(NamedTuple):
-    """Codewords, followed by the patterns of autofluorescence."""
-
-    images: np.ndarray  # word, the images that it shines in
-    weight: np.ndarray  # how many those are
-    table: np.ndarray  # image, word: 1 where it shines; padded to whole lanes
-    prior: np.ndarray  # log odds
-    rivals: np.ndarray
-    codewords: int
-    stray: np.ndarray  # 0 for an image that is a gene's whole code, else 1
-    hint: np.ndarray  # scratch, from here on
-    total: np.ndarray
-    ranking: np.ndarray
 
 
 @helper
-def rank(
-    words: Words, shape: Shape, model: Model, reading: np.ndarray, holder: int, thorough: bool
-) -> int:
+def rank(state: PursuitState, words: Dictionary, holder: int, thorough: bool) -> int:
     """Score the likeliest words and `holder` (unless -1) into `ranking`, best first; count them.
 
     Words that clearly cannot win are left out; if `thorough`, only those that cast no doubt.
     """
-    ranking, total, brightest = words.ranking, words.total, 0.0
-    for image in range(len(words.hint)):
+    reading, ranking, total, brightest = state.reading, words.ranking, words.total, 0.0
+    for image in range(len(words.evidence)):
         ratio = max(reading[VALUE, image], 0.0) ** 2 / (4 * reading[VARIANCE, image])
-        words.hint[image] = log(1 + ratio) if ratio > 0.3 else ratio / (1 + 0.5 * ratio)
-        brightest = max(brightest, words.hint[image])
+        words.evidence[image] = log(1 + ratio) if ratio > 0.3 else ratio / (1 + 0.5 * ratio)
+        brightest = max(brightest, words.evidence[image])
     for word in range(len(total)):
         total[word] = 0
-    for image in range(len(words.hint)):
+    for image in range(len(words.evidence)):
         if reading[VARIANCE, image] < np.inf:
-            hint = np.float32(words.hint[image] - 0.3 * brightest * reading[SHARE, image])
+            evidence = np.float32(words.evidence[image] - 0.3 * brightest * reading[SHARE, image])
             for word in range(0, len(total), LANES):
-                add_lanes(total, word, hint, words.table, image * len(total) + word)
+                add_lanes(total, word, evidence, words.table, image * len(total) + word)
     n = _shortlist(words, holder, (1.5 if thorough else 0.5) * (brightest + 1))
     for i in range(n):
-        _score(words, shape, model, reading, ranking[i])
+        _score(state, words, ranking[i])
         while i and ranking[i, SCORE] > ranking[i - 1, SCORE]:
             for k in range(FIELDS):
                 ranking[i, k], ranking[i - 1, k] = ranking[i - 1, k], ranking[i, k]
@@ -70,7 +57,7 @@ def rank(
 
 
 @inlined
-def _shortlist(words: Words, holder: int, slack: float) -> int:
+def _shortlist(words: Dictionary, holder: int, slack: float) -> int:
     ranking, n = words.ranking, 0
     worst = words.total[holder] - slack if holder >= 0 else -np.inf
     for word in range(len(words.weight)):
@@ -97,80 +84,85 @@ def _shortlist(words: Words, holder: int, slack: float) -> int:
 
 
 @inlined
-def _score(words: Words, shape: Shape, model: Model, reading: np.ndarray, out: np.ndarray) -> None:
-    word = int(out[WORD])
+def _score(state: PursuitState, words: Dictionary, out: np.ndarray) -> None:
+    """Fill a (FIELDS,) row of the ranking: the log odds of its word against no molecule."""
+    psf, model, reading, word = state.psf, state.model, state.reading, int(out[WORD])
     images = words.images[word, : words.weight[word]]
     variation, dropout = model.variation, model.dropout
     if word >= words.codewords:
         variation, dropout = 1.5 * variation, 0.1 * dropout
-    level = _level(reading, images, variation)
-    _shift(shape, model, reading, images, out)
+    amplitude = _amplitude(reading, images, variation)
+    _shift(state, images, out)
     odds, offset = 1.0, 0.0
     for image in images:
         variance, value = reading[VARIANCE, image], reading[VALUE, image]
         if variance == np.inf:
             continue
         # The spot should peak at the molecule's place in each of its images.
-        bend = shape.curvature * max(value, 0.0)
-        dy = reading[DY, image] - bend * out[SHIFT_Y]
-        dx = reading[DX, image] - bend * out[SHIFT_X]
-        dz = reading[DZ, image] - bend * out[SHIFT_Z] / (shape.curvature * shape.deep)
-        off = (dy * dy + dx * dx) / shape.curvature + 0.5 * dz * dz * shape.deep
-        off /= variance + (bend * model.jitter) ** 2 / shape.curvature
-        centred = 1 / (1 + off / 6) ** 3
-        offset += min(off, 20.0)
+        curvature = psf.curvature * max(value, 0.0)
+        dy = reading[DY, image] - curvature * out[SHIFT_Y]
+        dx = reading[DX, image] - curvature * out[SHIFT_X]
+        dz = reading[DZ, image] - curvature * out[SHIFT_Z] / (psf.curvature * psf.axial)
+        misfit = (dy * dy + dx * dx) / psf.curvature + 0.5 * dz * dz * psf.axial
+        misfit /= variance + (curvature * model.jitter) ** 2 / psf.curvature
+        centred = 1 / (1 + misfit / 6) ** 3
+        offset += min(misfit, 20.0)
 
-        wide = variance + (variation * level) ** 2
-        above = 1.0 if value < level else max(level / value, 0.3)  # the upper tail is longer
-        lit = sqrt(variance / wide) / (1 + above * (value - level) ** 2 / (8 * wide)) ** 4
+        total_variance = variance + (variation * amplitude) ** 2
+        above = (
+            1.0 if value < amplitude else max(amplitude / value, 0.3)
+        )  # the upper tail is longer
+        lit = (
+            sqrt(variance / total_variance)
+            / (1 + above * (value - amplitude) ** 2 / (8 * total_variance)) ** 4
+        )
         tail = 1 / (1 + max(value, 0.0) / sqrt(variance))
         stray = model.stray * words.stray[image] * tail * sqrt(tail / reading[SHARE, image])
         dark = exp(-0.5 * min(value * value / variance, 60.0 if value > 0 else 4.0))
         odds *= dropout + lit * centred / (dark * centred + stray)
         odds = min(odds, 1e200)
-    usual = -2.5 * log(1 + (log(level) / model.spread) ** 2 / 4)
+    log_prior = -2.5 * log(1 + (log(amplitude) / model.spread) ** 2 / 4)
     if word >= words.codewords:
-        usual = max(usual, -2.0)
-    out[SCORE] = words.prior[word] + usual + log(odds + 1e-200)
-    out[LEVEL], out[OFFSET] = level, offset / len(images)
+        log_prior = max(log_prior, -2.0)
+    out[SCORE] = words.prior[word] + log_prior + log(odds + 1e-200)
+    out[AMPLITUDE], out[OFFSET] = amplitude, offset / len(images)
 
 
 @helper
-def _level(reading: np.ndarray, images: np.ndarray, variation: float) -> float:
-    """The mean height over a word's images, with little weight on dropouts and overlaps."""
-    level, scale = 0.0, 0.0
-    for turn in range(3):
+def _amplitude(reading: np.ndarray, images: np.ndarray, variation: float) -> float:
+    """The mean height in a word's (weight,) `images`, robust to dropouts and overlaps."""
+    amplitude, scale = 0.0, 0.0
+    for iteration in range(3):
         total = weights = 1e-30
         for image in images:
             value = max(reading[VALUE, image], 0.0)
-            wide = reading[VARIANCE, image] + scale
-            weight = 1 / (wide + (0.5 * (value - level) ** 2 if turn else 1.0))
-            if turn and value < 0.25 * level and reading[VARIANCE, image] < 2 * scale:
+            variance = reading[VARIANCE, image] + scale
+            weight = 1 / (variance + (0.5 * (value - amplitude) ** 2 if iteration else 1.0))
+            if iteration and value < 0.25 * amplitude and reading[VARIANCE, image] < 2 * scale:
                 weight *= 0.2
             total += weight * value
             weights += weight
-        level = max(total / weights, 1e-3)
-        scale = (variation * level) ** 2
-    return level
+        amplitude = max(total / weights, 1e-3)
+        scale = (variation * amplitude) ** 2
+    return amplitude
 
 
 @helper
-def _shift(
-    shape: Shape, model: Model, reading: np.ndarray, images: np.ndarray, out: np.ndarray
-) -> None:
-    """One Newton step towards the place where a word's images peak."""
+def _shift(state: PursuitState, images: np.ndarray, out: np.ndarray) -> None:
+    """One Newton step to where a word's (weight,) `images` peak, into its row of the ranking."""
+    psf, model, reading = state.psf, state.model, state.reading
     dz = dy = dx = 0.0
     total = 1e-30
     for image in images:
         value = max(reading[VALUE, image], 0.0)
-        slope = reading[DY, image] ** 2 + reading[DX, image] ** 2
-        blur = value * value * shape.curvature * model.jitter**2 + 0.1 * slope / shape.curvature
+        gradient2 = reading[DY, image] ** 2 + reading[DX, image] ** 2
+        blur = value * value * psf.curvature * model.jitter**2 + 0.1 * gradient2 / psf.curvature
         weight = value / (reading[VARIANCE, image] + blur)
         dz += weight * reading[DZ, image]
         dy += weight * reading[DY, image]
         dx += weight * reading[DX, image]
         total += weight * value
-    dz, dy, dx = dz * shape.deep / total, dy / total / shape.curvature, dx / total / shape.curvature
-    length = sqrt(dz * dz / shape.deep + (dy * dy + dx * dx) * shape.curvature)
+    dz, dy, dx = dz * psf.axial / total, dy / total / psf.curvature, dx / total / psf.curvature
+    length = sqrt(dz * dz / psf.axial + (dy * dy + dx * dx) * psf.curvature)
     shrink = 1 / sqrt(1 + length * length)
     out[SHIFT_Z], out[SHIFT_Y], out[SHIFT_X] = dz * shrink, dy * shrink, dx * shrink

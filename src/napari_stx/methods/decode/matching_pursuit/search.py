@@ -1,4 +1,4 @@
-"""The moves of the pursuit: add a molecule where light is left, then move, rename or withdraw."""
+"""Greedy selection and backfitting: add a molecule, then move, relabel or withdraw each."""
 
 from __future__ import annotations
 
@@ -7,24 +7,18 @@ from math import exp, log, sqrt
 import numpy as np
 
 from napari_stx.methods.decode.matching_pursuit.compiled import helper, inlined, kernel
-from napari_stx.methods.decode.matching_pursuit.least_squares import (
-    VALUE,
-    VARIANCE,
-    Field,
-    Model,
-    Shape,
-    draw,
-    find_neighbours,
-    measure,
-)
-from napari_stx.methods.decode.matching_pursuit.scoring import (
-    LEVEL,
+from napari_stx.methods.decode.matching_pursuit.least_squares import draw, find_neighbours, measure
+from napari_stx.methods.decode.matching_pursuit.scoring import rank
+from napari_stx.methods.decode.matching_pursuit.state import (
+    AMPLITUDE,
     OFFSET,
     SCORE,
     SHIFT_Z,
+    VALUE,
+    VARIANCE,
     WORD,
-    Words,
-    rank,
+    Dictionary,
+    PursuitState,
 )
 
 REPORT = (
@@ -35,202 +29,173 @@ REPORT = (
     "offset",
     "weakest",
     "surplus",
-    "glow",
+    "off_mean",
     "brighter",
 )
 """What the last `sweep` notes about each molecule."""
 
+_LEAST = -2.0  # the log odds that a molecule needs to stay in the fit
+
 
 @kernel
 def sweep(
-    field: Field,
-    shape: Shape,
-    model: Model,
-    words: Words,
-    reading: np.ndarray,
+    state: PursuitState,
+    words: Dictionary,
     count: int,
     seeds: np.ndarray,
-    least: float,
-    stale: np.ndarray,
     last: bool,
     report: np.ndarray,
-    readings: np.ndarray,
 ) -> int:
-    """Add molecules at `seeds` while their score passes `least`, then revisit the `stale` ones.
+    """Add molecules at (seeds, 3) voxels, revisit the `stale` ones, and return the new count.
 
-    Returns the new count of molecules.
+    The `last` sweep fills `report`: (molecules, REPORT followed by the height in each image).
     """
     for molecule in range(count):
-        _enter(field, molecule)
+        _enter(state, molecule)
     for seed in range(len(seeds)):
-        for _ in range(min(3, len(field.word) - count)):
+        for _ in range(min(3, len(state.word) - count)):
             for axis in range(3):
-                field.place[count, axis] = seeds[seed, axis]
-            if not _add(field, shape, model, words, reading, count, least):
+                state.position[count, axis] = seeds[seed, axis]
+            if not _add(state, words, count):
                 break
-            _enter(field, count)
-            _disturb(field, shape, count, stale)
-            stale[count] = True
+            _enter(state, count)
+            _disturb(state, count)
             count += 1
-            if not _light_is_left(field, reading, count - 1):
+            if not _light_is_left(state, count - 1):
                 break
     for molecule in range(count):
-        if not stale[molecule] or field.word[molecule] < 0:
+        if not state.stale[molecule] or state.word[molecule] < 0:
             continue
-        stale[molecule] = False
-        place = field.place[molecule]
-        near = measure(field, shape, model, molecule, place[0], place[1], place[2], reading)
-        ranked = rank(words, shape, model, reading, field.word[molecule], last)
+        state.stale[molecule] = False
+        near = measure(state, molecule)
+        ranked = rank(state, words, state.word[molecule], last)
         if last:
-            _note(field, words, reading, ranked, near, report[molecule], readings[molecule])
-        _revise(field, shape, model, words, reading, molecule, least, stale)
+            _note(state, words, ranked, near, report[molecule])
+        _revise(state, words, molecule)
     return count
 
 
 @inlined
-def _light_is_left(field: Field, reading: np.ndarray, molecule: int) -> bool:
-    for image in range(field.height.shape[1]):
-        bright = reading[VALUE, image] > 4 * sqrt(reading[VARIANCE, image])
-        if bright and field.height[molecule, image] == 0:
+def _light_is_left(state: PursuitState, molecule: int) -> bool:
+    for image in range(state.height.shape[1]):
+        bright = state.reading[VALUE, image] > 4 * sqrt(state.reading[VARIANCE, image])
+        if bright and state.height[molecule, image] == 0:
             return True
     return False
 
 
 @helper
-def _enter(field: Field, molecule: int) -> None:
-    i, j = int(field.place[molecule, 1] / field.step), int(field.place[molecule, 2] / field.step)
-    field.following[molecule], field.first[i, j] = field.first[i, j], molecule
+def _enter(state: PursuitState, molecule: int) -> None:
+    i, j = (
+        int(state.position[molecule, 1] / state.step),
+        int(state.position[molecule, 2] / state.step),
+    )
+    state.following[molecule], state.first[i, j] = state.first[i, j], molecule
 
 
 @helper
-def _disturb(field: Field, shape: Shape, molecule: int, stale: np.ndarray) -> None:
-    place = field.place[molecule]
-    for k in range(find_neighbours(field, shape, molecule, place[0], place[1], place[2])):
-        stale[field.near[k]] = True
+def _disturb(state: PursuitState, molecule: int) -> None:
+    state.stale[molecule] = True
+    for k in range(find_neighbours(state, molecule)):
+        state.stale[state.near[k]] = True
 
 
 @helper
-def _move(field: Field, molecule: int, best: np.ndarray) -> float:
+def _move(state: PursuitState, molecule: int, best: np.ndarray) -> float:
     moved = 0.0
     for axis in range(3):
-        before = field.place[molecule, axis]
-        after = min(max(before + best[SHIFT_Z + axis], 0.0), field.residual.shape[axis + 1] - 1.0)
-        field.place[molecule, axis] = after
+        before = state.position[molecule, axis]
+        after = min(max(before + best[SHIFT_Z + axis], 0.0), state.residual.shape[axis + 1] - 1.0)
+        state.position[molecule, axis] = after
         moved += (after - before) ** 2
     return sqrt(moved)
 
 
 @inlined
-def _add(
-    field: Field,
-    shape: Shape,
-    model: Model,
-    words: Words,
-    reading: np.ndarray,
-    new: int,
-    least: float,
-) -> bool:
-    place, best, word = field.place[new], words.ranking[0], np.int64(-1)
-    field.level[new] = 0
-    for image in range(field.height.shape[1]):
-        field.height[new, image] = 0
+def _add(state: PursuitState, words: Dictionary, new: int) -> bool:
+    best, word = words.ranking[0], np.int64(-1)
+    state.amplitude[new] = 0
+    for image in range(state.height.shape[1]):
+        state.height[new, image] = 0
     for _ in range(3):
-        measure(field, shape, model, new, place[0], place[1], place[2], reading)
-        rank(words, shape, model, reading, word, np.bool_(False))
-        if best[SCORE] < least - 6:
+        measure(state, new)
+        rank(state, words, word, np.bool_(False))
+        if best[SCORE] < _LEAST - 6:
             return False
         word = np.int64(best[WORD])
-        if _move(field, new, best) * sqrt(shape.curvature) < 0.25:
+        if _move(state, new, best) * sqrt(state.psf.curvature) < 0.25:
             break
-    if best[SCORE] < least + 0.5:
+    if best[SCORE] < _LEAST + 0.5:
         return False
-    _settle(field, shape, model, words, reading, new)
+    _settle(state, words, new)
     return True
 
 
 @inlined
-def _revise(
-    field: Field,
-    shape: Shape,
-    model: Model,
-    words: Words,
-    reading: np.ndarray,
-    molecule: int,
-    least: float,
-    stale: np.ndarray,
-) -> None:
-    best = words.ranking[0]
-    changed = best[SCORE] < least or int(best[WORD]) != field.word[molecule]
-    error = best[SHIFT_Z] ** 2 / shape.deep
-    error += (best[SHIFT_Z + 1] ** 2 + best[SHIFT_Z + 2] ** 2) * shape.curvature
-    for image in range(field.height.shape[1]):
-        if field.height[molecule, image] != 0:
-            height = _height(model, reading, image, best[LEVEL])
-            error = max(error, ((height - field.height[molecule, image]) / best[LEVEL]) ** 2)
+def _revise(state: PursuitState, words: Dictionary, molecule: int) -> None:
+    psf, best = state.psf, words.ranking[0]
+    changed = best[SCORE] < _LEAST or int(best[WORD]) != state.word[molecule]
+    error = best[SHIFT_Z] ** 2 / psf.axial
+    error += (best[SHIFT_Z + 1] ** 2 + best[SHIFT_Z + 2] ** 2) * psf.curvature
+    for image in range(state.height.shape[1]):
+        if state.height[molecule, image] != 0:
+            height = _height(state, image, best[AMPLITUDE])
+            error = max(error, ((height - state.height[molecule, image]) / best[AMPLITUDE]) ** 2)
     if not changed and error < 0.02**2:
         return
-    draw(field, shape, molecule, 1.0)
+    draw(state, molecule, 1.0)
     if changed or error > 0.05**2:
-        _disturb(field, shape, molecule, stale)
-        stale[molecule] = True
-    if best[SCORE] < least:
-        field.word[molecule] = -1
+        _disturb(state, molecule)
+    if best[SCORE] < _LEAST:
+        state.word[molecule] = -1
     else:
-        _move(field, molecule, best)
-        _settle(field, shape, model, words, reading, molecule)
+        _move(state, molecule, best)
+        _settle(state, words, molecule)
 
 
 @helper
-def _height(model: Model, reading: np.ndarray, image: int, level: float) -> float:
-    loose = (model.variation * level) ** 2
-    trust = loose / (loose + reading[VARIANCE, image])
-    return max(level + trust * (reading[VALUE, image] - level), 1e-3 * level)
+def _height(state: PursuitState, image: int, amplitude: float) -> float:
+    """The posterior mean of a molecule's height in one image."""
+    reading, prior_variance = state.reading, (state.model.variation * amplitude) ** 2
+    weight = prior_variance / (prior_variance + reading[VARIANCE, image])
+    return max(amplitude + weight * (reading[VALUE, image] - amplitude), 1e-3 * amplitude)
 
 
 @helper
-def _settle(
-    field: Field, shape: Shape, model: Model, words: Words, reading: np.ndarray, molecule: int
-) -> None:
+def _settle(state: PursuitState, words: Dictionary, molecule: int) -> None:
     """Give a molecule the best word of the ranking, and take its light out of the images."""
-    word, level = int(words.ranking[0, WORD]), words.ranking[0, LEVEL]
-    field.word[molecule], field.level[molecule] = word, level
-    for image in range(field.height.shape[1]):
-        field.height[molecule, image] = 0
+    word, amplitude = int(words.ranking[0, WORD]), words.ranking[0, AMPLITUDE]
+    state.word[molecule], state.amplitude[molecule] = word, amplitude
+    for image in range(state.height.shape[1]):
+        state.height[molecule, image] = 0
     for image in words.images[word, : words.weight[word]]:
-        field.height[molecule, image] = _height(model, reading, image, level)
-    draw(field, shape, molecule, -1.0)
+        state.height[molecule, image] = _height(state, image, amplitude)
+    draw(state, molecule, -1.0)
 
 
 @inlined
-def _note(
-    field: Field,
-    words: Words,
-    reading: np.ndarray,
-    ranked: int,
-    neighbours: int,
-    out: np.ndarray,
-    values: np.ndarray,
-) -> None:
+def _note(state: PursuitState, words: Dictionary, ranked: int, near: int, out: np.ndarray) -> None:
+    reading, values = state.reading, out[len(REPORT) :]
     best, against, runner_up, lead = words.ranking[0], 1e-13, -1.0, 30.0
-    word, level = int(best[WORD]), best[LEVEL]
+    word, amplitude = int(best[WORD]), best[AMPLITUDE]
     for i in range(ranked - 1, 0, -1):
         other, gap = int(words.ranking[i, WORD]), best[SCORE] - words.ranking[i, SCORE]
         against += words.rivals[other] * exp(-gap)
         if other < words.codewords:
             runner_up = other
             lead = gap if words.rivals[other] >= 1 else lead
-    weakest, surplus, glow, brighter = 1.0, 0.0, 0.0, -1
+    weakest, surplus, off_mean, brighter = 1.0, 0.0, 0.0, -1
     for image in range(len(values)):
         value, noise = reading[VALUE, image], sqrt(reading[VARIANCE, image])
         values[image] = value if noise < np.inf else np.nan
         if words.table[image, word]:
-            weakest = min(weakest, (value + min(noise, level)) / level)
+            weakest = min(weakest, (value + min(noise, amplitude)) / amplitude)
         else:
-            surplus = max(surplus, (value - 2 * noise) / level)
-            glow += min(max(value / level, -0.5), 1.0) / (len(values) - words.weight[word])
-    for k in range(neighbours):
-        other = field.near[k]
-        if field.word[other] == word and field.level[other] > level:
-            brighter, level = other, field.level[other]
+            surplus = max(surplus, (value - 2 * noise) / amplitude)
+            off_mean += min(max(value / amplitude, -0.5), 1.0) / (len(values) - words.weight[word])
+    for k in range(near):
+        other = state.near[k]
+        if state.word[other] == word and state.amplitude[other] > amplitude:
+            brighter, amplitude = other, state.amplitude[other]
     out[0], out[1], out[2], out[3] = best[SCORE], -log(against), lead, runner_up
-    out[4], out[5], out[6], out[7], out[8] = best[OFFSET], weakest, surplus, glow, brighter
+    out[4], out[5], out[6], out[7], out[8] = best[OFFSET], weakest, surplus, off_mean, brighter
