@@ -29,19 +29,19 @@ def add_blanks(codebook: Codebook) -> tuple[Codebook, np.ndarray]:
         return codebook, np.zeros(len(codes), bool)
 
     taken = codes.reshape(len(codes), -1).astype(np.float32)
-    least = _least_distance(taken[barcoded])
+    minimum = _minimum_distance(taken[barcoded])
     options = _words_like(genes, ~codes[~barcoded].any(0)).astype(np.float32)
-    nearest = _distances(options, taken).min(1)
+    nearest = _hamming(options, taken).min(1)
     added: list[np.ndarray] = []
     close = []
-    wanted = _WANTED if least > 2 else _WANTED_IF_UNPROTECTED
+    wanted = _WANTED if minimum > 2 else _WANTED_IF_UNPROTECTED
     while nearest.any() and blanks + len(added) < (
-        wanted if nearest.max() >= least else _WANTED_IF_CLOSE
+        wanted if nearest.max() >= minimum else _WANTED_IF_CLOSE
     ):
-        best = int(np.minimum(nearest, least).argmax())
+        best = int(np.minimum(nearest, minimum).argmax())
         added.append(options[best].reshape(codes.shape[1:]))
-        close.append(nearest[best] < least)
-        nearest = np.minimum(nearest, _distances(options, options[best : best + 1])[:, 0])
+        close.append(nearest[best] < minimum)
+        nearest = np.minimum(nearest, _hamming(options, options[best : best + 1])[:, 0])
     names = (name for i in count(1) if (name := f"Blank-added-{i:02d}") not in codebook.names)
     longer = Codebook(
         (*codebook.names, *islice(names, len(added))), np.array([*codebook.codes, *added])
@@ -49,12 +49,12 @@ def add_blanks(codebook: Codebook) -> tuple[Codebook, np.ndarray]:
     return longer, np.r_[np.zeros(len(codes), bool), np.array(close, bool)]
 
 
-def _distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _hamming(some: np.ndarray, others: np.ndarray) -> np.ndarray:
     return some.sum(1)[:, None] + others.sum(1) - 2 * some @ others.T
 
 
-def _least_distance(words: np.ndarray) -> float:
-    distances = _distances(words[:1000], words)
+def _minimum_distance(words: np.ndarray) -> float:
+    distances = _hamming(words[:1000], words)
     return float(distances[distances > 0].min(initial=2 * words.sum(1).min()))
 
 

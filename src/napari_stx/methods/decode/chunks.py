@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ import pandas as pd
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.mosaic import bounds, boxes
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
-from napari_stx.model.warp import Warp, Window
+from napari_stx.model.warp import Warp
+from napari_stx.numerics.windows import Chunk, even_windows, with_halo
 
 Finder = Callable[..., Arrays]
 """``finder(tile, window, *settings)``, at the top of a module.
@@ -22,10 +23,10 @@ integer ``word`` (which gene), and any others.
 """
 
 _SEAM_PX = 1.0  # how far two chunks may disagree about the place of one molecule, either way
-_RIM_PX = 2.0  # a spot closer than this to an image's edge is not wholly seen
+_EDGE_PX = 2.0  # a spot closer than this to an image's edge is not wholly seen
 
 
-class _View(NamedTuple):
+class _Footprint(NamedTuple):
     """What a tile saw, without its pixels."""
 
     origin: tuple[int, int]
@@ -51,27 +52,27 @@ def find_in_chunks(
     side = chunk_side(bytes_per_pixel, largest=512 if experiment.planes == 1 else 256)
     wanted, edges = bounds(experiment), boxes(tiles)
     low, high = np.array([(s.start, s.stop) for s in wanted]).T
-    views = [_view(tile, images) for tile in tiles]
+    views = [_footprint(tile, images) for tile in tiles]
     jobs, tile_of = [], []
     for index, tile in enumerate(tiles):
-        for core in split(tile.shape, side):
+        for core in even_windows(tile.shape, side):
             start, stop = np.array([(s.start, s.stop) for s in core]).T + tile.origin
             if (start > high).any() or (stop < low).any() or not views[index].warps:
                 continue
             near = np.flatnonzero(((edges[:, :2] < stop) & (edges[:, 2:] > start)).all(1))
             rivals = [views[i] for i in near], int(np.searchsorted(near, index))
-            jobs.append((finder, tile, core, halo, *rivals, settings))
+            jobs.append((finder, tile, with_halo(core, halo, tile.shape), *rivals, settings))
             tile_of.append(index)
     task_bytes = bytes_per_pixel * (side + 2 * halo) ** 2
     found = [dict(one) for one in run_tasks(_find, jobs, label, task_bytes=task_bytes)]
     if not found:  # the finder still names the columns
-        corner = slice(0, 1), slice(0, 1)
-        tried = _find(finder, tiles[0], corner, halo, views[:1], 0, settings)
+        corner = with_halo((slice(0, 1), slice(0, 1)), halo, tiles[0].shape)
+        tried = _find(finder, tiles[0], corner, views[:1], 0, settings)
         found, tile_of = [{name: values[:0] for name, values in tried.items()}], [0]
 
     chunk = np.repeat(np.arange(len(found), dtype=np.int32), [len(one["y"]) for one in found])
     calls = {name: np.concatenate([one.pop(name) for one in found]) for name in list(found[0])}
-    kept = ~_repeats(calls, chunk, calls.pop("share"))
+    kept = ~_duplicates(calls, chunk, calls.pop("share"))
     if experiment.region:
         top, left, bottom, right = np.array(experiment.region) / experiment.pixel_um
         kept &= (calls["y"] >= top) & (calls["y"] <= bottom)
@@ -86,40 +87,23 @@ def find_in_chunks(
     return table
 
 
-def split(shape: tuple[int, int], side: int) -> list[Window]:
-    """Windows of nearly equal size, at most `side` across, that cover a tile."""
-    cuts = [np.linspace(0, n, -(-n // side) + 1).round().astype(int).tolist() for n in shape]
-    return [(slice(*rows), slice(*columns)) for rows, columns in product(*map(pairwise, cuts))]
-
-
-def _view(tile: Tile, images: Sequence[Image]) -> _View:
+def _footprint(tile: Tile, images: Sequence[Image]) -> _Footprint:
     warps = (tile.warps.get(image) or Warp() for image in images if image in tile.stacks)
-    return _View(tile.origin, tile.shape, tuple(Warp(warp.matrix) for warp in warps))
+    return _Footprint(tile.origin, tile.shape, tuple(Warp(warp.matrix) for warp in warps))
 
 
 def _find(
-    finder: Finder,
-    tile: Tile,
-    core: Window,
-    halo: int,
-    views: Sequence[_View],
-    own: int,
-    settings: tuple[Any, ...],
+    finder: Finder, tile: Tile, chunk: Chunk, views: Sequence[_Footprint], own: int, settings: Any
 ) -> Arrays:
-    rows, columns = (
-        slice(max(part.start - halo, 0), min(part.stop + halo, n))
-        for part, n in zip(core, tile.shape, strict=True)
-    )
-    calls = dict(finder(tile, (rows, columns), *settings))
-    y, x = calls["y"].astype(float) + rows.start, calls["x"].astype(float) + columns.start
+    calls = dict(finder(tile, chunk.window, *settings))
+    y, x = calls["y"].astype(float) + chunk.corner[0], calls["x"].astype(float) + chunk.corner[1]
     # The share of the corners of a small box around each call that lie in this chunk's territory.
     corners = np.array(list(product((-_SEAM_PX, _SEAM_PX), repeat=2)))
     at_y = np.clip(y + corners[:, :1], 0, tile.shape[0] - 1)
     at_x = np.clip(x + corners[:, 1:], 0, tile.shape[1] - 1)
-    mine = (at_y >= core[0].start - 0.5) & (at_y < core[0].stop - 0.5)
-    mine &= (at_x >= core[1].start - 0.5) & (at_x < core[1].stop - 0.5)
+    mine = chunk.holds(at_y, at_x)
     if len(views) > 1:
-        mine &= _best_view(views, at_y + tile.origin[0], at_x + tile.origin[1]) == own
+        mine &= _best_tile(views, at_y + tile.origin[0], at_x + tile.origin[1]) == own
     calls |= {
         "y": y + tile.origin[0],
         "x": x + tile.origin[1],
@@ -130,7 +114,7 @@ def _find(
     return {name: values[mine.any(0)] for name, values in calls.items()}
 
 
-def _best_view(views: Sequence[_View], y: np.ndarray, x: np.ndarray) -> np.ndarray:
+def _best_tile(views: Sequence[_Footprint], y: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The tile that saw each place in most images and, among equals, its `mosaic.owner`."""
     merit = np.zeros((len(views), *y.shape))
     for view, total in zip(views, merit, strict=True):
@@ -140,13 +124,13 @@ def _best_view(views: Sequence[_View], y: np.ndarray, x: np.ndarray) -> np.ndarr
         depth = down * np.clip(np.minimum(u + 0.5, columns - 0.5 - u), 0, None)
         for warp in view.warps:
             raw_y, raw_x = warp.to_raw(v, u)
-            seen = (raw_y >= _RIM_PX) & (raw_y <= rows - 1 - _RIM_PX)
-            total += seen & (raw_x >= _RIM_PX) & (raw_x <= columns - 1 - _RIM_PX)
+            seen = (raw_y >= _EDGE_PX) & (raw_y <= rows - 1 - _EDGE_PX)
+            total += seen & (raw_x >= _EDGE_PX) & (raw_x <= columns - 1 - _EDGE_PX)
         total[:] = np.where(depth > 0, total + depth / (rows * columns), -1)
     return merit.argmax(0)
 
 
-def _repeats(calls: Arrays, chunk: np.ndarray, share: np.ndarray) -> np.ndarray:
+def _duplicates(calls: Arrays, chunk: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Mark the lesser of two calls of one molecule that chunks made either side of a seam."""
     repeated = np.zeros(len(chunk), bool)
     rows = np.flatnonzero(share < 1)

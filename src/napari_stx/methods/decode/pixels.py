@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 
 from napari_stx.model.experiment import Image, Tile
-from napari_stx.model.warp import Window
 from napari_stx.model.work import check_cancelled
+from napari_stx.numerics.windows import Window
 
 _BESIDE = np.array([[1, 0, 1]], np.uint8)
 _AROUND = np.ones((3, 3), np.uint8)
@@ -31,7 +31,7 @@ def read_aligned(
         if image not in tile.stacks:
             target[:] = np.nan
             continue
-        pixels = tile.read(image, window, lambda raw, _: _mend(raw, mend_hot_pixels))
+        pixels = tile.read(image, window, lambda raw, _: _repair(raw, mend_hot_pixels))
         if len(pixels) in (1, planes):
             target[:] = pixels
         else:
@@ -51,7 +51,7 @@ def hot_pixels(plane: np.ndarray) -> np.ndarray:
     return np.flatnonzero(plane > limit)
 
 
-def _mend(raw: np.ndarray, mend_hot_pixels: bool) -> np.ndarray:
+def _repair(raw: np.ndarray, mend_hot_pixels: bool) -> np.ndarray:
     out = raw.astype(np.float32, order="C")
     for plane, target in zip(raw, out, strict=True):
         low = target.min()
@@ -128,7 +128,22 @@ def _fill(plane: np.ndarray, hole: np.ndarray, missing: np.ndarray, step: int) -
     y, x = np.divmod(missing, plane.shape[1])
     plane[y, x] = 0
     box = step | 1, step | 1
-    seen = cv2.blur((~hole[::2, ::2]).astype(np.float32), box)
-    light = cv2.blur(plane[::2, ::2].copy(), box)
-    overall = light.sum() / max(seen.sum(), 1e-6)
-    plane[y, x] = (light[y // 2, x // 2] + 1e-3 * overall) / (seen[y // 2, x // 2] + 1e-3)
+    weight = cv2.blur((~hole[::2, ::2]).astype(np.float32), box)
+    total = cv2.blur(plane[::2, ::2].copy(), box)
+    overall = total.sum() / max(weight.sum(), 1e-6)
+    plane[y, x] = (total[y // 2, x // 2] + 1e-3 * overall) / (weight[y // 2, x // 2] + 1e-3)
+
+
+def local_maxima(response: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The (peaks, 3) `wanted` voxels of a (z, y, x) array that no neighbour exceeds."""
+    around = np.array([cv2.dilate(plane, _AROUND) for plane in response])
+    top = wanted & (response >= around)
+    top[1:] &= response[1:] > around[:-1]
+    top[:-1] &= response[:-1] >= around[1:]
+    return np.column_stack(np.unravel_index(np.flatnonzero(top), top.shape))
+
+
+def values_at(stack: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """The voxels of a (z, y, x) stack nearest to rows that start with z, y, x."""
+    at = np.clip(np.rint(positions[:, :3]).astype(int), 0, np.subtract(stack.shape, 1))
+    return stack[tuple(at.T)]

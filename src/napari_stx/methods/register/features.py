@@ -12,7 +12,7 @@ import numpy as np
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.raster import Array, load
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
-from napari_stx.model.warp import Window
+from napari_stx.numerics.windows import Window
 
 SPOTTED = ("signal", "anchor", "beads")
 """The roles of images that show spots."""

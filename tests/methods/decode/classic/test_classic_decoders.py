@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from napari_stx import simulate
-from napari_stx.methods.decode.classic.base_calling import call_letters
-from napari_stx.methods.decode.classic.graph_iss import cheapest_paths, link_spots
+from napari_stx.methods.decode.classic.base_calling import call_bases
+from napari_stx.methods.decode.classic.graph_iss import link_spots, min_cost_paths
 from napari_stx.methods.decode.classic.merlin import decode_pixels, nearest_words
 from napari_stx.methods.decode.classic.per_round_maximum import per_round_maximum
 from napari_stx.model.codebook import Codebook
@@ -89,15 +89,15 @@ def test_a_tied_missing_or_dark_round_leaves_the_call_to_the_rest():
     for lost in (1, np.nan, 0):
         readings = codes[[2, 0]].astype(float)
         readings[:, 1] = lost
-        calls = call_letters(readings, codes)
+        calls = call_bases(readings, codes)
         assert calls["word"][0] == 2
         assert calls["reason"].tolist() == [0, 2]
-    assert call_letters(np.array([[[1.0, 0]] * 3]), codes)["reason"] == 1
+    assert call_bases(np.array([[[1.0, 0]] * 3]), codes)["reason"] == 1
 
 
 def test_codes_with_dark_rounds_are_read():
     codes = Codebook.from_letters({"a": "A-C", "b": "ACC", "c": "-CA"}, "AC").codes > 0
-    calls = call_letters(codes + np.random.default_rng(0).uniform(0, 0.1, codes.shape), codes)
+    calls = call_bases(codes + np.random.default_rng(0).uniform(0, 0.1, codes.shape), codes)
     assert calls["word"].tolist() == [0, 1, 2]
     assert not calls["reason"].any()
 
@@ -133,7 +133,7 @@ def test_the_paths_are_the_maximum_flow_of_minimum_cost(seed):
                 link(("out", r, i), ("in", r + 1, j), np.log1p(distances[j]))
     flow = nx.max_flow_min_cost(graph, "source", "sink")
 
-    paths = cheapest_paths(places, costs, 2)
+    paths = min_cost_paths(places, costs, 2)
     assert len(paths) == sum(flow["source"].values()) > 0
     assert all(len(set(spots)) == len(paths) for spots in paths.T)
     track = [spots[chosen] for spots, chosen in zip(places, paths.T, strict=True)]

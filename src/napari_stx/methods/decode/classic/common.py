@@ -1,9 +1,10 @@
-"""What the classic decoders share: filtered, levelled pixels in, and rated molecules out."""
+"""What the classic decoders share: filtered, unmixed pixels in, and rated molecules out."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import cv2
@@ -14,16 +15,18 @@ from pydantic import Field
 from napari_stx.methods.decode.blanks import add_blanks
 from napari_stx.methods.decode.chunks import Finder, find_in_chunks
 from napari_stx.methods.decode.classic import filters
-from napari_stx.methods.decode.error_rate import blank_halves, select_calls
+from napari_stx.methods.decode.error_rate import select_calls
 from napari_stx.methods.decode.matching_pursuit.calibration import Calibration, calibrate
 from napari_stx.methods.decode.pixels import read_aligned
 from napari_stx.methods.decode.quality import call_quality
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
-from napari_stx.model.experiment import Experiment, Image, Tile
+from napari_stx.model.experiment import Experiment, Image, Tile, as_experiment
 from napari_stx.model.molecules import as_molecules
-from napari_stx.model.warp import Window
-from napari_stx.model.work import check_cancelled, record, warn
+from napari_stx.model.raster import Array
+from napari_stx.model.work import check_cancelled, warn
+from napari_stx.numerics.blur import normalised_convolution
+from napari_stx.numerics.windows import Window
 
 ErrorRate = Annotated[float, Field(gt=0, le=1)]
 Filter = Literal["band_pass", "top_hat", "richardson_lucy"]
@@ -33,7 +36,7 @@ REASONS = ("", "not in the codebook", "ambiguous")
 
 
 @dataclass(frozen=True, eq=False)
-class Reader:
+class Preprocessor:
     """Reads windows as each dye's light, with the typical molecule at about one."""
 
     images: tuple[Image, ...]
@@ -80,11 +83,9 @@ class Reader:
 
 
 def _smooth(plane: np.ndarray, sigma: float) -> np.ndarray:
-    hole = np.isnan(plane)
-    light, seen = (
-        cv2.GaussianBlur(a, (0, 0), sigma) for a in (np.nan_to_num(plane), (~hole).astype("f4"))
-    )
-    return np.where(hole, np.nan, light / np.maximum(seen, 1e-6))
+    hole, blur = np.isnan(plane), partial(cv2.GaussianBlur, ksize=(0, 0), sigmaX=sigma)
+    mean = normalised_convolution(blur, np.nan_to_num(plane), (~hole).astype("f4"))
+    return np.where(hole, np.nan, mean)
 
 
 def barcodes(codebook: Codebook) -> np.ndarray:
@@ -94,20 +95,19 @@ def barcodes(codebook: Codebook) -> np.ndarray:
 
 
 def decode(
-    experiment: Experiment,
+    images: Experiment | Array,
     codebook: Codebook,
-    finder: Finder,
-    settings: tuple[Any, ...],
-    *,
     filter: Filter,
     error_rate: float,
+    finder: Finder,
+    *settings: Any,
 ) -> pd.DataFrame:
     """Run ``finder(tile, window, reader, *settings)`` over the slide, and rate its calls.
 
     Beside what `find_in_chunks` needs, the finder gives ``reason`` and the columns that
-    `call_quality` judges by. Its ``score`` and ``margin`` are rough log-odds, which blanks
-    correct.
+    `call_quality` judges by. Its ``score`` and ``margin`` are rough log odds, which blanks correct.
     """
+    experiment = as_experiment(images)
     if not codebook.is_barcoded:
         raise InputError("The codebook has one image for each gene, not barcodes: use find_spots.")
     codebook, _ = add_blanks(codebook)
@@ -116,16 +116,11 @@ def decode(
     if not readable.all():
         warn("Genes that shine in only one image were left out: matching_pursuit reads them too.")
     known = calibrate(experiment, codebook).calibration
-    record(
-        spot_sigma_um=known.sigma * experiment.pixel_um,
-        gains=known.gains,
-        crosstalk=known.crosstalk,
-        carry_over=known.carry_over,
-    )
+    known.record(experiment.pixel_um)
     calls = find_in_chunks(
         experiment,
         finder,
-        (Reader(experiment.signal, codes[readable], known, filter), *settings),
+        (Preprocessor(experiment.signal, codes[readable], known, filter), *settings),
         halo=int(14 * known.sigma),
         label="Decoding",
         bytes_per_pixel=(12 * len(experiment.signal) + 60) * experiment.planes,
@@ -135,9 +130,7 @@ def decode(
     word, judged = calls["word"].to_numpy(), (calls["reason"] == 0).to_numpy()
     genes = codebook.kinds[readable] == "gene"
     quality = np.zeros(len(calls), np.float32)
-    quality[judged] = call_quality(
-        calls[judged], genes, blank_halves(names.categories)[0][names.codes]
-    )
+    quality[judged] = call_quality(calls[judged], names, genes)
     table = calls[["x", "y", "z", "tile"]].assign(
         intensity=calls["amplitude"],
         gene=names[word],

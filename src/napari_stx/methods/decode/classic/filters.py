@@ -13,7 +13,26 @@ from napari_stx.model.raster import Array, load
 
 
 def top_hat(image: Array, radius_px: float) -> np.ndarray:
-    """The light in features too small to hold a disc of this radius."""
+    """The white top-hat: the light in features too small to hold a disc of `radius_px`.
+
+    Parameters
+    ----------
+    image
+        Pixels whose last two axes are y and x. NaN is missing, and stays so.
+    radius_px
+        At least 1, and more than the radius of a spot.
+
+    Returns
+    -------
+    ndarray
+        Float32, of the image's shape.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.top_hat([[10, 10, 50, 10, 10]], 1).tolist()
+    [[0.0, 0.0, 40.0, 0.0, 0.0]]
+    """
     if not radius_px >= 1:
         raise InputError(f"The radius cannot be {radius_px}: give at least 1 pixel.")
     steps = np.arange(-int(radius_px), int(radius_px) + 1)
@@ -27,7 +46,26 @@ def top_hat(image: Array, radius_px: float) -> np.ndarray:
 
 
 def band_pass(image: Array, narrow_px: float, wide_px: float) -> np.ndarray:
-    """The difference of two Gaussian blurs with these sigmas."""
+    """The difference of two Gaussians, which removes both pixel noise and background.
+
+    Parameters
+    ----------
+    image
+        Pixels whose last two axes are y and x. NaN is missing, and stays so.
+    narrow_px, wide_px
+        The two sigmas: about that of a spot, and two or three times as much.
+
+    Returns
+    -------
+    ndarray
+        Float32, of the image's shape, with the background at 0.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> (stx.band_pass([[10, 10, 50, 10, 10]], 0.5, 2) > 0).tolist()
+    [[False, False, True, False, False]]
+    """
     if not 0 < narrow_px < wide_px:
         raise InputError(f"The sigmas cannot be {narrow_px} and {wide_px}: give 0 < narrow < wide.")
     out = _floats(image)
@@ -36,12 +74,32 @@ def band_pass(image: Array, narrow_px: float, wide_px: float) -> np.ndarray:
 
 
 def richardson_lucy(image: Array, sigma_px: float, iterations: int = 20) -> np.ndarray:
-    """Undo a Gaussian blur of this sigma. Negative pixels count as zero.
+    """Richardson-Lucy deconvolution, which undoes a Gaussian blur.
+
+    Parameters
+    ----------
+    image
+        Pixels whose last two axes are y and x. NaN is missing, and negative values count as 0.
+    sigma_px
+        The width of the blur.
+    iterations
+        More give a sharper image, with more noise.
+
+    Returns
+    -------
+    ndarray
+        Float32, of the image's shape.
 
     References
     ----------
     Richardson (1972). Bayesian-based iterative method of image restoration.
     Lucy (1974). An iterative technique for the rectification of observed distributions.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.richardson_lucy([[0, 5, 24, 40, 24, 5, 0]], 1).round().tolist()
+    [[0.0, 0.0, 7.0, 84.0, 7.0, 0.0, 0.0]]
     """
     if not sigma_px > 0:
         raise InputError(f"The sigma cannot be {sigma_px}: give a positive number of pixels.")

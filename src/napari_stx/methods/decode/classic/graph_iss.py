@@ -1,4 +1,4 @@
-"""Spots found in each round on their own, and linked across rounds by minimum-cost flow."""
+"""Graph-ISS: spots found in each round on their own, and linked across rounds by minimum-cost flow."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
 
-from napari_stx.methods.decode.classic.base_calling import call_letters, find_peaks
+from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
 from napari_stx.methods.decode.classic.common import (
     ErrorRate,
     Filter,
-    Reader,
+    Preprocessor,
     barcodes,
     decode,
 )
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
-from napari_stx.model.experiment import Experiment, Tile, as_experiment
+from napari_stx.model.experiment import Experiment, Tile
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.warp import Window
+from napari_stx.numerics.windows import Window
 
 _STEP_COST = 1.0  # k in the affinity 1 / (1 + k d), with d in spot sigmas
 _HALF_SURE = 0.35  # the height, as a share of the typical molecule, of a spot as likely as not
@@ -41,7 +41,7 @@ def link_spots(
     max_step_sigmas: Advanced[Annotated[float, Field(gt=0, le=6)]] = 2.0,
     min_intensity: Advanced[PositiveFloat] = 0.2,
 ) -> pd.DataFrame:
-    """Find spots in each round, and link them across rounds by minimum-cost flow, as in graph-ISS.
+    """Graph-ISS: find spots in each round, and link them across rounds by minimum-cost flow.
 
     It needs no anchor, and bears spots that move a little between rounds.
 
@@ -61,10 +61,23 @@ def link_spots(
     min_intensity
         The faintest spot to link, as a share of the typical molecule.
 
+    Returns
+    -------
+    DataFrame
+        A row for each call, with its ``gene``, ``quality`` and ``intensity``, and why it is
+        ``rejected``, if it is.
+
     References
     ----------
     Partel et al. (2020). Automated identification of the mouse brain's spatial compartments from in
     situ sequencing data. BMC Biology 18, 144.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(96)
+    >>> sample.score(stx.link_spots(sample.aligned, sample.codebook)).precision > 0.9
+    True
     """
     lit = barcodes(codebook).sum(2)
     if (lit[np.ix_(lit.any(1), lit.any(0))] != 1).any():
@@ -72,21 +85,16 @@ def link_spots(
             "link_spots needs codes with one channel lit in every round, which this codebook "
             "lacks: use matching_pursuit or decode_pixels."
         )
-    return decode(
-        as_experiment(images),
-        codebook,
-        _link_window,
-        (max_step_sigmas, min_intensity),
-        filter=filter,
-        error_rate=error_rate,
-    )
+    settings = max_step_sigmas, min_intensity
+    return decode(images, codebook, filter, error_rate, _link_window, *settings)
 
 
-def cheapest_paths(
-    places: Sequence[np.ndarray], costs: Sequence[np.ndarray], reach: float
+def min_cost_paths(
+    positions: Sequence[np.ndarray], costs: Sequence[np.ndarray], reach: float
 ) -> np.ndarray:
     """As many paths through all rounds as share no spot, and of those the cheapest: (path, round).
 
+    Each round has (spots, 3) `positions` and (spots,) `costs`.
     A path pays each spot's cost, and the negative log of the affinity of each step within `reach`.
     With a capacity of one everywhere, this flow is an assignment: each spot picks its successor, or
     itself if it is unused, and a first spot may instead stay out at a prohibitive price.
@@ -95,60 +103,60 @@ def cheapest_paths(
     from scipy.sparse.csgraph import min_weight_full_bipartite_matching
     from scipy.spatial import KDTree
 
-    starts = np.cumsum([0, *map(len, places)])
-    if len(places) < 2 or not all(map(len, places)):
-        return np.zeros((0, len(places)), int)
+    starts = np.cumsum([0, *map(len, positions)])
+    if len(positions) < 2 or not all(map(len, positions)):
+        return np.zeros((0, len(positions)), int)
     cost, choosing = np.concatenate(costs), np.arange(starts[-2])
     rows, columns, prices = [choosing], [choosing], []
-    for turn, (one, following) in enumerate(pairwise(map(KDTree, places))):
+    for index, (one, following) in enumerate(pairwise(map(KDTree, positions))):
         steps = one.sparse_distance_matrix(following, reach, output_type="ndarray")
-        rows.append(steps["i"] + starts[turn])
-        columns.append(steps["j"] + starts[turn + 1])
-        own = cost[rows[-1]] * (turn == 0)
+        rows.append(steps["i"] + starts[index])
+        columns.append(steps["j"] + starts[index + 1])
+        own = cost[rows[-1]] * (index == 0)
         prices.append(np.log1p(_STEP_COST * steps["v"]) + cost[columns[-1]] + own)
     price = np.concatenate(prices)
-    staying = np.where(choosing < starts[1], 10 * len(places) * (price.max(initial=0) + 1), 0)
+    staying = np.where(choosing < starts[1], 10 * len(positions) * (price.max(initial=0) + 1), 0)
     # Whole numbers above zero: the solver reads zero as no link, and can cycle on rounding errors.
     weights = np.rint(np.r_[staying, price] * 1000) + 1
     links = np.concatenate(rows).astype(np.int32), np.concatenate(columns).astype(np.int32)
     graph = sparse.csr_array((weights, links), (starts[-2], starts[-1]))
     successor = min_weight_full_bipartite_matching(graph)[1]
     path = [np.flatnonzero(successor[: starts[1]] >= starts[1])]
-    for _ in places[1:]:
+    for _ in positions[1:]:
         path.append(successor[path[-1]])
     return np.column_stack(path) - starts[:-1]
 
 
 def _link_window(
-    tile: Tile, window: Window, reader: Reader, reach: float, min_intensity: float
+    tile: Tile, window: Window, preprocessor: Preprocessor, reach: float, min_intensity: float
 ) -> Arrays:
-    stack, known = reader.read(tile, window), reader.calibration
+    stack, known = preprocessor.read(tile, window), preprocessor.calibration
     widths = np.array([known.sigma_z or 1, known.sigma, known.sigma])
     rounds = np.flatnonzero(np.isfinite(stack).any((1, 2, 3, 4)))
-    places, light, costs = [], [], []
+    positions, intensity, costs = [], [], []
     for channels in stack[rounds]:
         spots, readings = _candidates(channels, min_intensity)
-        places.append(spots / widths)
-        light.append(readings)
+        positions.append(spots / widths)
+        intensity.append(readings)
         costs.append(np.log1p((_HALF_SURE / np.fmax.reduce(readings, axis=1)) ** 4))
-    paths = cheapest_paths(places, costs, reach)
+    paths = min_cost_paths(positions, costs, reach)
     readings = np.full((len(paths), *stack.shape[:2]), np.nan, np.float32)
     track = np.zeros((len(paths), max(len(rounds), 1), 3))
     for step, chosen in enumerate(paths.T):
-        readings[:, rounds[step]], track[:, step] = light[step][chosen], places[step][chosen]
+        readings[:, rounds[step]], track[:, step] = intensity[step][chosen], positions[step][chosen]
     centre = track.mean(1)
-    wander = np.linalg.norm(track - centre[:, None], axis=2).max(1)
-    calls = call_letters(readings, reader.codes) | {"offset": (wander**2).astype(np.float32)}
+    drift = np.linalg.norm(track - centre[:, None], axis=2).max(1)
+    calls = call_bases(readings, preprocessor.codes) | {"offset": (drift**2).astype(np.float32)}
     return dict(zip("zyx", (centre * widths).T, strict=True)) | calls
 
 
 def _candidates(channels: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
     """A round's peaks that are brightest in their own channel, and every channel's light there."""
-    places, readings = [], []
+    positions, readings = [], []
     for channel, volume in enumerate(channels):
         voxels, exact = find_peaks(volume, least)
-        light = channels[:, *voxels.T].T
-        own = np.nan_to_num(light).argmax(1) == channel
-        places.append(exact[own])
-        readings.append(light[own])
-    return np.concatenate(places), np.concatenate(readings)
+        intensity = channels[:, *voxels.T].T
+        own = np.nan_to_num(intensity).argmax(1) == channel
+        positions.append(exact[own])
+        readings.append(intensity[own])
+    return np.concatenate(positions), np.concatenate(readings)

@@ -1,4 +1,8 @@
-"""The default decoder."""
+"""Matching pursuit with a dictionary of codewords: the default decoder.
+
+`calibration` fits a `decoder.Decoder` on a sample of the slide. `decoder.pursue` then fits each
+window, with the compiled loops of `search`, `scoring` and `least_squares`.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from napari_stx.methods.decode.blanks import add_blanks
 from napari_stx.methods.decode.chunks import find_in_chunks
-from napari_stx.methods.decode.error_rate import blank_halves, select_calls
-from napari_stx.methods.decode.matching_pursuit.autofluorescence import drowned_calls
-from napari_stx.methods.decode.matching_pursuit.calibration import Calibration, calibrate
-from napari_stx.methods.decode.matching_pursuit.decoder import Decoder, pursue
-from napari_stx.methods.decode.matching_pursuit.flat_field import fit_flat_field, illumination
-from napari_stx.methods.decode.matching_pursuit.order import check_order, check_repeats
+from napari_stx.methods.decode.error_rate import select_calls
 from napari_stx.methods.decode.pixels import read_aligned
 from napari_stx.methods.decode.quality import call_quality
 from napari_stx.methods.registry import method
@@ -27,8 +26,14 @@ from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced, Fraction
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.warp import Window
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.windows import Window
+
+from .autofluorescence import autofluorescent_calls
+from .calibration import Calibration, calibrate
+from .decoder import Decoder, pursue
+from .flat_field import fit_flat_field, illumination
+from .order import check_order, check_repeats
 
 REASONS = ("", "ambiguous", "autofluorescence", "faint")
 
@@ -52,7 +57,7 @@ def matching_pursuit(
     flat_field: Advanced[Annotated[list[float], Field(min_length=5, max_length=5)] | None] = None,
     mend_hot_pixels: Advanced[bool] = True,
 ) -> pd.DataFrame:
-    """Find molecules and read their barcodes in one fit, so that overlapping ones separate.
+    """Matching pursuit: fit spots and their barcodes together, so that overlapping ones separate.
 
     Parameters
     ----------
@@ -81,10 +86,23 @@ def matching_pursuit(
     mend_hot_pixels
         Replace lone pixels that are too sharp to be light.
 
+    Returns
+    -------
+    DataFrame
+        A row for each call, with its ``gene``, ``quality``, ``intensity`` and ``runner_up``.
+        ``rejected`` says why it does not count, and is empty if it does.
+
     References
     ----------
     Mallat and Zhang (1993). Matching pursuits with time-frequency dictionaries. IEEE Transactions
     on Signal Processing 41, 3397-3415.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(96)
+    >>> sample.score(stx.matching_pursuit(sample.aligned, sample.codebook)).f1 > 0.9
+    True
     """
     experiment = as_experiment(images)
     if spot_sigma_um and not 0.5 <= spot_sigma_um / experiment.pixel_um <= 20:
@@ -106,14 +124,8 @@ def matching_pursuit(
         mend_hot_pixels=mend_hot_pixels,
     )
     known = fit.calibration
-    record(
-        spot_sigma_um=known.sigma * experiment.pixel_um,
-        gains=known.gains,
-        crosstalk=known.crosstalk,
-        carry_over=known.carry_over,
-        noise=known.noise,
-        hot_pixel_share=fit.hot_share,
-    )
+    known.record(experiment.pixel_um)
+    record(noise=known.noise, hot_pixel_share=fit.hot_share)
     if known.sigma_z:
         record(spot_sigma_z_um=known.sigma_z * experiment.plane_um)
     check_order(fit.peaks, codebook, experiment.rounds, experiment.channels)
@@ -128,20 +140,22 @@ def matching_pursuit(
         bytes_per_pixel=(6 * len(experiment.signal) + 60) * experiment.planes,
     )
     word = calls["word"].to_numpy()
-    calls["drowned"] = drowned_calls(word, calls["amplitude"].to_numpy(), fit.decoder.one_colour)
-    for name in np.array(codebook.names)[np.unique(word[calls["drowned"]])]:
+    calls["autofluorescent"] = autofluorescent_calls(
+        word, calls["amplitude"].to_numpy(), fit.decoder.one_colour
+    )
+    for name in np.array(codebook.names)[np.unique(word[calls["autofluorescent"]])]:
         warn(
             f"{name} has one colour in every round, as autofluorescence here does: "
             "its dimmer calls were rejected."
         )
     if fit.decoder.one_colour.any():
         calls = calls[word < len(codebook.names)].reset_index(drop=True)
-    y, x, level = (calls[name].to_numpy() for name in ("field_y", "field_x", "amplitude"))
+    y, x, amplitude = (calls[name].to_numpy() for name in ("field_y", "field_x", "amplitude"))
     if flat_field is None:
         clear = ((calls["score"] > 3) & (calls["margin"] > 2)).to_numpy()
-        flat_field = fit_flat_field(y[clear], x[clear], level[clear]).tolist()
+        flat_field = fit_flat_field(y[clear], x[clear], amplitude[clear]).tolist()
     record(flat_field=flat_field)
-    calls["amplitude"] = level / illumination(y, x, flat_field)
+    calls["amplitude"] = amplitude / illumination(y, x, flat_field)
     molecules = _name_calls(calls, codebook)
     likely = np.count_nonzero(~(molecules["quality"] <= 0.5) & ~molecules["is_control"])
     if len(fit.peaks) >= 200 and len(calls) >= 20 and likely < _FEW_LIKELY * len(calls):
@@ -186,12 +200,11 @@ def _warn_of_gaps(experiment: Experiment, codebook: Codebook, seen: np.ndarray) 
 def _name_calls(calls: pd.DataFrame, codebook: Codebook) -> pd.DataFrame:
     names = pd.Categorical(codebook.names, list(dict.fromkeys(codebook.names)))
     barcoded = np.count_nonzero(codebook.codes, axis=(1, 2)) > 1
-    fitting = blank_halves(names.categories)[0][names.codes]
-    quality = call_quality(calls, barcoded & (codebook.kinds == "gene"), fitting)
+    quality = call_quality(calls, names, barcoded & (codebook.kinds == "gene"))
     word = calls["word"].to_numpy()
     # The margin weighs each rival by how common it is.
     ambiguous = (calls["lead"] < _LEAST_LEAD) | (calls["margin"] < 0)
-    reason = np.where(calls["drowned"], np.int8(2), ambiguous)
+    reason = np.where(calls["autofluorescent"], np.int8(2), ambiguous)
     reason[~barcoded[word] & (quality < 0.5)] = 3
     quality = np.where(reason, np.minimum(quality, np.float32(0.5)), quality)
     table = calls[["x", "y", "z", "tile"]].assign(

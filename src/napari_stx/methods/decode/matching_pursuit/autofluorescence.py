@@ -10,17 +10,19 @@ import numpy as np
 _TOLERATED = 0.2  # such spots of another colour, for each call
 
 
-def drowned_calls(word: np.ndarray, level: np.ndarray, one_colour: np.ndarray) -> np.ndarray:
+def autofluorescent_calls(
+    word: np.ndarray, amplitude: np.ndarray, one_colour: np.ndarray
+) -> np.ndarray:
     """The calls of `one_colour` words that are no brighter than autofluorescence commonly is.
 
     Words past the end of `one_colour` are spots of the colours that no codeword keeps.
     """
-    drowned = np.zeros(len(word), bool)
-    glows = np.sort(level[word >= len(one_colour)])
-    for one in np.flatnonzero(one_colour) if len(glows) else ():
+    rejected = np.zeros(len(word), bool)
+    background = np.sort(amplitude[word >= len(one_colour)])
+    for one in np.flatnonzero(one_colour) if len(background) else ():
         rows = np.flatnonzero(word == one)
-        rows = rows[np.argsort(-level[rows], kind="stable")]
-        brighter = len(glows) - np.searchsorted(glows, level[rows])
+        rows = rows[np.argsort(-amplitude[rows], kind="stable")]
+        brighter = len(background) - np.searchsorted(background, amplitude[rows])
         fine = np.flatnonzero(brighter <= _TOLERATED * np.arange(1, len(rows) + 1))
-        drowned[rows[fine.max(initial=-1) + 1 :]] = True
-    return drowned
+        rejected[rows[fine.max(initial=-1) + 1 :]] = True
+    return rejected

@@ -8,26 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit.decoder import Decoder, pursue
-from napari_stx.methods.decode.matching_pursuit.gains import (
-    corrected,
-    first_gains,
-    shrunk_median,
-    tied_images,
-    unlit_images,
-)
-from napari_stx.methods.decode.matching_pursuit.mixing import Calibration
-from napari_stx.methods.decode.matching_pursuit.sample import (
-    pixel_noise,
-    read_sample,
-    spot_widths,
-)
-from napari_stx.methods.decode.matching_pursuit.state import MoleculeModel
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import current, progress
+
+from .decoder import Decoder, pursue
+from .mixing import (
+    Calibration,
+    initial_gains,
+    refit_mixing,
+    shrunk_median,
+    tied_images,
+    unlit_images,
+)
+from .sample import pixel_noise, read_sample, spot_widths
+from .state import MoleculeModel
 
 _FIRST_MODEL = MoleculeModel(
     variation=0.4, spread=1.0, dropout=0.05, stray=0.03, jitter=0.25, leak=0.15, mismatch=0.08
@@ -39,7 +36,7 @@ _BLANK_RIVAL = 0.02
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class SampleFit:
     """A calibration, the decoder that goes with it, and what else the sample showed."""
 
     calibration: Calibration
@@ -58,15 +55,12 @@ def calibrate(
     handicap: np.ndarray | None = None,
     sigma: float | None = None,
     sigma_z: float | None = None,
-    gains: Sequence[Sequence[float]] | None = None,
-    crosstalk: Sequence[Sequence[float]] | None = None,
-    carry_over: float | None = None,
-    noise: Sequence[Sequence[float]] | None = None,
     mend_hot_pixels: bool = True,
-) -> Fit:
+    **given: Any,
+) -> SampleFit:
     """Decode a sample, correct the calibration by its clear calls, and repeat until it settles.
 
-    Whatever is given is kept as it is.
+    The widths, and any fields of `Calibration` that are `given` and not None, are kept as they are.
     """
     grid = rounds, channels = len(experiment.rounds), len(experiment.channels)
     if codebook.codes.shape[1:] != grid:
@@ -74,14 +68,17 @@ def calibrate(
             "The codebook has {} rounds of {} channels".format(*codebook.codes.shape[1:])
             + f", but the images have {rounds} of {channels}: give this experiment's codebook."
         )
-    given: dict[str, Any] = {
-        "gains": _table("gains", gains, grid, "round"),
-        "crosstalk": _table("crosstalk", crosstalk, (channels, channels), "dye"),
-        "carry_over": carry_over,
-        "noise": _table("noise", noise, grid, "round"),
-    }
     given = {name: value for name, value in given.items() if value is not None}
-    windows, hot_share = read_sample(experiment, mend_hot_pixels=mend_hot_pixels)
+    for name, row in (("gains", "round"), ("crosstalk", "dye"), ("noise", "round")):
+        if name in given:
+            rows = channels if row == "dye" else rounds
+            if [len(one) for one in given[name]] != [channels] * rows:
+                raise InputError(
+                    f"{name} does not fit the images: give {rows} rows, one for each {row}, "
+                    f"of {channels} numbers, one for each channel."
+                )
+            given[name] = np.array(given[name], float)
+    windows, hot_share = read_sample(experiment, mend_hot_pixels)
     sampled, unlit = np.zeros((2, rounds * channels), bool)
     for window in windows:
         sampled |= np.isfinite(window[:, :, ::4, ::4]).any((1, 2, 3))
@@ -90,7 +87,7 @@ def calibrate(
     quiet = pixel_noise(windows, rounds * channels).reshape(grid)
     known = Calibration(sigma, sigma_z, np.ones(grid), np.eye(channels), 0.0, quiet)
     codes, genes = codebook.codes > 0, codebook.kinds != "blank"
-    first, peaks = first_gains(windows, known, codes[genes].any(0))
+    first, peaks = initial_gains(windows, known, codes[genes].any(0))
     known = replace(replace(known, gains=first), **given)
     for window in windows:
         known.filter(window)
@@ -102,26 +99,26 @@ def calibrate(
         _FIRST_MODEL._replace(jitter=_FIRST_MODEL.jitter * sigma),
         known.filtered_noise.ravel(),
     )
-    for turn in range(_MOST_FITS if windows else 0):
-        progress("Calibrating", turn)
+    for iteration in range(_MOST_FITS if windows else 0):
+        progress("Calibrating", iteration)
         calls = _clear_calls(windows, known, decoder, genes)
         unlit |= tied_images(codes, calls)
         calls["reading"][:, unlit] = np.nan  # or a tie would be taken for crosstalk
-        before, known = known, replace(corrected(known, codes, calls), **given)
+        before, known = known, replace(refit_mixing(known, codes, calls), **given)
         change = max(
             np.abs(known.crosstalk - before.crosstalk).max(),
             0.3 * np.abs(np.log(known.gains / before.gains)).max(),
         )
-        decoder = _learn(decoder, calls, genes, max(change / 2, _LEAK))
-        unlit |= unlit_images(codes, calls) & (turn > 0)
-        decoder = _fitting(decoder, known, unlit)
-        if turn and change < 0.03:
+        decoder = _refit_model(decoder, calls, genes, max(change / 2, _LEAK))
+        unlit |= unlit_images(codes, calls) & (iteration > 0)
+        decoder = _matched(decoder, known, unlit)
+        if iteration and change < 0.03:
             break
     known = replace(known, softness=_softness(known))
-    return Fit(known, _fitting(decoder, known, unlit), hot_share, sampled & ~unlit, peaks)
+    return SampleFit(known, _matched(decoder, known, unlit), hot_share, sampled & ~unlit, peaks)
 
 
-def _fitting(decoder: Decoder, known: Calibration, unlit: np.ndarray) -> Decoder:
+def _matched(decoder: Decoder, known: Calibration, unlit: np.ndarray) -> Decoder:
     floor = np.where(unlit, np.inf, known.filtered_noise.ravel())
     return replace(decoder, psf=known.psf, floor=floor)
 
@@ -130,19 +127,6 @@ def _softness(known: Calibration) -> float:
     """A sharp filter parts close spots, and a gentle one finds dim ones."""
     noise = known.filtered_noise[known.noise > 0]
     return float(np.interp(np.median(noise) if len(noise) else 0, (0.04, 0.11), (0.8, 1.15)))
-
-
-def _table(
-    name: str, values: Sequence[Sequence[float]] | None, shape: tuple[int, int], row: str
-) -> np.ndarray | None:
-    if values is None:
-        return None
-    if [len(one) for one in values] != [shape[1]] * shape[0]:
-        raise InputError(
-            f"{name} does not fit the images: give {shape[0]} rows, one for each {row}, "
-            f"of {shape[1]} numbers, one for each channel."
-        )
-    return np.array(values, float)
 
 
 def _decode(filtered: np.ndarray, calibration: Calibration, decoder: Decoder) -> Arrays:
@@ -160,15 +144,12 @@ def _clear_calls(
             run_tasks(_decode, jobs, "", task_bytes=2 * windows[0].nbytes, checkpoint=False)
         )
     calls = {name: np.concatenate([one[name] for one in found]) for name in found[0]}
-    clear = (
-        np.isin(calls["word"], np.flatnonzero(genes & ~decoder.one_colour))
-        & (calls["score"] > 3)
-        & (calls["margin"] > 2)
-    )
+    clear = np.isin(calls["word"], np.flatnonzero(genes & ~decoder.one_colour))
+    clear &= (calls["score"] > 3) & (calls["margin"] > 2)
     return {name: values[clear] for name, values in calls.items()}
 
 
-def _learn(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: float) -> Decoder:
+def _refit_model(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: float) -> Decoder:
     """The decoder, with the variation and the genes' abundance that the calls show."""
     model, count = decoder.model._replace(leak=float(leak)), len(calls["word"])
     if count >= 20:
@@ -178,8 +159,8 @@ def _learn(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: float) -> D
         ]
         weight = max(lit.sum(1).mean(), 2)
         variation = 1.48 * shrunk_median(np.abs(errors)) * np.sqrt(weight / (weight - 1))
-        levels = np.log(calls["amplitude"])
-        spread = 1.48 * np.median(np.abs(levels - np.median(levels)))
+        amplitudes = np.log(calls["amplitude"])
+        spread = 1.48 * np.median(np.abs(amplitudes - np.median(amplitudes)))
         model = model._replace(variation=float(max(variation, 0.2)), spread=float(max(spread, 0.3)))
     common = np.bincount(calls["word"], minlength=len(genes)) / (count / genes.sum() + 1)
     return replace(

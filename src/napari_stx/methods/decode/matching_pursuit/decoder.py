@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit import search
-from napari_stx.methods.decode.matching_pursuit.compiled import LANES
-from napari_stx.methods.decode.matching_pursuit.duplicates import merge_rims
-from napari_stx.methods.decode.matching_pursuit.residual import find_seeds, measure_noise
-from napari_stx.methods.decode.matching_pursuit.state import (
+from napari_stx.model.work import check_cancelled
+
+from . import search
+from .compiled import LANES
+from .duplicates import merge_duplicates
+from .residual import find_seeds, measure_noise
+from .state import (
     FIELDS,
     MOST_COUPLED,
     MOST_NEIGHBOURS,
@@ -21,7 +23,6 @@ from napari_stx.methods.decode.matching_pursuit.state import (
     MoleculeModel,
     PursuitState,
 )
-from napari_stx.model.work import check_cancelled
 
 _DENSITY = 0.01  # molecules per spot area that the odds start from
 _SETTLED = 0.02  # a pass that adds less than this share of molecules is the last
@@ -77,9 +78,9 @@ def pursue(
 ) -> dict[str, np.ndarray]:
     """Find the molecules in filtered, unmixed (image, z, y, x) pixels, which are used up.
 
-    Returns arrays with a row for each: ``z``, ``y``, ``x``, ``word``, ``amplitude``, ``reading`` (its
-    height in each image) and those of `search.REPORT`. If a codeword has one colour throughout,
-    so have the spots that are reported with words past the codebook's end.
+    Returns arrays with a row for each: ``z``, ``y``, ``x``, ``word``, ``amplitude``, ``reading``
+    (its height in each image) and those of `search.REPORT`. If a codeword has one colour
+    throughout, so have the spots that are reported with words past the codebook's end.
     """
     words, state = decoder.dictionary(), _empty_state(residual, decoder)
     state.residual[np.isinf(decoder.floor)] = np.nan
@@ -105,11 +106,10 @@ def pursue(
     sweep(count, last=True)
     found = dict(zip(search.REPORT, report[:count, :noted].T, strict=True))
     word, amplitude, position = state.word[:count], state.amplitude[:count], state.position[:count]
-    rim = merge_rims(
-        position, amplitude, found.pop("brighter").astype(int), decoder.psf, decoder.model.spread
-    )
+    brighter = found.pop("brighter").astype(int)
+    duplicate = merge_duplicates(position, amplitude, brighter, state.psf, state.model.spread)
     steady = (words.weight[word] < images) & decoder.one_colour.any()
-    kept = (word >= 0) & ((word < words.codewords) | steady) & ~rim
+    kept = (word >= 0) & ((word < words.codewords) | steady) & ~duplicate
     found |= dict(zip("zyx", position.T, strict=True)) | {
         "word": word.astype(np.int32),
         "runner_up": found["runner_up"].astype(np.int32),
@@ -122,12 +122,8 @@ def pursue(
 def _local_gains(state: PursuitState, count: int, words: Dictionary) -> None:
     """Rescale an image that is brighter or dimmer here than elsewhere, or drop a dead one."""
     word = state.word[:count]
-    rows = np.flatnonzero(
-        (word >= 0)
-        & (word < words.codewords)
-        & (words.weight[word] > 1)
-        & (words.rivals[word] >= 1)
-    )
+    genes = (word >= 0) & (word < words.codewords) & (words.rivals[word] >= 1)
+    rows = np.flatnonzero(genes & (words.weight[word] > 1))
     for image, heights in enumerate(state.height[rows].T):
         ratios = (heights / state.amplitude[rows])[heights > 0]
         gain = np.median(ratios) if len(ratios) >= 20 else 1.0

@@ -1,4 +1,4 @@
-"""Telling the rim of a wide spot from more molecules of the same gene.
+"""Duplicate calls: telling the flanks of a wide spot from more molecules of the same gene.
 
 The fit gives all spots one width, so it draws a wider one as a centre with fainter spots around
 it. They have the right word, so no blank would ever show them up.
@@ -8,21 +8,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit.state import FilteredPSF
+from .state import FilteredPSF
 
 _UNRESOLVED = 1.6  # spot widths within which two spots of one word look like one
 
 
-def merge_rims(
+def merge_duplicates(
     position: np.ndarray,
     amplitude: np.ndarray,
     brighter: np.ndarray,
     psf: FilteredPSF,
     spread: float,
 ) -> np.ndarray:
-    """Mark the calls that are a rim, given each one's `brighter` neighbour of its word, or -1.
+    """Mark the duplicates among calls, given each one's `brighter` neighbour of its word, or -1.
 
-    The `position` and `amplitude` of a spot that was split in two are changed to those of the whole.
+    The (calls, 3) `position` and (calls,) `amplitude` of a split spot become those of the whole.
     """
     rows = np.flatnonzero(brighter >= 0)
     centre = brighter[rows]
@@ -30,11 +30,11 @@ def merge_rims(
     dz, dy, dx = apart.T
     distance = np.hypot(dy, dx) + 1e-9
     square = distance**2 / psf.outer + dz**2 / psf.axial
-    # Where molecules differ much in brightness they differ in size too, and rims are brighter.
+    # Where molecules differ much in brightness they differ in size too, and flanks are brighter.
     reach = np.minimum(2 * np.exp(-square / 2) + 0.2, 1)
     faint = amplitude[rows] < amplitude[centre] * min(spread, 0.7) * reach
 
-    # Three or more on all sides of one centre are a rim however bright they are.
+    # Three or more on all sides of one centre are its flanks, however bright they are.
     close = square < 2.8
     count, down, across = (
         np.bincount(centre, close * values, len(amplitude))
@@ -47,6 +47,6 @@ def merge_rims(
     parts = amplitude[rows] * split
     np.add.at(amplitude, centre, parts)
     np.add.at(position, centre, apart * (parts / amplitude[centre])[:, None])
-    rim = np.zeros(len(amplitude), bool)
-    rim[rows] = faint | split | (close & ringed[centre])
-    return rim
+    duplicate = np.zeros(len(amplitude), bool)
+    duplicate[rows] = faint | split | (close & ringed[centre])
+    return duplicate

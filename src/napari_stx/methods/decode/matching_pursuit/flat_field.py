@@ -14,13 +14,13 @@ def _terms(y: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, ...]:
     return y, x, y * y, y * x, x * x
 
 
-def fit_flat_field(y: np.ndarray, x: np.ndarray, level: np.ndarray) -> np.ndarray:
-    """The coefficients of y, x, y², yx and x² in the log level, with y and x from -1 to 1."""
+def fit_flat_field(y: np.ndarray, x: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+    """The coefficients of y, x, y², yx and x² in the log amplitude; y and x run from -1 to 1."""
     some = slice(None, None, len(y) // _MOST_FITTED + 1)
     terms = np.stack(_terms(y[some], x[some]), axis=1).astype(float)
     terms -= terms.sum(0) / max(len(terms), 1)
     normal = terms.T @ terms + _PRIOR_CALLS * np.eye(terms.shape[1])
-    return np.linalg.solve(normal, terms.T @ np.log(level[some]))
+    return np.linalg.solve(normal, terms.T @ np.log(amplitude[some]))
 
 
 def illumination(y: np.ndarray, x: np.ndarray, coefficients: Sequence[float]) -> np.ndarray:

@@ -10,8 +10,8 @@ from math import exp, isnan, sqrt
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit.compiled import LANES, add_lanes, helper, inlined
-from napari_stx.methods.decode.matching_pursuit.state import (
+from .compiled import LANES, add_lanes, helper, inlined
+from .state import (
     DX,
     DY,
     DZ,

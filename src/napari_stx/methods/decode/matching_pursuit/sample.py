@@ -3,62 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.chunks import split
-from napari_stx.methods.decode.matching_pursuit.residual import ROOT_OF_NORMAL
 from napari_stx.methods.decode.pixels import band_pass, hot_pixels, read_aligned
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, run_tasks
-from napari_stx.model.warp import Window
 from napari_stx.model.work import current
+from napari_stx.numerics.windows import Window, even_windows
+
+from .residual import ROOT_OF_NORMAL
 
 _SPOTS_PER_IMAGE = 250  # enough to fix a gain to a few percent
 _MOST_READ = 64
 _SIGNIFICANT = 6.0
 
 
-class Sample(NamedTuple):
-    """Aligned (image, z, y, x) windows, the richest in spots first."""
+def read_sample(experiment: Experiment, mend_hot_pixels: bool) -> tuple[list[np.ndarray], float]:
+    """Aligned (image, z, y, x) windows, the richest in spots first, and the share of hot pixels.
 
-    windows: list[np.ndarray]
-    hot_share: float
-    """The share of the camera's pixels that are hot."""
-
-
-def read_sample(experiment: Experiment, *, mend_hot_pixels: bool = True) -> Sample:
-    """Windows from all over the slide, whatever the region, read until they hold enough spots."""
+    They come from all over the slide, whatever the region, and are read until they hold enough.
+    """
     images, planes = experiment.signal, experiment.planes
     side = 256 if planes == 1 else 128 if planes <= 16 else 96
     window_bytes = 4 * len(images) * planes * side**2
     most = int(np.clip(min(2**27, current().memory // 12) // window_bytes, 1, 20))
     tiles = [tile for tile in experiment.tiles if any(image in tile.stacks for image in images)]
-    places = [(tile, window) for tile in tiles for window in split(tile.shape, side)]
-    order = np.random.default_rng(0).permutation(len(places))[:_MOST_READ]
+    candidates = [(tile, window) for tile in tiles for window in even_windows(tile.shape, side)]
+    order = np.random.default_rng(0).permutation(len(candidates))[:_MOST_READ]
     kept: list[Arrays] = []
     for batch in np.split(order, [4, *range(6, len(order), 4)]):
-        jobs = [(*places[i], images, mend_hot_pixels) for i in batch]
+        jobs = [(*candidates[i], images, mend_hot_pixels) for i in batch]
         kept += run_tasks(_read, jobs, "Sampling", task_bytes=3 * window_bytes, checkpoint=False)
         kept = sorted(kept, key=lambda one: -one["spots"])[:most]
         if sum(one["spots"] for one in kept) > _SPOTS_PER_IMAGE * len(images):
             break
     hot = float(np.mean([one["hot"] for one in kept])) if kept else 0.0
-    return Sample([one["pixels"] for one in kept], hot)
+    return [one["pixels"] for one in kept], hot
 
 
 def _read(tile: Tile, window: Window, images: Sequence[Image], mend: bool) -> Arrays:
     pixels = read_aligned(tile, images, window, mend_hot_pixels=mend)
     rounds = len({image.round for image in images})
-    spots = len(passing_peaks(_filtered(pixels[:, :: 1 + pixels.shape[1] // 4], 1.5), rounds)[0])
+    spots = len(transient_peaks(_filtered(pixels[:, :: 1 + pixels.shape[1] // 4], 1.5), rounds)[0])
     raw = tile.raw(next(image for image in images if image in tile.stacks), window)[0]
-    return {
-        "pixels": pixels,
-        "spots": np.array(spots),
-        "hot": np.array(len(hot_pixels(raw)) / raw.size),
-    }
+    hot = len(hot_pixels(raw)) / raw.size
+    return {"pixels": pixels, "spots": np.array(spots), "hot": np.array(hot)}
 
 
 def _filtered(pixels: np.ndarray, sigma: float) -> np.ndarray:
@@ -67,14 +58,13 @@ def _filtered(pixels: np.ndarray, sigma: float) -> np.ndarray:
     return out
 
 
-def noise_of(filtered: np.ndarray) -> np.ndarray:
-    """Each image's robust deviation, and 0 for a missing one."""
+def robust_noise(filtered: np.ndarray) -> np.ndarray:
+    """Each image's noise from its median absolute deviation, and 0 for a missing one."""
     sizes = np.abs(filtered[:, :, 1::5, 1::5]).reshape(len(filtered), -1)
     sizes = np.sort(sizes, axis=1)  # NaN goes last
     middle = np.isfinite(sizes).sum(1) // 2
-    return (
-        1.48 * np.nan_to_num(sizes[np.arange(len(sizes)), middle]) if sizes.size else middle * 0.0
-    )
+    median = sizes[np.arange(len(sizes)), middle] if sizes.size else middle * 0.0
+    return 1.48 * np.nan_to_num(median)
 
 
 def pixel_noise(windows: Sequence[np.ndarray], images: int) -> np.ndarray:
@@ -93,7 +83,7 @@ def pixel_noise(windows: Sequence[np.ndarray], images: int) -> np.ndarray:
 def find_peaks(filtered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The (image, z, y, x) rows of the clear peaks in filtered pixels, and their heights."""
     rows = [np.zeros((0, 4), int)]
-    for image, (volume, noise) in enumerate(zip(filtered, noise_of(filtered), strict=True)):
+    for image, (volume, noise) in enumerate(zip(filtered, robust_noise(filtered), strict=True)):
         flat = np.fmax(np.fmax.reduce(volume, axis=0), 0)
         least = max(_SIGNIFICANT * noise, 0.02 * flat.max())
         peaks = (flat >= cv2.dilate(flat, None)) & (flat > least)  # type: ignore[call-overload]
@@ -104,15 +94,15 @@ def find_peaks(filtered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return found, filtered[tuple(found.T)]
 
 
-def passing_peaks(filtered: np.ndarray, rounds: int) -> tuple[np.ndarray, np.ndarray]:
+def transient_peaks(filtered: np.ndarray, rounds: int) -> tuple[np.ndarray, np.ndarray]:
     """`find_peaks`, without those that stay in their channel all the time, as tissue does."""
     peaks, heights = find_peaks(filtered)
     image, z, y, x = peaks.T
     channels = len(filtered) // rounds
     series = filtered[image % channels + channels * np.arange(rounds)[:, None], z, y, x]
-    passing = np.fmin.reduce(series, axis=0) < 0.25 * heights
-    passing |= passing.sum() <= 0.1 * len(peaks)  # as with a single round
-    return peaks[passing], heights[passing]
+    transient = np.fmin.reduce(series, axis=0) < 0.25 * heights
+    transient |= transient.sum() <= 0.1 * len(peaks)  # as with a single round
+    return peaks[transient], heights[transient]
 
 
 def spot_widths(windows: Sequence[np.ndarray], rounds: int) -> tuple[float, float]:
@@ -125,7 +115,9 @@ def spot_widths(windows: Sequence[np.ndarray], rounds: int) -> tuple[float, floa
         for pixels in windows:
             if sum(map(len, patches)) < 150:
                 filtered = _filtered(pixels, sigma)
-                patch, column = _cut_spots(pixels, filtered, passing_peaks(filtered, rounds), reach)
+                patch, column = _cut_spots(
+                    pixels, filtered, transient_peaks(filtered, rounds), reach
+                )
                 patches.append(patch)
                 columns.append(column)
         if not sum(map(len, patches)):
@@ -143,10 +135,10 @@ def _cut_spots(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Patches around the brighter peaks, and their filtered heights through z, scaled to 1."""
     peaks, heights = found
-    clarity = heights / np.maximum(noise_of(filtered)[peaks[:, 0]], 1e-3 * heights.max(initial=0))
+    snr = heights / np.maximum(robust_noise(filtered)[peaks[:, 0]], 1e-3 * heights.max(initial=0))
     inside = ((peaks[:, 2:] >= reach) & (peaks[:, 2:] < np.array(pixels.shape[2:]) - reach)).all(1)
     if inside.any():
-        inside &= clarity >= 0.4 * np.quantile(clarity[inside], 0.9)
+        inside &= snr >= 0.4 * np.quantile(snr[inside], 0.9)
     image, z, y, x = peaks[inside].T[:, :, None, None]
     steps = np.arange(-reach, reach + 1)
     patches = pixels[image, z, y + steps[:, None], x + steps]

@@ -6,10 +6,10 @@ from math import exp, log, sqrt
 
 import numpy as np
 
-from napari_stx.methods.decode.matching_pursuit.compiled import helper, inlined, kernel
-from napari_stx.methods.decode.matching_pursuit.least_squares import draw, find_neighbours, measure
-from napari_stx.methods.decode.matching_pursuit.scoring import rank
-from napari_stx.methods.decode.matching_pursuit.state import (
+from .compiled import helper, inlined, kernel
+from .least_squares import draw, find_neighbours, measure
+from .scoring import rank
+from .state import (
     AMPLITUDE,
     OFFSET,
     SCORE,

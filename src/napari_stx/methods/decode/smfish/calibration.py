@@ -1,4 +1,4 @@
-"""A first look at a sample of the slide: the shape of spots, and crosstalk between images."""
+"""What is measured on a sample of the slide: the shape of spots, and crosstalk between images."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from napari_stx.methods.decode.chunks import split
+from napari_stx.methods.decode.pixels import local_maxima, values_at
 from napari_stx.methods.decode.smfish.detection import (
     Detector,
-    at_places,
     bytes_per_pixel,
-    grain_of,
+    grey_step_of,
+    in_each_image,
     read_filled,
     shows_everywhere,
 )
-from napari_stx.methods.decode.smfish.laplacian import NoiseGauge, SpotFilter, peaks, sample
+from napari_stx.methods.decode.smfish.laplacian import LocalNoise, LoGFilter
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
-from napari_stx.model.warp import Window
+from napari_stx.numerics.windows import Window, even_windows
 
 ENOUGH = 20
 """Fewer spots than this say too little about an image."""
@@ -35,7 +35,7 @@ def on_sample(
     """The joined results of ``function(tile, window, *settings)`` on windows across the slide."""
     cost = bytes_per_pixel(len(experiment.signal), experiment.planes)
     side = chunk_side(cost, largest=512 if experiment.planes == 1 else 256)
-    windows = [(tile, part) for tile in experiment.tiles for part in split(tile.shape, side)]
+    windows = [(tile, part) for tile in experiment.tiles for part in even_windows(tile.shape, side)]
     # Steps of the golden ratio fall in no pattern with the rows of tiles.
     chosen = np.argsort(np.arange(len(windows)) * 0.618034 % 1)[:_WINDOWS]
     jobs = [(*windows[i], *settings) for i in sorted(chosen)]
@@ -43,12 +43,12 @@ def on_sample(
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def survey(
+def calibrate(
     experiment: Experiment, sigma: float | None, sigma_z: float | None, unmix: bool
 ) -> Detector:
     """A detector with a filter for each image. Widths that are given are used as they are."""
     images = experiment.signal
-    seen = on_sample(experiment, _look, "Measuring spots", images, sigma or 1.4)
+    seen = on_sample(experiment, _measure_spots, "Measuring spots", images, sigma or 1.4)
     word, own = seen["word"], ~seen["everywhere"]
     if own.sum() < ENOUGH:
         own[:] = True
@@ -56,7 +56,7 @@ def survey(
     depths = _by_image(seen["sigma_z"][own], word[own], len(images), 1.0)
     texture = np.interp(np.median(seen["texture"], 0), (1.15, 1.5), (0, 1))
     filters = tuple(
-        SpotFilter(sigma or width, sigma_z or depth, float(by))
+        LoGFilter(sigma or width, sigma_z or depth, float(by))
         for width, depth, by in zip(widths, depths, texture, strict=True)
     )
     heights = (seen["height"][own & (word == i)] for i in range(len(images)))
@@ -68,21 +68,25 @@ def survey(
     return Detector(images, filters, crosstalk, single)
 
 
-def _look(tile: Tile, window: Window, images: Sequence[Image], sigma: float) -> Arrays:
+def _measure_spots(tile: Tile, window: Window, images: Sequence[Image], sigma: float) -> Arrays:
     """Each clear spot's widths and its height in every image, and each image's texture."""
     stack, seen = read_filled(tile, images, window)
     found, texture = [], []
     for index, volume in enumerate(stack):
-        shape, places = _clear_spots(volume, seen[index], sigma, grain_of(tile, images[index]))
-        narrow, wide = (replace(shape, texture=by) for by in (1, 0))
-        fine, coarse = (one.respond(volume, across_planes=False) for one in (narrow, wide))
-        widths = _widths(sample(coarse, places) / sample(fine, places), narrow, wide)
-        height = sample(fine, places) / narrow.answer(np.median(widths) if len(widths) else sigma)
-        depths = _depths(coarse, places)
-        found.append(np.c_[places, np.full(len(places), index), widths, depths, height])
+        spot, positions = _clear_spots(
+            volume, seen[index], sigma, grey_step_of(tile, images[index])
+        )
+        narrow, wide = (replace(spot, texture=by) for by in (1, 0))
+        fine, coarse = (one.apply(volume, across_planes=False) for one in (narrow, wide))
+        widths = _widths(values_at(coarse, positions) / values_at(fine, positions), narrow, wide)
+        height = values_at(fine, positions) / narrow.peak_response(
+            np.median(widths) if len(widths) else sigma
+        )
+        depths = _depths(coarse, positions)
+        found.append(np.c_[positions, np.full(len(positions), index), widths, depths, height])
         texture.append(_texture(fine[seen[index]], coarse[seen[index]], narrow, wide))
-    spots, common = np.concatenate(found), SpotFilter(sigma)
-    heights = at_places(np.array([common.respond(volume) for volume in stack]), spots)
+    spots, common = np.concatenate(found), LoGFilter(sigma)
+    heights = in_each_image(np.array([common.apply(volume) for volume in stack]), spots)
     word = spots[:, 3].astype(int)
     own = heights[np.arange(len(word)), word, None]
     return {
@@ -91,45 +95,45 @@ def _look(tile: Tile, window: Window, images: Sequence[Image], sigma: float) -> 
         "sigma_z": spots[:, 5],
         "height": spots[:, 6],
         "heights": heights,
-        "everywhere": shows_everywhere(heights > own / 3, at_places(seen, spots), word)
+        "everywhere": shows_everywhere(heights > own / 3, in_each_image(seen, spots), word)
         & (len(images) > 2),
         "texture": np.array([texture]),
     }
 
 
 def _clear_spots(
-    stack: np.ndarray, seen: np.ndarray, sigma: float, grain: float
-) -> tuple[SpotFilter, np.ndarray]:
+    stack: np.ndarray, seen: np.ndarray, sigma: float, grey_step: float
+) -> tuple[LoGFilter, np.ndarray]:
     """The filter that shows most spots well above the noise, and their places."""
     tried = []
-    for shape in (SpotFilter(sigma * by) for by in (1, 2)):
-        response = shape.respond(stack)
-        noise = NoiseGauge(shape, seen, grain * shape.white_noise)(response)
+    for spot in (LoGFilter(sigma * by) for by in (1, 2)):
+        response = spot.apply(stack)
+        noise = LocalNoise(spot, seen, grey_step * spot.white_noise)(response)
         least = np.maximum(6 * noise, 0.02 * response.max())
-        places = peaks(response, seen & (response > least))
-        tried.append((shape, places))
+        positions = local_maxima(response, seen & (response > least))
+        tried.append((spot, positions))
     return max(tried, key=lambda one: len(one[1]))
 
 
-def _widths(ratio: np.ndarray, narrow: SpotFilter, wide: SpotFilter) -> np.ndarray:
+def _widths(ratio: np.ndarray, narrow: LoGFilter, wide: LoGFilter) -> np.ndarray:
     """The wider a spot, the more a wide filter answers to it compared with a narrow one."""
-    expected = [wide.answer(one) / narrow.answer(one) for one in _SIGMAS]
+    expected = [wide.peak_response(one) / narrow.peak_response(one) for one in _SIGMAS]
     return np.interp(ratio, expected, _SIGMAS)
 
 
-def _depths(response: np.ndarray, places: np.ndarray) -> np.ndarray:
+def _depths(response: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Sigmas along z, from how the response falls off in the planes either side."""
     last = len(response) - 1
-    sides = [places + (step, 0, 0) for step in (-1, 1)]  # noqa: RUF005
+    sides = [positions + (step, 0, 0) for step in (-1, 1)]  # noqa: RUF005
     for side in sides:
         side[:, 0] = last - np.abs(last - np.abs(side[:, 0]))
-    middle = np.maximum(sample(response, places), 1e-30)
-    fall = -sum(np.log(np.clip(sample(response, side) / middle, 0.03, 30)) for side in sides)
-    inner = (last == 1) | ((places[:, 0] > 0) & (places[:, 0] < last))
+    middle = np.maximum(values_at(response, positions), 1e-30)
+    fall = -sum(np.log(np.clip(values_at(response, side) / middle, 0.03, 30)) for side in sides)
+    inner = (last == 1) | ((positions[:, 0] > 0) & (positions[:, 0] < last))
     return np.where(inner, np.maximum(fall, 1 / 36) ** -0.5, np.nan)
 
 
-def _texture(fine: np.ndarray, coarse: np.ndarray, narrow: SpotFilter, wide: SpotFilter) -> float:
+def _texture(fine: np.ndarray, coarse: np.ndarray, narrow: LoGFilter, wide: LoGFilter) -> float:
     """How much more the wide filter fluctuates than camera noise would make it; 1 is no more."""
     fine, coarse = np.abs(fine[::7]), np.abs(coarse[::7])
     if not len(fine) or not (unit := np.median(fine)):

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.pixels import read_aligned
+from napari_stx.methods.decode.pixels import read_aligned, values_at
 from napari_stx.methods.decode.smfish.fitting import fit_spots
-from napari_stx.methods.decode.smfish.laplacian import SpotFilter, sample
+from napari_stx.methods.decode.smfish.laplacian import LoGFilter
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.warp import Window
+from napari_stx.numerics.windows import Window
 
 LOWEST_SNR = 4.0
 """Fainter peaks are not looked at, unless the user asks for them."""
@@ -25,7 +25,7 @@ class Detector:
     """What is known of each image before its spots are fitted."""
 
     images: tuple[Image, ...]
-    filters: tuple[SpotFilter, ...]
+    filters: tuple[LoGFilter, ...]
     crosstalk: np.ndarray
     """The share of each image (row) that shows in each other (column), with a diagonal of ones."""
     single: np.ndarray
@@ -50,24 +50,26 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
         unmix = np.linalg.inv(detector.crosstalk).T.astype(np.float32)
         stack = np.tensordot(unmix, stack, 1)
     found = []
-    for index, (shape, single) in enumerate(zip(detector.filters, detector.single, strict=True)):
+    for index, (spot, single) in enumerate(zip(detector.filters, detector.single, strict=True)):
         fit = fit_spots(
             stack[index],
             seen[index],
-            shape,
+            spot,
             single=single,
             lowest_snr=detector.lowest_snr,
             passes=detector.passes,
-            grain=grain_of(tile, detector.images[index]),
+            grey_step=grey_step_of(tile, detector.images[index]),
         )
         stack[index] = fit.evident
-        rows = np.c_[fit.places, np.full(len(fit.snr), index), fit.height, fit.snr]
+        rows = np.c_[fit.positions, np.full(len(fit.snr), index), fit.height, fit.snr]
         found.append(rows[fit.snr >= detector.lowest_snr])
     spots = np.concatenate(found)
     word, height = spots[:, 3].astype(np.int32), spots[:, 4].astype(np.float32)
     aside = spots[:, :3] + (0, 0, 5 * detector.filters[0].sigma)
     everywhere, by_chance = (
-        shows_everywhere(at_places(stack, at) > 0.1 * height[:, None], at_places(seen, at), word)
+        shows_everywhere(
+            in_each_image(stack, at) > 0.1 * height[:, None], in_each_image(seen, at), word
+        )
         for at in (spots, aside)
     )
     return {
@@ -80,14 +82,14 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
     }
 
 
-def grain_of(tile: Tile, image: Image) -> float:
+def grey_step_of(tile: Tile, image: Image) -> float:
     """The step between an image's grey levels: one for whole numbers, or else unknown and zero."""
     return float(image in tile.stacks and np.issubdtype(tile.stacks[image].dtype, np.integer))
 
 
-def at_places(stack: np.ndarray, places: np.ndarray) -> np.ndarray:
+def in_each_image(stack: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """A (place, image) table of the values of (image, z, y, x) pixels."""
-    return np.column_stack([sample(volume, places) for volume in stack])
+    return np.column_stack([values_at(volume, positions) for volume in stack])
 
 
 def shows_everywhere(shows: np.ndarray, seen: np.ndarray, word: np.ndarray) -> np.ndarray:

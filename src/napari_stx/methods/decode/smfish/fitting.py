@@ -1,4 +1,4 @@
-"""Explaining one stack as a sum of spots: seed at peaks, fit, split, and look again."""
+"""DAOSTORM's loop over one stack: seed at peaks, fit Gaussians, split, and search the residual."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from napari_stx.methods.decode.pixels import local_maxima, values_at
 from napari_stx.methods.decode.smfish.gaussians import HEIGHT, SKEW, STRETCH, X, Y, draw, refine
-from napari_stx.methods.decode.smfish.laplacian import NoiseGauge, SpotFilter, peaks, sample
+from napari_stx.methods.decode.smfish.laplacian import LocalNoise, LoGFilter
 from napari_stx.model.work import check_cancelled
 
 _SWEEPS = 3
 _ROUNDING = 1e-5  # of the brightest pixel: what float32 makes of an image with no noise
 
 
-class Fit(NamedTuple):
+class SpotFit(NamedTuple):
     """The spots of one stack."""
 
-    places: np.ndarray
+    positions: np.ndarray
     """Rows of z, y, x."""
     height: np.ndarray
     snr: np.ndarray
@@ -30,61 +31,67 @@ class Fit(NamedTuple):
 def fit_spots(
     stack: np.ndarray,
     seen: np.ndarray,
-    shape: SpotFilter,
+    spot: LoGFilter,
     *,
     single: float,
     lowest_snr: float,
     passes: int,
-    grain: float,
-) -> Fit:
+    grey_step: float,
+) -> SpotFit:
     """Fit the spots in the `seen` voxels of a finite (z, y, x) stack.
 
     `single` is the usual height of one molecule, or 0 if that is unknown. A spot that is both too
-    bright and too long for one molecule is split in two. `grain` is the step between grey levels,
-    which bounds the noise from below where most pixels count no photon.
+    bright and too long for one molecule is split in two. `grey_step` bounds the noise from below
+    where most pixels count no photon.
     """
-    widths = shape.sigma, shape.sigma_z
+    widths = spot.sigma, spot.sigma_z
     residual = np.array(stack, np.float32)
-    least = max(_ROUNDING * float(np.abs(residual).max()), 0.7 * grain * shape.white_noise, 1e-15)
-    noise_of = NoiseGauge(shape, seen, least)
-    response = whole = shape.respond(residual)
+    least = max(
+        _ROUNDING * float(np.abs(residual).max()), 0.7 * grey_step * spot.white_noise, 1e-15
+    )
+    noise_of = LocalNoise(spot, seen, least)
+    response = whole = spot.apply(residual)
     noise = noise_of(response)
     spots = np.zeros((0, 6))
-    for turn in range(passes + 1):
+    for iteration in range(passes + 1):
         check_cancelled()
         draw(residual, spots, *widths, 1.0)
-        if turn < passes:
+        if iteration < passes:
             # Crowded spots pass for noise until they are fitted, so any of a fair height is tried.
             faintest = np.clip(lowest_snr * noise, 0.2 * single, 0.5 * single or np.inf)
-            faintest = np.maximum(faintest, _wings(spots, seen.shape, shape))
-            seeds = peaks(response, seen & (response > faintest))
+            faintest = np.maximum(faintest, _wings(spots, seen.shape, spot))
+            seeds = local_maxima(response, seen & (response > faintest))
             if single:
-                spots = _split(spots, shape.sigma, single, sample(noise, spots))
-            spots = np.r_[spots, np.c_[seeds, sample(response, seeds), np.zeros((len(seeds), 2))]]
+                spots = _split(spots, spot.sigma, single, values_at(noise, spots))
+            spots = np.r_[
+                spots, np.c_[seeds, values_at(response, seeds), np.zeros((len(seeds), 2))]
+            ]
         draw(residual, spots, *widths, -1.0)
         for _ in range(2):
             # The smooth background is held out, so that its slopes do not pull at the spots.
-            background = _smooth(residual, shape.sigma)
+            background = _smooth(residual, spot.sigma)
             residual -= background
             for _ in range(_SWEEPS):
                 refine(residual, spots, *widths)
             residual += background
-        response = shape.respond(residual)
-        signal = spots[:, HEIGHT] + sample(response, spots)
-        if turn < passes:
+        response = spot.apply(residual)
+        signal = spots[:, HEIGHT] + values_at(response, spots)
+        if iteration < passes:
             # Faint fits may be texture, and so still count towards the noise.
-            clear = (4.5 + 5.5 * shape.texture) * sample(noise_of(response), spots)
+            clear = (4.5 + 5.5 * spot.texture) * values_at(noise_of(response), spots)
             clutter = residual.copy()
             draw(clutter, spots[signal < clear], *widths, 1.0)
-            noise = noise_of(shape.respond(clutter))
-        share = _own_share(spots, shape)
-        snr = signal * share / sample(noise, spots)
-        hopeful = (spots[:, HEIGHT] * share > 0.4 * single) & (single > 0) & (turn < passes - 1)
-        kept = ((snr > 0.75 * lowest_snr) | hopeful) & sample(seen, spots)
-        kept &= spots[:, HEIGHT] > sample(_wings(spots, seen.shape, shape), spots)
+            noise = noise_of(spot.apply(clutter))
+        share = _own_share(spots, spot)
+        snr = signal * share / values_at(noise, spots)
+        plausible = (
+            (spots[:, HEIGHT] * share > 0.4 * single) & (single > 0) & (iteration < passes - 1)
+        )
+        kept = ((snr > 0.75 * lowest_snr) | plausible) & values_at(seen, spots)
+        kept &= spots[:, HEIGHT] > values_at(_wings(spots, seen.shape, spot), spots)
         draw(residual, spots[~kept], *widths, 1.0)
         spots, snr = spots[kept], snr[kept]
-    return Fit(spots[:, :3], spots[:, HEIGHT], snr, np.where(whole > 3 * noise, whole, 0))
+    return SpotFit(spots[:, :3], spots[:, HEIGHT], snr, np.where(whole > 3 * noise, whole, 0))
 
 
 def _smooth(stack: np.ndarray, sigma: float) -> np.ndarray:
@@ -92,10 +99,10 @@ def _smooth(stack: np.ndarray, sigma: float) -> np.ndarray:
     return np.array([cv2.blur(cv2.blur(plane, (side, side)), (side, side)) for plane in stack])
 
 
-def _wings(spots: np.ndarray, size: tuple[int, ...], shape: SpotFilter) -> np.ndarray:
+def _wings(spots: np.ndarray, size: tuple[int, ...], spot: LoGFilter) -> np.ndarray:
     """The light that spots which are not quite Gaussian may leave around them."""
     heights = np.zeros(size, np.float32)
-    draw(heights, spots, 2.5 * shape.sigma, 1.5 * shape.sigma_z, 0.12)
+    draw(heights, spots, 2.5 * spot.sigma, 1.5 * spot.sigma_z, 0.12)
     return heights
 
 
@@ -112,13 +119,13 @@ def _split(spots: np.ndarray, sigma: float, single: float, noise: np.ndarray) ->
     return np.r_[spots[~long], halves + step, halves - step]
 
 
-def _own_share(spots: np.ndarray, shape: SpotFilter) -> np.ndarray:
+def _own_share(spots: np.ndarray, spot: LoGFilter) -> np.ndarray:
     """How much of each spot would be left if a brighter neighbour grew and moved to cover it."""
     from scipy.spatial import KDTree
 
-    places = spots[:, :3] / (shape.sigma_z, shape.sigma, shape.sigma)
-    i, j = KDTree(places).query_pairs(4.0, output_type="ndarray").T
-    gap = ((places[i] - places[j]) ** 2).sum(1) / 2
+    positions = spots[:, :3] / (spot.sigma_z, spot.sigma, spot.sigma)
+    i, j = KDTree(positions).query_pairs(4.0, output_type="ndarray").T
+    gap = ((positions[i] - positions[j]) ** 2).sum(1) / 2
     share = np.ones(len(spots))
     fainter = np.where(spots[i, HEIGHT] < spots[j, HEIGHT], i, j)
     np.minimum.at(share, fainter, np.where(gap > 0.4, 1 - (1 + gap) * np.exp(-gap), 0))

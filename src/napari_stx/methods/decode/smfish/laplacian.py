@@ -12,7 +12,7 @@ _NOISE_WINDOW = 32  # in filter widths: large enough to know the noise to about 
 
 
 @dataclass(frozen=True)
-class SpotFilter:
+class LoGFilter:
     """A Laplacian of Gaussian for spots of one shape. Widths are sigmas, in pixels and planes."""
 
     sigma: float
@@ -35,11 +35,11 @@ class SpotFilter:
         """The spread of a plane's response to independent pixel noise of one."""
         return float(np.linalg.norm(self._kernel))
 
-    def answer(self, sigma: float) -> float:
+    def peak_response(self, sigma: float) -> float:
         """The response to a spot of height one and of this width. It is one for its own width."""
         return float((self._kernel * self._spot(sigma)).sum())
 
-    def respond(self, stack: np.ndarray, *, across_planes: bool = True) -> np.ndarray:
+    def apply(self, stack: np.ndarray, *, across_planes: bool = True) -> np.ndarray:
         """The height of the spot that would explain each voxel of a (z, y, x) stack."""
         response = np.array([self._laplacian(plane, 1 / self._gain) for plane in stack])
         if len(stack) == 1 or not across_planes:
@@ -67,22 +67,22 @@ class SpotFilter:
         return cv2.Laplacian(smooth, -1, scale=-scale, borderType=cv2.BORDER_REFLECT)
 
 
-class NoiseGauge:
+class LocalNoise:
     """Measures the local spread of responses, from camera noise and tissue texture alike.
 
     Only `seen` voxels count, and values far out are clipped so that sparse spots count little.
     """
 
-    def __init__(self, shape: SpotFilter, seen: np.ndarray, least: float) -> None:
+    def __init__(self, spot: LoGFilter, seen: np.ndarray, least: float) -> None:
         # Neighbouring responses are so alike that one in each filter width tells as much as all.
-        self._step, self._least = max(round(shape.width), 1), least
-        side = shape.window // self._step | 1
+        self._step, self._least = max(round(spot.width), 1), least
+        side = spot.window // self._step | 1
         self._size = side, side
         self._seen = seen[:, :: self._step, :: self._step].astype(np.float32)
         self._cover = [np.maximum(cv2.blur(plane, self._size), 1e-6) for plane in self._seen]
         # By an edge the filter has fewer pixels to average over.
         blurred = (
-            cv2.GaussianBlur(plane, (0, 0), 1.5 * shape.width, borderType=cv2.BORDER_CONSTANT)
+            cv2.GaussianBlur(plane, (0, 0), 1.5 * spot.width, borderType=cv2.BORDER_CONSTANT)
             for plane in seen.astype(np.float32)
         )
         self._within = [np.maximum(plane, 0.1) for plane in blurred]
@@ -100,18 +100,3 @@ class NoiseGauge:
             coarse = np.sqrt(np.maximum(variance, self._least**2))
             spread[z] = cv2.resize(coarse, response.shape[:0:-1]) / self._within[z]
         return spread
-
-
-def peaks(response: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Rows of z, y, x: the `wanted` voxels that no neighbour exceeds."""
-    around = np.array([cv2.dilate(plane, np.ones((3, 3), np.uint8)) for plane in response])
-    top = wanted & (response >= around)
-    top[1:] &= response[1:] > around[:-1]
-    top[:-1] &= response[:-1] >= around[1:]
-    return np.column_stack(np.unravel_index(np.flatnonzero(top), top.shape))
-
-
-def sample(stack: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The values at the voxels nearest to rows that start with z, y, x."""
-    at = np.clip(np.rint(places[:, :3]).astype(int), 0, np.subtract(stack.shape, 1))
-    return stack[tuple(at.T)]

@@ -10,9 +10,9 @@ import pandas as pd
 from pydantic import Field
 
 from napari_stx.methods.decode.chunks import find_in_chunks
-from napari_stx.methods.decode.smfish.calibration import ENOUGH, on_sample, survey
+from napari_stx.methods.decode.smfish.calibration import ENOUGH, calibrate, on_sample
 from napari_stx.methods.decode.smfish.detection import LOWEST_SNR, Detector, bytes_per_pixel, detect
-from napari_stx.methods.decode.smfish.thresholds import Cut, choose_cut
+from napari_stx.methods.decode.smfish.thresholds import Threshold, choose_threshold
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
@@ -21,8 +21,8 @@ from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.warp import Window
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.windows import Window
 
 _REASONS = ("", "faint", "autofluorescence")
 
@@ -39,10 +39,10 @@ def find_spots(
     spot_sigma_px: Advanced[Annotated[float, Field(ge=0.5, le=20)] | None] = None,
     spot_sigma_planes: Advanced[Annotated[float, Field(ge=0.3, le=20)] | None] = None,
 ) -> pd.DataFrame:
-    """Find single molecules in images that each show one gene.
+    """Laplacian of Gaussian: find single molecules in images that each show one gene.
 
-    Peaks of a Laplacian of Gaussian that stand out of the local noise are fitted with Gaussians of
-    the measured width, and those that overlap are split.
+    Peaks that stand out of the local noise are fitted with Gaussians of the measured width, and
+    those that overlap are split.
 
     Parameters
     ----------
@@ -73,43 +73,50 @@ def find_spots(
     ----------
     Raj et al. 2008, Imaging individual mRNA molecules using multiple singly labeled probes.
     Holden et al. 2011, DAOSTORM: an algorithm for high-density super-resolution microscopy.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(96, code="smfish")
+    >>> sample.score(stx.find_spots(sample.aligned, sample.codebook)).f1 > 0.8
+    True
     """
     experiment = as_experiment(images)
     names, gene_of = _genes(experiment, codebook)
-    detector = survey(experiment, spot_sigma_px, spot_sigma_planes, remove_crosstalk)
+    detector = calibrate(experiment, spot_sigma_px, spot_sigma_planes, remove_crosstalk)
     detector = replace(detector, lowest_snr=min(min_snr or LOWEST_SNR, LOWEST_SNR))
     trial = on_sample(experiment, _trial, "Choosing thresholds", replace(detector, passes=2))
     word, voxels = trial["word"], trial["voxels"].sum()
     cleaned = _shows_autofluorescence(trial, len(gene_of)) & reject_autofluorescence
     own = ~(trial["everywhere"] & cleaned[word])
-    cuts = []
-    for i, shape in enumerate(detector.filters):
+    thresholds = []
+    for i, spot in enumerate(detector.filters):
         mine = own & (word == i)
-        cuts.append(
-            choose_cut(trial["snr"][mine], trial["intensity"][mine], voxels, shape, min_snr)
+        thresholds.append(
+            choose_threshold(trial["snr"][mine], trial["intensity"][mine], voxels, spot, min_snr)
         )
-    detector = replace(detector, single=np.array([cut.single for cut in cuts]))
-    _record(experiment, detector, cuts)
+    detector = replace(detector, single=np.array([threshold.single for threshold in thresholds]))
+    _record(experiment, detector, thresholds)
 
     spots = find_in_chunks(
         experiment,
         detect,
         (detector,),
-        halo=max(shape.window for shape in detector.filters) * 2 // 3,
+        halo=max(spot.window for spot in detector.filters) * 2 // 3,
         label="Finding spots",
         bytes_per_pixel=bytes_per_pixel(len(gene_of), experiment.planes),
     )
     spots = spots[gene_of[spots["word"]] >= 0]
     word = spots["word"].to_numpy()
-    cut = Cut(*np.array(cuts)[word].T)
+    threshold = Threshold(*np.array(thresholds)[word].T)
     snr, height = spots["snr"].to_numpy(), spots["intensity"].to_numpy()
-    faint = (snr < cut.snr) | (height < cut.faintest)
+    faint = (snr < threshold.snr) | (height < threshold.faintest)
     reason = np.where(spots["everywhere"] & cleaned[word], 2, faint)
-    several = count_clusters & (reason == 0) & (height > cut.cluster)
-    size = np.rint(np.divide(height, cut.single, out=np.ones(len(word)), where=several))
+    several = count_clusters & (reason == 0) & (height > threshold.cluster)
+    size = np.rint(np.divide(height, threshold.single, out=np.ones(len(word)), where=several))
     table = spots[["x", "y", "z", "tile", "snr"]].assign(
         gene=pd.Categorical.from_codes(gene_of[word], names),
-        quality=np.minimum(cut.quality(snr), np.where(reason, 0.5, 1)).astype(np.float32),
+        quality=np.minimum(threshold.quality(snr), np.where(reason, 0.5, 1)).astype(np.float32),
         rejected=pd.Categorical.from_codes(reason, _REASONS),
         intensity=(height / size).astype(np.float32),
         cluster_size=size.astype(np.int32),
@@ -158,7 +165,7 @@ def _genes(experiment: Experiment, codebook: Codebook | None) -> tuple[list[str]
 def _shows_autofluorescence(trial: Arrays, images: int) -> np.ndarray:
     """For each image, whether spots that show everywhere are mostly debris rather than chance."""
     clear = trial["snr"] > 6
-    spots, shared, chance = (
+    spots, shared, expected = (
         np.bincount(trial["word"][clear & chosen], minlength=images)
         for chosen in (True, trial["everywhere"], trial["by_chance"])
     )
@@ -169,13 +176,13 @@ def _shows_autofluorescence(trial: Arrays, images: int) -> np.ndarray:
                 "and none was rejected as autofluorescence."
             )
         return np.zeros(images, bool)
-    return shared >= 2 * chance
+    return shared >= 2 * expected
 
 
-def _record(experiment: Experiment, detector: Detector, cuts: list[Cut]) -> None:
+def _record(experiment: Experiment, detector: Detector, thresholds: list[Threshold]) -> None:
     labels = [str(image) for image in detector.images]
     sigma, sigma_z = np.array([(one.sigma, one.sigma_z) for one in detector.filters]).T
-    snr = np.array([cut.snr for cut in cuts])
+    snr = np.array([threshold.snr for threshold in thresholds])
     record(
         min_snr=np.median(snr),
         spot_sigma_px=np.median(sigma),
