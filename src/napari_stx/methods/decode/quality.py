@@ -9,8 +9,8 @@ from napari_stx.methods.decode.error_rate import blank_halves
 
 _MOST_FITTED = 200_000
 _ROWS_AT_ONCE = 1_000_000
-# Where there are few blank calls to learn from, these weights of `_features` hold: the decoder's own
-# odds, trusted a little less, and less again for calls that are dimmer than most.
+# Where there are few blank calls to learn from, these weights of `_features` hold: the decoder's
+# own odds, trusted a little less, and less again for calls that are dimmer than most.
 _PRIOR = np.array([-0.5, 1.0, 0.0, 0.0, 0.7, 0.0, 0.0, 0.0, 0.0, 0.0])
 _PRIOR_SD = np.array([1.5, 0.3, 0.5, 0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 0.5])
 

@@ -1,4 +1,4 @@
-"""The unknowns of one tile's alignment, and what is expected of them before any spot is seen."""
+"""The parameters of one tile's affine maps, and their priors."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from napari_stx.methods.register.coarse import Start
+from napari_stx.methods.register.coarse import CoarseFit
 from napari_stx.methods.register.features import SPOTTED
 from napari_stx.model.experiment import Image
 
 _FIXED = 1e-4  # the standard deviation, in pixels, of what may not move
 
 
-class Layout:
+class AffineModel:
     """Rows of (y, x) shifts: three for each round, one for each image, three for each channel.
 
     Of three, the first holds at the tile's centre, and the others grow to full size at half a
@@ -27,7 +27,7 @@ class Layout:
         self.round_of = np.array([self.rounds.index(image.round) for image in images])
         self.channel_of = np.array([self.channels.index(image.channel) for image in images])
         self.own = slice(3 * len(self.rounds), 3 * len(self.rounds) + len(images))
-        self.lens = slice(self.own.stop, self.own.stop + 3 * len(self.channels))
+        self.chromatic = slice(self.own.stop, self.own.stop + 3 * len(self.channels))
         self._half = max(shape) / 2
         self._centre = (np.array(shape) - 1) / 2
 
@@ -41,7 +41,7 @@ class Layout:
         ]
 
     @cached_property
-    def kinships(self) -> np.ndarray:
+    def pair_kinds(self) -> np.ndarray:
         """A number for each pair of images, equal for pairs that are related in the same way."""
         roles = np.unique([image.role for image in self.images], return_inverse=True)[1]
         mixture = np.add.outer(2**roles, 2**roles)
@@ -58,31 +58,31 @@ class Layout:
     def matrices(self, values: np.ndarray) -> np.ndarray:
         """For each image, the 3 x 3 matrix from raw pixels to the common frame."""
         rows = self.per_image(values)
-        slopes = rows[:, 1:].transpose(0, 2, 1) / self._half
+        linear = rows[:, 1:].transpose(0, 2, 1) / self._half
         matrices = np.tile(np.eye(3), (len(rows), 1, 1))
-        matrices[:, :2, :2] += slopes
-        matrices[:, :2, 2] = rows[:, 0] - slopes @ self._centre
+        matrices[:, :2, :2] += linear
+        matrices[:, :2, 2] = rows[:, 0] - linear @ self._centre
         return matrices
 
-    def encode(self, start: Start) -> np.ndarray:
+    def encode(self, start: CoarseFit) -> np.ndarray:
         """The rows of a coarse alignment."""
-        values = np.zeros((self.lens.stop, 2))
+        values = np.zeros((self.chromatic.stop, 2))
         first = start.colours.get(self.channels[0], 0)
         for name, matrix in start.rounds.items():
-            slopes, row = matrix[:2, :2] - np.eye(2), 3 * self.rounds.index(name)
-            values[row] = matrix[:2, 2] + slopes @ self._centre
-            values[row + 1 : row + 3] = slopes.T * self._half
+            linear, row = matrix[:2, :2] - np.eye(2), 3 * self.rounds.index(name)
+            values[row] = matrix[:2, 2] + linear @ self._centre
+            values[row + 1 : row + 3] = linear.T * self._half
         for name, shift in start.colours.items():
-            values[self.lens.start + 3 * self.channels.index(name)] = shift - first
+            values[self.chromatic.start + 3 * self.channels.index(name)] = shift - first
         return values
 
-    def lens_prior(self, unit: float) -> np.ndarray:
+    def chromatic_prior(self, unit: float) -> np.ndarray:
         """The precision with which each row of the channels is known beforehand."""
-        usual = np.tile([3 * unit, 0.005 * self._half, 0.005 * self._half], len(self.channels))
-        usual[:3] = _FIXED
-        return usual**-2.0
+        sd = np.tile([3 * unit, 0.005 * self._half, 0.005 * self._half], len(self.channels))
+        sd[:3] = _FIXED
+        return sd**-2.0
 
-    def prior(self, start: Start, unit: float) -> np.ndarray:
+    def prior(self, start: CoarseFit, unit: float) -> np.ndarray:
         """The precision with which each row is known to equal its coarse value."""
         rounds = np.tile([10 * unit, 0.005 * self._half, 0.005 * self._half], (len(self.rounds), 1))
         seed = next(iter(start.rounds))
@@ -94,9 +94,9 @@ class Layout:
             else (0.2 if image.role in SPOTTED else 1.0) * unit
             for image in self.images
         ]
-        return np.r_[np.r_[rounds.ravel(), own] ** -2.0, self.lens_prior(unit)]
+        return np.r_[np.r_[rounds.ravel(), own] ** -2.0, self.chromatic_prior(unit)]
 
-    def comparable(self, start: Start) -> np.ndarray:
+    def comparable(self, start: CoarseFit) -> np.ndarray:
         """Which pairs of images are known to share spots, rather than only chance neighbours."""
         rounds = np.array([image.round in start.linked for image in self.images])
         colours = np.array([image.channel in start.colours for image in self.images])

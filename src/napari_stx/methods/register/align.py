@@ -9,14 +9,13 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from napari_stx.methods.register.affine_model import Layout
-from napari_stx.methods.register.consensus import fill_rounds, pool_lens, with_lens
-from napari_stx.methods.register.features import measure_sigma, survey_bytes
-from napari_stx.methods.register.stitch import UNPLACED, Outline
-from napari_stx.methods.register.stitch import stitch as stitch_outlines
+from napari_stx.methods.register.affine_model import AffineModel
+from napari_stx.methods.register.consensus import fill_rounds, pool_chromatic, with_chromatic
+from napari_stx.methods.register.features import extraction_bytes, measure_sigma
+from napari_stx.methods.register.stitch import UNPLACED, Outline, stitch_outlines
 from napari_stx.methods.register.summary import report_colours, report_placement, report_warps
 from napari_stx.methods.register.tile import Settings, align_tile, outline_tile
-from napari_stx.methods.register.warps import Maps
+from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Image, as_experiment
@@ -37,7 +36,7 @@ def register_spots(
     max_rotation_deg: Advanced[Annotated[float, Field(ge=0, le=10)]] = 2.0,
     spot_sigma_px: Advanced[Annotated[float, Field(ge=0.5, le=20)] | None] = None,
 ) -> Experiment:
-    """Align rounds, channels and tiles on the spots themselves, starting from any stain or beads.
+    """Bundle adjustment on the spots: align rounds, channels and tiles, from any stain or beads.
 
     Each round of a tile gets an affine map, and each channel one more that all tiles share. The
     frame is the first signal channel of the first round. No pixel is resampled until it is read.
@@ -53,7 +52,7 @@ def register_spots(
     stitch
         Refine stage positions on the overlaps between tiles.
     max_rotation_deg
-        The largest turn between rounds that the search on spots tries.
+        The largest rotation between rounds that the search on spots tries.
     spot_sigma_px
         The standard deviation of a spot, in pixels.
 
@@ -61,6 +60,15 @@ def register_spots(
     -------
     Experiment
         The same pixels, with an origin for each tile and a warp for each of its images.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(96, drift_px=5)
+    >>> with stx.Work().active() as work:
+    ...     aligned = stx.register_spots(sample.images, sample.codebook)
+    >>> work.measured["median_residual_px"] < 0.2
+    True
     """
     experiment = as_experiment(images)
     order, tiles = _frame_first(experiment), experiment.tiles
@@ -77,7 +85,7 @@ def register_spots(
     origins = np.array([tile.origin for tile in tiles], float)
     if stitch:
         outlines = [
-            Outline(tile.shape, one.to_raw(0, one.fit["spots"]), one.fit["picture"])
+            Outline(tile.shape, one.to_raw(0, one.fit["spots"]), one.fit["thumbnail"])
             for tile, one in zip(tiles, maps, strict=True)
         ]
         experiment, origins = _stitched(experiment, outlines, settings.unit)
@@ -107,13 +115,20 @@ def place_tiles(images: Experiment | Array, *, stitch: bool = True) -> Experimen
     -------
     Experiment
         The same pixels, with an origin for each tile.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(128, tiles=(1, 2), overlap=0.25)
+    >>> [tile.origin for tile in stx.place_tiles(sample.images).tiles]
+    [(0, 0), (0, 96)]
     """
     experiment = as_experiment(images)
     if stitch and experiment.placement == "stage" and len(experiment.tiles) > 1:
         settings = Settings(_frame_first(experiment), measure_sigma(experiment))
         found = _each_tile(outline_tile, experiment, settings, "Reading tiles")
         outlines = [
-            Outline(tile.shape, one["spots"], one["picture"])
+            Outline(tile.shape, one["spots"], one["thumbnail"])
             for tile, one in zip(experiment.tiles, found, strict=True)
         ]
         experiment, _ = _stitched(experiment, outlines, settings.unit)
@@ -143,22 +158,24 @@ def _each_tile(
     if len(tiles) == 1:
         return [task(tiles[0], settings)]  # its images are then the tasks
     jobs = [(replace(tile, origin=(0, 0), warps={}, flag=""), settings) for tile in tiles]
-    return list(run_tasks(task, jobs, label, task_bytes=survey_bytes(tiles[0])))
+    return list(run_tasks(task, jobs, label, task_bytes=extraction_bytes(tiles[0])))
 
 
-def _pooled(experiment: Experiment, fits: Sequence[Arrays], settings: Settings) -> list[Maps]:
+def _pooled(
+    experiment: Experiment, fits: Sequence[Arrays], settings: Settings
+) -> list[TileTransforms]:
     tiles = experiment.tiles
-    layouts = {tile.shape: Layout(settings.images, tile.shape) for tile in tiles}
-    layout = layouts[tiles[0].shape]
-    lens, errors = pool_lens(fits, layout, settings.unit)
-    report_colours(layout, -lens[::3], errors[::3] < 0.5 * settings.unit, settings.codes)
-    values = np.array([with_lens(fit, layout, lens) for fit in fits])
-    rounds = values[:, : layout.own.start].reshape(len(tiles), -1, 3, 2)
+    models = {tile.shape: AffineModel(settings.images, tile.shape) for tile in tiles}
+    model = models[tiles[0].shape]
+    chromatic, errors = pool_chromatic(fits, model, settings.unit)
+    report_colours(model, -chromatic[::3], errors[::3] < 0.5 * settings.unit, settings.codes)
+    values = np.array([with_chromatic(fit, model, chromatic) for fit in fits])
+    rounds = values[:, : model.own.start].reshape(len(tiles), -1, 3, 2)
     aligned = np.array([fit["aligned"] for fit in fits])
     origins = np.array([tile.origin for tile in tiles], float)
-    values[:, : layout.own.start] = fill_rounds(rounds, aligned, origins).reshape(len(tiles), -1, 2)
+    values[:, : model.own.start] = fill_rounds(rounds, aligned, origins).reshape(len(tiles), -1, 2)
     parts = zip(fits, tiles, values, strict=True)
-    return [Maps(fit, layouts[tile.shape], rows) for fit, tile, rows in parts]
+    return [TileTransforms(fit, models[tile.shape], rows) for fit, tile, rows in parts]
 
 
 def _stitched(
@@ -181,8 +198,7 @@ def _settled(experiment: Experiment) -> Experiment:
     """Start the mosaic at (0, 0). Unrelated fields stay so, lest they be taken for neighbours."""
     top, left = np.min([tile.origin for tile in experiment.tiles], axis=0).tolist()
     tiles = tuple(
-        replace(tile, origin=(tile.origin[0] - top, tile.origin[1] - left))
-        for tile in experiment.tiles
+        replace(t, origin=(t.origin[0] - top, t.origin[1] - left)) for t in experiment.tiles
     )
     unknown = experiment.placement == "unknown"
     return replace(experiment, tiles=tiles, placement="unknown" if unknown else "exact")

@@ -1,8 +1,8 @@
-"""Fitting all images of a tile at once, so that the spots which they share coincide.
+"""Bundle adjustment: fitting all images of a tile at once, so that their shared spots coincide.
 
-A raw point moves by its round's affine map and bend, its channel's affine map, and a small shift
-of its own image. Which neighbours are the same object is not known, so each pair is weighted by
-the chance that it is, and the scale of "near" shrinks as the fit improves.
+A raw point moves by its round's affine map and deformation field, its channel's affine map, and a
+small shift of its own image. Correspondences are soft: each pair is weighted by the posterior
+probability that it is one object, and the scale of "near" is annealed as the fit improves.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_stx.methods.register.affine_model import Layout
-from napari_stx.methods.register.coarse import Start
-from napari_stx.methods.register.deformation import Bend, grid
+from napari_stx.methods.register.affine_model import AffineModel
+from napari_stx.methods.register.coarse import CoarseFit
+from napari_stx.methods.register.deformation import DeformationField, grid
 from napari_stx.methods.register.features import Features
 from napari_stx.methods.register.point_sets import neighbours
 from napari_stx.model.experiment import Image
@@ -29,58 +29,50 @@ class Pairs:
 
     a: np.ndarray
     b: np.ndarray
-    belief: np.ndarray
-    """The chance that they are."""
+    posterior: np.ndarray
+    """The probability that they are."""
     precision: np.ndarray
-    """Belief over variance."""
+    """Posterior over variance."""
     firmness: float = 1.0
-    """The share of the precision that would remain if beliefs followed the fit."""
-
-    def __add__(self, other: Pairs) -> Pairs:
-        names = ("a", "b", "belief", "precision")
-        a, b, belief, precision = (np.r_[getattr(self, n), getattr(other, n)] for n in names)
-        return Pairs(a, b, belief, precision, self.firmness)
+    """The share of the precision that would remain if posteriors followed the fit."""
 
 
-class Adjustment:
+class BundleAdjustment:
     """The points of one tile, and the maps that are being fitted to them."""
 
-    def __init__(self, features: dict[Image, Features], layout: Layout, start: Start, unit: float):
-        self.layout, self.start, self.unit = layout, start, unit
-        groups = [(layout.images.index(image), found.spots) for image, found in features.items()]
+    def __init__(
+        self, features: dict[Image, Features], model: AffineModel, start: CoarseFit, unit: float
+    ):
+        self.model, self.start, self.unit = model, start, unit
+        groups = [(model.images.index(image), found.spots) for image, found in features.items()]
         self.spots = sum(len(part) for _, part in groups)
-        for side in (0, 1):
-            groups += [
-                (
-                    layout.images.index(images[side]),
-                    np.pad((f.moving, f.fixed)[side], ((0, 0), (0, 2))),
-                )
-                for *images, f in start.landmarks
-            ]
+        ends = [(image, marks.moving) for image, _, marks in start.landmarks]
+        ends += [(image, marks.fixed) for _, image, marks in start.landmarks]
+        groups += [(model.images.index(i), np.pad(yx, ((0, 0), (0, 2)))) for i, yx in ends]
         table = np.concatenate([part for _, part in groups])
         self.raw, self.depth, self.strength = table[:, :2].copy(), table[:, 2], table[:, 3]
         self.image = np.concatenate([np.full(len(part), index) for index, part in groups])
         self.rank = np.concatenate([np.arange(len(p)) / max(len(p), 1) for _, p in groups])
-        ends = np.cumsum([len(part) for _, part in groups])
-        self._parts = [(i, slice(e - len(p), e)) for (i, p), e in zip(groups, ends, strict=True)]
-        self.round = layout.round_of[self.image]
-        self.basis = layout.basis(self.raw)
-        self.guess = layout.encode(start)
+        stops = np.cumsum([len(part) for _, part in groups])
+        self._parts = [(i, slice(e - len(p), e)) for (i, p), e in zip(groups, stops, strict=True)]
+        self.round = model.round_of[self.image]
+        self.basis = model.basis(self.raw)
+        self.guess = model.encode(start)
         self.values = self.guess.copy()
-        self.prior = layout.prior(start, unit)
+        self.prior = model.prior(start, unit)
         self.normal = np.zeros((len(self.values),) * 2)
-        step, nodes = grid(layout.shape)
-        self.bends = [Bend(np.zeros((2, *nodes)), step) for _ in layout.rounds]
-        self._bent = np.zeros_like(self.raw)
-        self._allowed = layout.comparable(start)
+        step, nodes = grid(model.shape)
+        self.deformations = [DeformationField(np.zeros((2, *nodes)), step) for _ in model.rounds]
+        self._deformed = np.zeros_like(self.raw)
+        self._allowed = model.comparable(start)
         # One blurred match must not loosen the hold of all the sharp ones.
         self.spread = float(np.median(start.spreads or [1.2 * unit]))
         self._place()
 
     def run(self, deform: bool, codes: np.ndarray | None) -> None:
         """Fit from the coarse start. `codes` is (gene, image)."""
-        bending, settled, held = False, 0, 0
-        for turn in range(40):
+        deforming, settled, held = False, 0, 0
+        for iteration in range(40):
             check_cancelled()
             pairs = self.match(self.spread, codes if settled else None)
             before = self.placed
@@ -88,10 +80,10 @@ class Adjustment:
                 self._tighten_prior()
             self._fit_affine(pairs)
             if deform:
-                self._fit_bends(pairs, tune=turn % 2 == 0)
-            if not bending and any(bend.length for bend in self.bends):
+                self._fit_deformations(pairs, tune=iteration % 2 == 0)
+            if not deforming and any(field.length for field in self.deformations):
                 # Parts of the field may lie further out than the search has looked.
-                bending, settled, self.spread = True, 0, max(self.spread, 2.5 * self.unit)
+                deforming, settled, self.spread = True, 0, max(self.spread, 2.5 * self.unit)
                 continue
             # A fit that is still on its way keeps its reach, for a while.
             moving = np.count_nonzero(_squares(self.placed - before) > (0.2 * self.spread) ** 2)
@@ -99,10 +91,10 @@ class Adjustment:
                 continue
             held = 0
             wanted = np.clip(1.3 * self._scatter(pairs), 0.25 * self.unit, 0.7 * self.unit)
-            lowest = self.spread * (0.7 if bending else 0.55)
+            lowest = self.spread * (0.7 if deforming else 0.55)
             settled += wanted > lowest
             self.spread = min(max(wanted, lowest), self.spread)
-            if settled > 1 + bending:
+            if settled > 1 + deforming:
                 break
 
     def gaps(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -112,7 +104,7 @@ class Adjustment:
     def candidates(self, spread: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Near spots of comparable images, and their squared distances in spreads."""
         radius = _OUTER * spread
-        crowding = (self.spots * radius) ** 2 * 4 / np.prod(self.layout.shape)
+        crowding = (self.spots * radius) ** 2 * 4 / np.prod(self.model.shape)
         some = np.flatnonzero(self.rank[: self.spots] ** 2 * crowding <= _PAIRS)
         points = self.placed[some]
         a, b = neighbours(points, points, radius)
@@ -133,44 +125,47 @@ class Adjustment:
     def match(self, spread: float, codes: np.ndarray | None = None) -> Pairs:
         """The likely pairs of spots, followed by the landmarks."""
         a, b, squares = self.candidates(spread)
-        count = len(self.layout.images)
+        count = len(self.model.images)
         key = self.image[a] * count + self.image[b]
-        close, chance = self.tally(key, squares, count**2)
+        close, expected = self.tally(key, squares, count**2)
         # Each pair of images shares its own fraction of spots, from all to none. Where there are
         # too few to tell, it is like that of other pairs of the same kind.
-        kinds = self.layout.kinships.ravel()
-        usual = _odds(np.bincount(kinds, close), np.bincount(kinds, chance), 0)
-        ratio = _odds(close, chance, usual[kinds])
+        kinds = self.model.pair_kinds.ravel()
+        usual = _odds(np.bincount(kinds, close), np.bincount(kinds, expected), 0)
+        ratio = _odds(close, expected, usual[kinds])
         odds = np.minimum(ratio[key] * _INNER**2 / 2, 30) * np.exp(-squares / 2)
         kept = odds > 0.01
-        a, b, squares, belief = a[kept], b[kept], squares[kept], odds[kept] / (1 + odds[kept])
-        firmness = 1 - (belief * (1 - belief)) @ squares / (2 * belief.sum() + 1e-9)
+        a, b, squares, posterior = a[kept], b[kept], squares[kept], odds[kept] / (1 + odds[kept])
+        firmness = 1 - (posterior * (1 - posterior)) @ squares / (2 * posterior.sum() + 1e-9)
         if codes is not None:
-            belief *= np.where(self._decoded(a, b, belief, codes), 1, 0.2)
-        spots = Pairs(a, b, belief, belief / spread**2, max(firmness, 0.4))
-        return spots + self._landmarks(spread)
+            posterior *= np.where(self._decoded(a, b, posterior, codes), 1, 0.2)
+        c, d, weight, error = self._landmarks(spread)
+        precision = np.r_[posterior / spread**2, weight / error**2]
+        return Pairs(
+            np.r_[a, c], np.r_[b, d], np.r_[posterior, weight], precision, max(firmness, 0.4)
+        )
 
-    def _landmarks(self, spread: float) -> Pairs:
+    def _landmarks(self, spread: float) -> tuple[np.ndarray, ...]:
+        """Each pair's two points, its robust weight and its error."""
         a, b = np.arange(self.spots, len(self.raw)).reshape(2, -1)
         found = [marks for *_, marks in self.start.landmarks]
         error = np.repeat([f.error for f in found], np.array([len(f.fixed) for f in found], int))
         reach = 2 * np.maximum(spread, error)
-        belief = 1 / (1 + _squares(self.gaps(a, b)) / reach**2) ** 2
-        return Pairs(a, b, belief, belief / error**2)
+        return a, b, 1 / (1 + _squares(self.gaps(a, b)) / reach**2) ** 2, error
 
     def _decoded(
-        self, a: np.ndarray, b: np.ndarray, belief: np.ndarray, codes: np.ndarray
+        self, a: np.ndarray, b: np.ndarray, posterior: np.ndarray, codes: np.ndarray
     ) -> np.ndarray:
         """Whether each pair is two bits of the codeword that its first spot and partners spell."""
-        count = len(self.layout.images)
+        count = len(self.model.images)
         first, row = np.unique(a, return_inverse=True)
         rows = np.full(self.spots, -1)
         rows[first] = np.arange(len(first))
-        level = np.sqrt(self.strength)
+        amplitude = np.sqrt(self.strength)
         seen = np.zeros((len(first) + 1, count), np.float32)  # the last row takes the others
-        seen[rows[first], self.image[first]] = level[first]
+        seen[rows[first], self.image[first]] = amplitude[first]
         for own, other in ((a, b), (b, a)):
-            seen[rows[own], self.image[other]] = belief * level[other]
+            seen[rows[own], self.image[other]] = posterior * amplitude[other]
         seen = seen[:-1] * codes.any(0)
         seen /= np.linalg.norm(seen, axis=1, keepdims=True) + 1e-9
         words = codes / (np.linalg.norm(codes, axis=1, keepdims=True) + 1e-9)
@@ -181,73 +176,74 @@ class Adjustment:
         return fits[row] & (codes[gene, self.image[a]] > 0) & (codes[gene, self.image[b]] > 0)
 
     def _scatter(self, pairs: Pairs) -> float:
-        weight = pairs.belief * (pairs.a < self.spots)
-        return float(
-            np.sqrt(weight @ _squares(self.gaps(pairs.a, pairs.b)) / (2 * weight.sum() + 1e-9))
-        )
+        weight = pairs.posterior * (pairs.a < self.spots)
+        squares = _squares(self.gaps(pairs.a, pairs.b))
+        return float(np.sqrt(weight @ squares / (2 * weight.sum() + 1e-9)))
 
     def _place(self) -> None:
-        self.placed = self.raw + self._bent
-        maps = self.layout.per_image(self.values)
+        self.placed = self.raw + self._deformed
+        maps = self.model.per_image(self.values)
         for index, part in self._parts:
             self.placed[part] += self.basis[part] @ maps[index]
 
     def _tighten_prior(self) -> None:
         """Most images have no shift of their own, and those that have one keep it."""
-        own = self.layout.own
+        own = self.model.own
         seen = 1 / (_squares(self.values[own]) / 2 + (0.03 * self.unit) ** 2)
-        self.prior[own] = np.maximum(self.layout.prior(self.start, self.unit)[own], seen)
+        self.prior[own] = np.maximum(self.model.prior(self.start, self.unit)[own], seen)
 
     def _fit_affine(self, pairs: Pairs) -> None:
-        a, b, count, size = pairs.a, pairs.b, len(self.layout.images), len(self.raw)
-        pulls = self.gaps(a, b).T * pairs.precision
-        stiff = pairs.precision * np.where(a < self.spots, pairs.firmness, 1)
-        force = np.stack([np.bincount(a, p, size) - np.bincount(b, p, size) for p in pulls], 1)
-        held = np.bincount(a, stiff, size) + np.bincount(b, stiff, size)
+        """One Gauss-Newton step for the (rows, 2) `values`."""
+        a, b, count, size = pairs.a, pairs.b, len(self.model.images), len(self.raw)
+        weighted_gaps = self.gaps(a, b).T * pairs.precision
+        weight = pairs.precision * np.where(a < self.spots, pairs.firmness, 1)
+        point_gradient = np.stack(
+            [np.bincount(a, p, size) - np.bincount(b, p, size) for p in weighted_gaps], 1
+        )
+        point_weight = np.bincount(a, weight, size) + np.bincount(b, weight, size)
         normal, gradient = np.zeros((count, 3, count, 3)), np.zeros((count, 3, 2))
         key = self.image[a] * count + self.image[b]
-        left, right = self.basis.take(a, axis=0).T * stiff, self.basis.take(b, axis=0).T
+        left, right = self.basis.take(a, axis=0).T * weight, self.basis.take(b, axis=0).T
         for i, j in np.ndindex(3, 3):
             normal[:, i, :, j] -= np.bincount(key, left[i] * right[j], count**2).reshape(count, -1)
         normal += normal.transpose(2, 3, 0, 1)
         for index, part in self._parts:
-            normal[index, :, index] += self.basis[part].T * held[part] @ self.basis[part]
-            gradient[index] += self.basis[part].T @ force[part]
-        design = self.layout.design
+            normal[index, :, index] += self.basis[part].T * point_weight[part] @ self.basis[part]
+            gradient[index] += self.basis[part].T @ point_gradient[part]
+        design = self.model.design
         self.normal = design.T @ normal.reshape(3 * count, -1) @ design
-        slope = design.T @ gradient.reshape(-1, 2) + self.prior[:, None] * (
-            self.guess - self.values
-        )
-        self.values += np.linalg.solve(self.normal + np.diag(self.prior), slope)
+        gradient = design.T @ gradient.reshape(-1, 2)
+        gradient += self.prior[:, None] * (self.guess - self.values)
+        self.values += np.linalg.solve(self.normal + np.diag(self.prior), gradient)
         self._place()
 
-    def _fit_bends(self, pairs: Pairs, tune: bool) -> None:
+    def _fit_deformations(self, pairs: Pairs, tune: bool) -> None:
         first, second = self.round[pairs.a], self.round[pairs.b]
         across = first != second
         # The first round goes last, so that one deformed round is not shared out among the rest.
-        for index, bend in reversed(list(enumerate(self.bends))):
-            if not (tune or bend.length):
+        for index, field in reversed(list(enumerate(self.deformations))):
+            if not (tune or field.length):
                 continue
             chosen = np.flatnonzero(across & ((first == index) | (second == index)))
             a, b, leads = pairs.a[chosen], pairs.b[chosen], first[chosen] == index
             own, other = np.where(leads, a, b), np.where(leads, b, a)
             # A spot with many partners is still one measurement.
-            partners = np.bincount(own, pairs.belief[chosen])[own]
+            partners = np.bincount(own, pairs.posterior[chosen])[own]
             firmness = np.where(own < self.spots, pairs.firmness, 1)
             precision = pairs.precision[chosen] / np.maximum(partners, 1) * firmness
             residuals = self.gaps(own, other) / firmness[:, None]
             # While matches are vague, a supple fit would chase chance ones.
-            bend.update(self.raw[own], residuals, precision, 40 * self.spread, tune)
-            if bend.length:
+            field.update(self.raw[own], residuals, precision, 40 * self.spread, tune)
+            if field.length:
                 mine = self.round == index
-                shifts = bend.at(self.raw[mine])
-                self.placed[mine] += shifts - self._bent[mine]
-                self._bent[mine] = shifts
+                shifts = field.at(self.raw[mine])
+                self.placed[mine] += shifts - self._deformed[mine]
+                self._deformed[mine] = shifts
 
 
-def _odds(close: np.ndarray, chance: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
+def _odds(close: np.ndarray, expected: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
     """True neighbours for each chance one, counting only a clear excess."""
-    return (np.maximum(close - chance - 2 * np.sqrt(chance), 0) + usual) / (chance + 1)
+    return (np.maximum(close - expected - 2 * np.sqrt(expected), 0) + usual) / (expected + 1)
 
 
 def _squares(steps: np.ndarray) -> np.ndarray:

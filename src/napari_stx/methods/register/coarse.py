@@ -7,10 +7,19 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from napari_stx.methods.register.clouds import NEAR, Cloud, as_landmarks, match_clouds
 from napari_stx.methods.register.features import Features
-from napari_stx.methods.register.intensity import Landmarks, correlate, landmarks, texture
-from napari_stx.methods.register.point_sets import Match, move, rigid, vote
+from napari_stx.methods.register.intensity import correlate, landmarks, normalise
+from napari_stx.methods.register.point_sets import (
+    NEAR,
+    Landmarks,
+    Match,
+    PointSet,
+    match_sets,
+    neighbours,
+    rigid,
+    transform,
+    vote,
+)
 from napari_stx.model.experiment import Image
 from napari_stx.model.work import check_cancelled
 
@@ -23,7 +32,7 @@ Evidence = tuple[Image, Image, Landmarks]
 
 
 @dataclass
-class Start:
+class CoarseFit:
     """Maps from raw pixels to a common frame, and the evidence for them."""
 
     rounds: dict[str, np.ndarray] = field(default_factory=dict)
@@ -43,9 +52,8 @@ def copies(features: dict[Image, Features]) -> dict[Image, Image]:
     Data sets fill in a stain that was imaged once, usually with the anchor.
     """
     anchored = {image.round for image in features if image.role == "anchor"}
-    stains = sorted(
-        (i for i in features if i.role in _GUIDES), key=lambda i: i.round not in anchored
-    )
+    stains = [image for image in features if image.role in _GUIDES]
+    stains.sort(key=lambda image: image.round not in anchored)
     found: dict[Image, Image] = {}
     for index, image in enumerate(stains):
         mine = np.nan_to_num(features[image].thumbnail[::4])
@@ -58,16 +66,16 @@ def copies(features: dict[Image, Features]) -> dict[Image, Image]:
     return found
 
 
-class Search:
+class CoarseSearch:
     """Adds rounds and channels one by one to those already aligned."""
 
-    def __init__(self, features: dict[Image, Features], factor: int, unit: float, turn: float):
-        self.features, self.factor, self.unit, self.turn = features, factor, unit, turn
+    def __init__(self, features: dict[Image, Features], factor: int, unit: float, rotation: float):
+        self.features, self.factor, self.unit, self.rotation = features, factor, unit, rotation
         self.sharp: set[tuple[str, str]] = set()
         """Each ("round", name) or ("channel", name) for which a blurred match has proved false."""
-        self._textures: dict[tuple[object, ...], np.ndarray] = {}
+        self._thumbnails: dict[tuple[object, ...], np.ndarray] = {}
 
-    def run(self) -> Start:
+    def run(self) -> CoarseFit:
         """Align what can be to the first image's round or, if that matches none, to another."""
         rounds = list(dict.fromkeys(image.round for image in self.features))
         counts = [self._count(round=name) for name in rounds]
@@ -77,8 +85,8 @@ class Search:
             start = max(start, self._grow(seeds[1], rounds), key=lambda one: len(one.rounds))
         return start
 
-    def _grow(self, seed: str, rounds: list[str]) -> Start:
-        start = self.start = Start({seed: np.eye(3)})
+    def _grow(self, seed: str, rounds: list[str]) -> CoarseFit:
+        start = self.start = CoarseFit({seed: np.eye(3)})
         # Laid end to end, rounds that are not yet aligned pool what they show of colour shift.
         height = self.factor * len(next(iter(self.features.values())).thumbnail)
         steps = np.outer(range(len(rounds)), (height + 8 * NEAR * self.unit, 0))
@@ -107,24 +115,23 @@ class Search:
             return self._images(round=round_, role=kind)[:1]
         return [image for image in self._images(round=round_) if image.role not in _GUIDES]
 
-    def _texture(self, images: list[Image], haze: bool = False) -> np.ndarray:
+    def _normalised(self, images: list[Image], haze: bool = False) -> np.ndarray:
         key = haze, *images
-        if key not in self._textures:
+        if key not in self._thumbnails:
             summed = np.sum([self.features[image].thumbnail for image in images], axis=0)
-            self._textures[key] = texture(
-                summed, haze * (2 * round(4 * self.unit / self.factor) + 3)
-            )
-        return self._textures[key]
+            without = haze * (2 * round(4 * self.unit / self.factor) + 3)
+            self._thumbnails[key] = normalise(summed, without)
+        return self._thumbnails[key]
 
-    def _cloud(
+    def _point_set(
         self, images: list[Image], places: Mapping[str, np.ndarray], most: int = _PLENTY
-    ) -> Cloud:
+    ) -> PointSet:
         spots = [self.features[image].spots[: most // len(images)] for image in images]
         placed = [
-            move(places[image.round], part[:, :2] + self.start.colours.get(image.channel, 0))
+            transform(places[image.round], part[:, :2] + self.start.colours.get(image.channel, 0))
             for image, part in zip(images, spots, strict=True)
         ]
-        return Cloud.of(spots, placed, self.unit)
+        return PointSet.of(spots, placed, self.unit)
 
     def _add_colours(self, places: Mapping[str, np.ndarray], sharp: bool) -> None:
         channels = dict.fromkeys(image.channel for image in self.features)
@@ -135,8 +142,8 @@ class Search:
         for channel in ranked[1:]:
             if channel in colours or not self._count(channel=channel):
                 continue
-            moving = self._cloud([i for i in images if i.channel == channel], places).placed
-            fixed = self._cloud([i for i in images if i.channel in colours], places).placed
+            moving = self._point_set([i for i in images if i.channel == channel], places).placed
+            fixed = self._point_set([i for i in images if i.channel in colours], places).placed
             strict = sharp or ("channel", channel) in self.sharp
             match = vote(moving, fixed, NEAR * self.unit, self.unit, sharp=strict)
             if match and self._credible(match, np.eye(3), moving):
@@ -144,13 +151,13 @@ class Search:
                 self.start.spreads.append(match.spread)
 
     def _add_colour_landmarks(self, seed: str) -> None:
-        """Tie the other channels to the signal where the same structures glow in both."""
+        """Tie the other channels to the signal where the same structures show in both."""
         colours = self.start.colours
         tied = [i for i in self._images(round=seed, role="signal") if i.channel in colours]
         for image in self._images(round=seed):
             for other in () if image.channel in colours else tied[:4]:
-                pair = self._texture([image]), self._texture([other])
-                if found := landmarks(*pair, self.factor, np.zeros(2), likeness=0.7, fewest=8):
+                pair = self._normalised([image]), self._normalised([other])
+                if found := landmarks(*pair, self.factor, np.zeros(2), 0.7, min_count=8):
                     self.start.landmarks.append((image, other, found))
 
     def _add_round(self, name: str) -> None:
@@ -160,14 +167,13 @@ class Search:
         few = {*others[:2], *others[-2:], *(i.round for i in self._images(role="anchor"))}
 
         def link(guess: np.ndarray, wide: bool, most: int = _PLENTY) -> bool:
-            mine = self._cloud(self._images(round=name), {name: np.eye(3)}, most // 2)
+            mine = self._point_set(self._images(round=name), {name: np.eye(3)}, most // 2)
             rounds = set(others) & few if most == _FEW else set(others)
-            theirs = self._cloud(
-                [i for i in self.features if i.round in rounds], start.rounds, most
-            )
-            turn = self.turn if wide else None
+            images = [i for i in self.features if i.round in rounds]
+            theirs = self._point_set(images, start.rounds, most)
+            rotation = self.rotation if wide else None
             sharp = bool({("round", name), ("round", others[0])} & self.sharp)
-            match = match_clouds(mine, theirs, guess, self.unit, turn, sharp)
+            match = match_sets(mine, theirs, guess, self.unit, rotation, sharp)
             if not match or (
                 name in start.rounds and not self._credible(match, guess, mine.placed)
             ):
@@ -177,13 +183,13 @@ class Search:
             start.spreads.append(match.spread)
             return True
 
-        for kind in () if name in start.rounds else (*_GUIDES, "glow", "specks", "haze"):
+        for kind in () if name in start.rounds else (*_GUIDES, "signal", "specks", "haze"):
             if kind not in _GUIDES and name in start.rounds:
                 break
             for guess, evidence in self._guesses(name, kind):
                 if evidence:
                     start.rounds.setdefault(name, guess)
-                # A picture that has not moved may only show dirt on the camera.
+                # A thumbnail that has not moved may only show dirt on the camera.
                 wide = not evidence or np.abs(guess[:2, 2]).max() < self.factor
                 linked = link(guess, wide, _FEW) or link(guess, wide)
                 if evidence and (kind in _GUIDES or not linked):
@@ -196,36 +202,43 @@ class Search:
 
     def _credible(self, match: Match, expected: np.ndarray, points: np.ndarray) -> bool:
         """Whether a match agrees with what is expected, or is strong enough to overrule it."""
-        apart = np.median(np.abs(move(match.matrix, points) - move(expected, points)), axis=0)
+        apart = np.median(
+            np.abs(transform(match.matrix, points) - transform(expected, points)), axis=0
+        )
         return apart.max() < 2 * self.unit or match.score > _OVERRULING
 
     def _guesses(self, name: str, kind: str) -> Iterator[tuple[np.ndarray, Evidence | None]]:
-        """The matrices that one kind of picture suggests, each with its landmarks if any hold."""
+        """The matrices that one kind of thumbnail suggests, each with its landmarks if any hold."""
         mine = self._shown(name, kind)
-        theirs = [
-            s for other in self.start.rounds if other != name and (s := self._shown(other, kind))
-        ]
+        theirs = [s for r in self.start.rounds if r != name and (s := self._shown(r, kind))]
         # The first round keeps errors from adding up; the latest looks most alike.
         for other in theirs[:1] + theirs[1:][-1:] if mine else []:
             onward = self.start.rounds[other[0].round]
             if kind == "specks":
                 found = self._specks(mine, other)
             else:
-                pair = self._texture(mine, kind == "haze"), self._texture(other, kind == "haze")
+                pair = (
+                    self._normalised(mine, kind == "haze"),
+                    self._normalised(other, kind == "haze"),
+                )
                 if (shift := correlate(*pair, self.factor)) is None:
                     continue
-                fewest = 3 if kind in _GUIDES else 12  # one spot looks much like any other
-                if not (found := landmarks(*pair, self.factor, shift, fewest=fewest)):
+                min_count = 3 if kind in _GUIDES else 12  # one spot looks much like any other
+                if not (found := landmarks(*pair, self.factor, shift, min_count=min_count)):
                     yield onward @ rigid(shift), None
             if found:
-                if kind in ("glow", "haze"):  # these differ between rounds, as a stain does not
+                if kind in ("signal", "haze"):  # these differ between rounds, as a stain does not
                     found = replace(found, error=2 * found.error)
                 yield onward @ found.matrix, (mine[0], other[0], found)
                 return
 
     def _specks(self, mine: list[Image], theirs: list[Image]) -> Landmarks | None:
         """Match what shines in every channel, which a crowd of unshared spots would drown."""
-        clouds = [self._cloud(images, {images[0].round: np.eye(3)}) for images in (mine, theirs)]
-        ours, others = (c[c.showings >= max(2, min(len(mine), len(theirs)))] for c in clouds)
-        match = match_clouds(ours, others, np.eye(3), self.unit, self.turn, sharp=True)
-        return as_landmarks(ours, others, match) if match else None
+        sets = [self._point_set(images, {images[0].round: np.eye(3)}) for images in (mine, theirs)]
+        ours, others = (c[c.multiplicity >= max(2, min(len(mine), len(theirs)))] for c in sets)
+        match = match_sets(ours, others, np.eye(3), self.unit, self.rotation, sharp=True)
+        if not match:
+            return None
+        # These sets are too sparse for a point to have a wrong partner.
+        i, j = neighbours(transform(match.matrix, ours.placed), others.placed, 2 * match.spread)
+        return Landmarks(ours.raw[i], others.raw[j], match.matrix, match.spread / 4)

@@ -1,4 +1,4 @@
-"""What tiles have in common: the colour shift of the lens, and each round's move of the slide."""
+"""What tiles have in common: chromatic aberration, and each round's move of the slide."""
 
 from __future__ import annotations
 
@@ -6,38 +6,43 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_stx.methods.register.affine_model import Layout
+from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.model.tasks import Arrays
 
 
-def pool_lens(fits: Sequence[Arrays], layout: Layout, unit: float) -> tuple[np.ndarray, np.ndarray]:
+def pool_chromatic(
+    fits: Sequence[Arrays], model: AffineModel, unit: float
+) -> tuple[np.ndarray, np.ndarray]:
     """The channels' rows that suit all tiles, and their standard errors.
 
     A tile that disagrees with most counts for less.
     """
-    estimates = np.array([fit["values"][layout.lens] for fit in fits])
-    precisions = np.array([fit["lens_precision"] for fit in fits])
-    prior, trust = np.diag(layout.lens_prior(unit)), np.ones(len(fits))
+    estimates = np.array([fit["values"][model.chromatic] for fit in fits])
+    precisions = np.array([fit["chromatic_precision"] for fit in fits])
+    prior, weight = np.diag(model.chromatic_prior(unit)), np.ones(len(fits))
     for _ in range(5):
-        weighted = precisions * trust[:, None, None]
-        lens = np.linalg.solve(weighted.sum(0) + prior, (weighted @ estimates).sum(0))
-        apart = estimates - lens
+        weighted = precisions * weight[:, None, None]
+        chromatic = np.linalg.solve(weighted.sum(0) + prior, (weighted @ estimates).sum(0))
+        apart = estimates - chromatic
         misfit = (apart * (precisions @ apart)).sum((1, 2))
-        trust = 1 / (1 + np.abs(misfit) / (4 * np.median(np.abs(misfit)) + lens.size))
-    return lens, np.sqrt(np.abs(np.diag(np.linalg.inv(weighted.sum(0) + prior))))
+        weight = 1 / (1 + np.abs(misfit) / (4 * np.median(np.abs(misfit)) + chromatic.size))
+    return chromatic, np.sqrt(np.abs(np.diag(np.linalg.inv(weighted.sum(0) + prior))))
 
 
-def with_lens(fit: Arrays, layout: Layout, lens: np.ndarray) -> np.ndarray:
+def with_chromatic(fit: Arrays, model: AffineModel, chromatic: np.ndarray) -> np.ndarray:
     """A tile's rows as they would have been fitted, had the lens been known."""
     own = fit["values"]
-    return np.r_[own[: layout.lens.start] + fit["follow"] @ (lens - own[layout.lens]), lens]
+    return np.r_[
+        own[: model.chromatic.start] + fit["sensitivity"] @ (chromatic - own[model.chromatic]),
+        chromatic,
+    ]
 
 
 def fill_rounds(rounds: np.ndarray, aligned: np.ndarray, origins: np.ndarray) -> np.ndarray:
     """Give rounds that a tile could not align the move that the other tiles suggest there.
 
-    `rounds` is (tile, round, 3, 2) and `aligned` is (tile, round). A turn of the slide makes the
-    move a linear function of the tile's place.
+    `rounds` is (tile, round, 3, 2) and `aligned` is (tile, round). A rotation of the slide makes
+    the move a linear function of the tile's place.
     """
     places = np.c_[np.ones(len(origins)), (origins - origins.mean(0)) / (np.ptp(origins) + 1)]
     expected = np.zeros_like(rounds)

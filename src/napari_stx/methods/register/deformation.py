@@ -1,4 +1,4 @@
-"""Smooth deformation: a Gaussian process on a grid, as stiff as held-out residuals ask."""
+"""A deformation field: a Gaussian process on a grid, with a cross-validated length scale."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def grid(shape: tuple[int, int]) -> tuple[int, tuple[int, int]]:
 
 
 @dataclass
-class Bend:
+class DeformationField:
     """One round's shifts, (2, rows, columns). They stay zero until residuals call for more."""
 
     shifts: np.ndarray
@@ -45,7 +45,7 @@ class Bend:
     ) -> None:
         """Take up what is smooth in the residuals; with `tune`, try another stiffness too.
 
-        The deformation has no detail finer than `shortest` pixels.
+        `points` and `residuals` are (pairs, 2). No detail is finer than `shortest` pixels.
         """
         shape = self.shifts.shape[1:]
         node = np.ravel_multi_index(tuple(np.rint(points.T / self.step).astype(int)), shape, "clip")
@@ -53,59 +53,59 @@ class Bend:
             np.bincount(node, values, shape[0] * shape[1]).reshape(shape).astype(float)
             for values in (precision, *(residuals.T * precision))
         )
-        certainty, size = _foreseeable(weight, np.array(sums))
+        z_score, size = _autocorrelation(weight, np.array(sums))
         if not self.length:
-            if certainty < 4 or size * 2**0.5 < WORTHWHILE_PX:
+            if z_score < 4 or size * 2**0.5 < WORTHWHILE_PX:
                 return
             self.length = max(shape) / 8
-        pulls = self.shifts * weight + sums
+        total = self.shifts * weight + sums
         size = max(size, np.sqrt(np.mean(self.shifts**2)), WORTHWHILE_PX) * 1.5
         lengths = self.length * np.array([1, 1.35, 1 / 1.35] if tune else [1])
-        lengths = np.maximum(
-            np.minimum(lengths, max(shape)), max(max(shape) / 16, shortest / self.step)
-        )
+        least = max(max(shape) / 16, shortest / self.step)
+        lengths = np.maximum(np.minimum(lengths, max(shape)), least)
         priors = [(one, min(size, _STRAIN * one * self.step)) for one in dict.fromkeys(lengths)]
         if len(priors) > 1:
-            priors.sort(key=lambda prior: _held_out(weight, pulls, *prior))
+            priors.sort(key=lambda prior: _held_out_error(weight, total, *prior))
         self.length = priors[0][0]
-        self.shifts = _without_affine(_smooth(weight, pulls, *priors[0]), weight)
+        self.shifts = _without_affine(_posterior_mean(weight, total, *priors[0]), weight)
 
 
 def _without_affine(shifts: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Leave to the affine map what it can do, or the two would creep apart and cancel."""
     basis = np.r_[np.ones((1, weight.size)), np.indices(weight.shape).reshape(2, -1)].T
     root = np.sqrt(weight.reshape(-1, 1))
-    amounts = np.linalg.lstsq(basis * root, shifts.reshape(2, -1).T * root)[0]
-    return shifts - (basis @ amounts).T.reshape(shifts.shape)
+    coefficients = np.linalg.lstsq(basis * root, shifts.reshape(2, -1).T * root)[0]
+    return shifts - (basis @ coefficients).T.reshape(shifts.shape)
 
 
-def _foreseeable(weight: np.ndarray, sums: np.ndarray) -> tuple[float, float]:
-    """How well each node's residual is foretold by its neighbours': as a z score, and in pixels."""
+def _autocorrelation(weight: np.ndarray, sums: np.ndarray) -> tuple[float, float]:
+    """How well its neighbours predict each node's residual: as a z score, and in pixels."""
 
     def around(values: np.ndarray) -> np.ndarray:
         return cv2.boxFilter(values, -1, (5, 5), normalize=False, borderType=0) - values
 
     products = np.sum([part * around(part) for part in sums], axis=0)
-    chance = np.sqrt(2 * abs(np.sum([part**2 * around(part**2) for part in sums])))
+    null_sd = np.sqrt(2 * abs(np.sum([part**2 * around(part**2) for part in sums])))
     variance = products.sum() / ((weight * around(weight)).sum() + 1e-12)
-    return products.sum() / (chance + 1e-12), float(np.sqrt(max(variance, 0)))
+    return products.sum() / (null_sd + 1e-12), float(np.sqrt(max(variance, 0)))
 
 
-def _held_out(weight: np.ndarray, pulls: np.ndarray, length: float, size: float) -> float:
+def _held_out_error(weight: np.ndarray, sums: np.ndarray, length: float, size: float) -> float:
     """The error on the white nodes of a chessboard, of a fit to the black ones."""
     black = np.indices(weight.shape).sum(0) % 2
-    fit = _smooth(weight * black, pulls * black, length, size)
-    return float(((weight * fit**2 - 2 * pulls * fit) * (1 - black)).sum())
+    fit = _posterior_mean(weight * black, sums * black, length, size)
+    return float(((weight * fit**2 - 2 * sums * fit) * (1 - black)).sum())
 
 
-def _smooth(weight: np.ndarray, pulls: np.ndarray, length: float, size: float) -> np.ndarray:
+def _posterior_mean(weight: np.ndarray, sums: np.ndarray, length: float, size: float) -> np.ndarray:
+    """The (2, rows, columns) shifts, from each node's precision and its weighted `sums`."""
     down, across = (_modes(count, length) for count in weight.shape)
     m, n = down.shape[1], across.shape[1]
     pairs = [(u[:, :, None] * u[:, None, :]).reshape(len(u), -1) for u in (down, across)]
     normal = (pairs[0].T @ weight @ pairs[1]).reshape(m, m, n, n).transpose(0, 2, 1, 3)
     normal = normal.reshape(m * n, m * n) + np.eye(m * n) / size**2
-    amounts = np.linalg.solve(normal, (down.T @ pulls @ across).reshape(2, -1).T)
-    return down @ amounts.T.reshape(2, m, n) @ across.T
+    coefficients = np.linalg.solve(normal, (down.T @ sums @ across).reshape(2, -1).T)
+    return down @ coefficients.T.reshape(2, m, n) @ across.T
 
 
 @lru_cache(maxsize=64)

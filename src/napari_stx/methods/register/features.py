@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise, product
 from math import prod
 
 import cv2
@@ -12,7 +11,7 @@ import numpy as np
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.raster import Array, load
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
-from napari_stx.numerics.windows import Window
+from napari_stx.numerics.windows import Chunk, Window, central_window, even_windows, with_halo
 
 SPOTTED = ("signal", "anchor", "beads")
 """The roles of images that show spots."""
@@ -40,60 +39,63 @@ def shrinkage(shape: tuple[int, int]) -> int:
     return min(max(min(-(-side // 512), 4), -(-side // 1024)), min(shape))
 
 
-def survey_bytes(tile: Tile) -> float:
-    """The peak memory of `survey`, when its tasks run in turn."""
+def extraction_bytes(tile: Tile) -> float:
+    """The peak memory of `extract_features`, when its tasks run in turn."""
     per_pixel = _bytes_per_pixel(tile)
     chunk = min(chunk_side(per_pixel, largest=_LARGEST_CHUNK) ** 2, prod(tile.shape))
     thumbnails = 12 * len(tile.stacks) * prod(tile.shape) / shrinkage(tile.shape) ** 2
     return float(chunk * per_pixel + thumbnails)
 
 
-def survey(tile: Tile, sigma: float) -> dict[Image, Features]:
+def extract_features(tile: Tile, sigma: float) -> dict[Image, Features]:
     """Read each image once, chunk by chunk."""
     factor, per_pixel = shrinkage(tile.shape), _bytes_per_pixel(tile)
     side = chunk_side(per_pixel, largest=_LARGEST_CHUNK)
-    rows, columns = (_split(length, side, factor) for length in tile.shape)
-    windows = list(product(rows, columns))
+    chunks = [
+        with_halo(core, int(8 * sigma) + 4, tile.shape)
+        for core in even_windows(tile.shape, side, factor)
+    ]
+    across = len({chunk.core[1].start for chunk in chunks})
     spotted = sum(image.role in SPOTTED for image in tile.stacks)
     most = int(max(600, min(prod(tile.shape) / 700, 3000, 50_000 / max(spotted, 1))))
     jobs = [
-        (stack, window, sigma, factor, most * (image.role in SPOTTED))
+        (stack, chunk, sigma, factor, most * (image.role in SPOTTED))
         for image, stack in tile.stacks.items()
-        for window in windows
+        for chunk in chunks
     ]
     task_bytes = per_pixel * min(side**2, prod(tile.shape))
     outputs = iter(
-        run_tasks(_read, jobs, "Finding spots", task_bytes=task_bytes, checkpoint=len(windows) > 1)
+        run_tasks(_read, jobs, "Finding spots", task_bytes=task_bytes, checkpoint=len(chunks) > 1)
     )
     found = {}
     for image in tile.stacks:
-        parts = [[next(outputs) for _ in columns] for _ in rows]
+        parts = [next(outputs) for _ in chunks]
+        spots, small, focus = ([part[k] for part in parts] for k in ("spots", "thumbnail", "focus"))
+        thumbnail = np.block([small[i : i + across] for i in range(0, len(small), across)])
         found[image] = Features(
-            _brightest(np.concatenate([part["spots"] for row in parts for part in row]), most),
-            np.block([[part["thumbnail"] for part in row] for row in parts]),
-            np.sum([part["focus"] for row in parts for part in row], axis=0),
+            _brightest(np.concatenate(spots), most), thumbnail, np.sum(focus, 0)
         )
     return found
 
 
 def measure_sigma(experiment: Experiment) -> float:
     """The typical width of bright spots, from the middle of a few images."""
-    ladder = 0.8 * 1.3 ** np.arange(9)
+    sigmas = 0.8 * 1.3 ** np.arange(9)
     tiles = experiment.tiles
     picks = dict.fromkeys(len(tiles) * k // 4 for k in (2, 1, 3, 0))
     stacks = [s for k in picks for i, s in tiles[k].stacks.items() if i.role == "signal"]
     widths = []
     for stack in stacks[:: len(stacks) // 7 + 1]:
-        middle = (slice(max(n // 2 - 192, 0), n // 2 + 192) for n in stack.shape[1:])
+        middle = central_window(stack.shape, 384)
         planes = load(stack[(slice(None, None, stack.shape[0] // 12 + 1), *middle)])
         flat = _project(planes)
         flat = flat[_filled(flat)].astype(np.float32)
         spots = _peaks(flat, 1.5)
         y, x = np.rint(spots[np.argsort(-spots[:, 3])[:30], :2]).astype(int).T
         if len(y):
-            blurred = np.array([cv2.GaussianBlur(flat, (0, 0), s)[y, x] for s in ladder])
+            blurred = np.array([cv2.GaussianBlur(flat, (0, 0), s)[y, x] for s in sigmas])
             # The difference of Gaussians peaks at the scale of the spot.
-            widths += list(ladder[(blurred[:-1] - blurred[1:]).argmax(0)] * 1.3**0.5)
+            widths += list(sigmas[(blurred[:-1] - blurred[1:]).argmax(0)] * 1.3**0.5)
     if len(widths) < 5:
         return _USUAL_SIGMA
     # Clumps and granules are wider than spots, so the narrower half says more.
@@ -104,35 +106,19 @@ def _bytes_per_pixel(tile: Tile) -> int:
     return 32 + 2 * max(s.shape[0] * np.dtype(s.dtype).itemsize for s in tile.stacks.values())
 
 
-def _split(length: int, side: int, factor: int) -> list[slice]:
-    edges = np.linspace(0, length // factor, -(-length // side) + 1).astype(int) * factor
-    return [slice(int(a), int(b)) for a, b in pairwise(edges) if b > a]
-
-
-def _read(stack: Array, core: Window, sigma: float, factor: int, most: int) -> Arrays:
-    halo = int(8 * sigma) + 4
-    window = [slice(max(side.start - halo, 0), side.stop + halo) for side in core]
-    planes = load(stack[(slice(None), *window)])
+def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, most: int) -> Arrays:
+    planes = load(stack[(slice(None), *chunk.window)])
     flat = _project(planes)
     filled = _filled(flat)
-    inner = tuple(
-        slice(c.start - w.start, c.stop - w.start) for c, w in zip(core, window, strict=True)
-    )
     spots = np.zeros((0, 4))
     if most:
         spots = _peaks(flat[filled], sigma)
         spots[:, :2] += [side.start for side in filled]
-        pixel = np.rint(spots[:, :2])
-        owned = (pixel >= [s.start for s in inner]) & (pixel < [s.stop for s in inner])
-        spots = _brightest(spots[owned.all(1)], most)
+        spots = _brightest(spots[chunk.holds(*(np.rint(spots[:, :2]) + chunk.corner).T)], most)
         spots[:, 2] = _depths(planes, spots)
-        spots[:, :2] += [side.start for side in window]
-    focus = (
-        [np.var(_project(plane[None, ::4, ::4]), dtype=float) for plane in planes]
-        if len(planes) > 1
-        else [0]
-    )
-    thumbnail = _shrink(flat, inner, filled, factor)
+        spots[:, :2] += chunk.corner
+    focus = [np.var(_project(plane[None, ::4, ::4]), dtype=float) for plane in planes]
+    thumbnail = _shrink(flat, chunk.inner, filled, factor)
     return {"spots": spots, "thumbnail": thumbnail, "focus": np.array(focus)}
 
 
@@ -153,7 +139,7 @@ def _filled(flat: np.ndarray) -> Window:
     return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
 
 
-def _shrink(flat: np.ndarray, inner: tuple[slice, ...], filled: Window, factor: int) -> np.ndarray:
+def _shrink(flat: np.ndarray, inner: Window, filled: Window, factor: int) -> np.ndarray:
     clean = cv2.medianBlur(flat, 3)[inner]  # without hot pixels
     if clean.dtype == np.uint8 or clean[::8, ::8].max() < 256:
         clean = clean.astype(np.float32)  # or rounding would lose faint detail
@@ -167,36 +153,36 @@ def _shrink(flat: np.ndarray, inner: tuple[slice, ...], filled: Window, factor: 
 
 def _peaks(flat: np.ndarray, sigma: float) -> np.ndarray:
     """Round local maxima of the band-passed image that are wider than one pixel."""
-    rim = int(2 * sigma) + 1
-    if min(flat.shape) <= 2 * rim + 2:
+    border = int(2 * sigma) + 1
+    if min(flat.shape) <= 2 * border + 2:
         return np.zeros((0, 4))
     blur = max(0.85 * sigma, 0.9)
     size = (2 * int(2.5 * blur + 0.5) + 1,) * 2
-    ground = flat.astype(np.float32)
-    band: np.ndarray = cv2.GaussianBlur(ground, size, blur)
-    band -= cv2.blur(band, size, dst=ground)
+    background = flat.astype(np.float32)
+    band: np.ndarray = cv2.GaussianBlur(background, size, blur)
+    band -= cv2.blur(band, size, dst=background)
     noise = _noise(flat, band, blur)
-    y, x = _summits(band, 4.5 * noise, rim)
+    y, x = _local_maxima(band, 4.5 * noise, border)
     top, up, down, left, right = (band[y + i, x + j] for i, j in _CROSS)
     yy, xx = 2 * top - up - down, 2 * top - left - right
     yx = (band[y + 1, x - 1] + band[y - 1, x + 1] - band[y + 1, x + 1] - band[y - 1, x - 1]) / 4
     yy, xx, yx = (np.asarray(curve, float) / noise for curve in (yy, xx, yx))
     determinant = yy * xx - yx**2
-    centre, *around = (flat[y + i, x + j] - ground[y, x] for i, j in _CROSS)
+    centre, *around = (flat[y + i, x + j] - background[y, x] for i, j in _CROSS)
     good = (determinant > 0.15 * (yy + xx) ** 2) & (sum(around) > 0.6 * centre)
-    slope_y, slope_x = (down - up) / (2 * noise), (right - left) / (2 * noise)
-    steps = np.c_[xx * slope_y - yx * slope_x, yy * slope_x - yx * slope_y][good]
+    gradient_y, gradient_x = (down - up) / (2 * noise), (right - left) / (2 * noise)
+    steps = np.c_[xx * gradient_y - yx * gradient_x, yy * gradient_x - yx * gradient_y][good]
     places = np.c_[y, x][good] + np.clip(steps / determinant[good, None], -1, 1)
     return np.c_[places, np.zeros(len(places)), top[good] / noise]
 
 
-def _summits(band: np.ndarray, lowest: float, rim: int) -> tuple[np.ndarray, np.ndarray]:
+def _local_maxima(band: np.ndarray, lowest: float, border: int) -> tuple[np.ndarray, np.ndarray]:
     bright = band > lowest
-    bright[:rim] = bright[-rim:] = bright[:, :rim] = bright[:, -rim:] = False
+    bright[:border] = bright[-border:] = bright[:, :border] = bright[:, -border:] = False
     at, pixels, row = np.flatnonzero(bright), band.ravel(), band.shape[1]
     for step in (1, row, row + 1, row - 1):
-        level = pixels.take(at)
-        at = at[(level > pixels.take(at - step)) & (level >= pixels.take(at + step))]
+        value = pixels.take(at)
+        at = at[(value > pixels.take(at - step)) & (value >= pixels.take(at + step))]
     return np.divmod(at, row)
 
 

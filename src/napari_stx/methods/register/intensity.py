@@ -1,38 +1,24 @@
-"""Matching thumbnails: nuclei, beads or the glow of the tissue."""
+"""Intensity-based registration of thumbnails: cross-correlation, then Lucas-Kanade tracking."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from napari_stx.methods.register.point_sets import rigid
+from napari_stx.methods.register.point_sets import Landmarks, rigid
+from napari_stx.numerics.blur import normalised_convolution
 
 _PATCH = 25
 
 
-@dataclass(frozen=True, eq=False)
-class Landmarks:
-    """Places that look alike in two images, as (y, x) in raw pixels."""
-
-    moving: np.ndarray
-    fixed: np.ndarray
-    matrix: np.ndarray
-    """The turn and shift that take most of `moving` to `fixed`."""
-    error: float
-    """How far a place may be off, in pixels."""
-
-
-def texture(thumbnail: np.ndarray, without: int = 0) -> np.ndarray:
-    """Detail at even contrast, as uint8 around 128, so that no bright object outweighs the rest.
+def normalise(thumbnail: np.ndarray, without: int = 0) -> np.ndarray:
+    """Local contrast normalisation, to uint8 around 128, so that no bright object dominates.
 
     Spots up to `without` pixels across (an odd number) are left out, and the haze remains.
     """
     valid = np.isfinite(thumbnail)
-    low, high = (
-        f(thumbnail, where=valid, initial=v) for f, v in ((np.min, np.inf), (np.max, -np.inf))
-    )
+    low = thumbnail.min(where=valid, initial=np.inf)
+    high = thumbnail.max(where=valid, initial=-np.inf)
     if not high > low:
         return np.full(thumbnail.shape, 128, np.uint8)
     pixels = np.where(valid, (thumbnail - low) / (high - low), np.float32(0))
@@ -43,15 +29,16 @@ def texture(thumbnail: np.ndarray, without: int = 0) -> np.ndarray:
         disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (without, without))
         pixels = cv2.morphologyEx(pixels, cv2.MORPH_OPEN, disc) * valid
 
-    def smooth(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        box = (8 * scale + 1,) * 2
-        return cv2.GaussianBlur(image, (6 * scale + 1,) * 2, scale), cv2.blur(
-            cv2.blur(image, box), box
-        )
+    box = (8 * scale + 1,) * 2
 
-    fine, wide = smooth(pixels)
-    if not valid.all():
-        fine, wide = np.divide((fine, wide), np.add(smooth(valid.astype("f4")), np.float32(1e-6)))
+    def smooth(image: np.ndarray) -> np.ndarray:
+        fine = cv2.GaussianBlur(image, (6 * scale + 1,) * 2, scale)
+        return np.array([fine, cv2.blur(cv2.blur(image, box), box)])
+
+    if valid.all():
+        fine, wide = smooth(pixels)
+    else:
+        fine, wide = normalised_convolution(smooth, pixels, valid.astype("f4"), ridge=1e-6)
     detail = (fine - wide) * valid
     power = np.abs(cv2.blur(detail * detail, (25, 25)))
     floor = 2 * np.quantile(power[::4, ::4], 0.75) + 0.01 * power.mean() + 1e-12
@@ -64,7 +51,7 @@ def correlate(
     factor: int,
     near: tuple[np.ndarray, float] | None = None,
 ) -> np.ndarray | None:
-    """The shift in raw pixels that lays one texture on another, if one stands out.
+    """The shift in raw pixels that lays one normalised image on another, if a peak stands out.
 
     `near`, a shift and a radius, limits the search.
     """
@@ -95,8 +82,8 @@ def correlate(
         return None
     if near is None and max(abs(y[i]), abs(x[j])) <= 1:
         # What is fixed to the camera correlates alike at opposite shifts; moved tissue does not.
-        summits = score >= cv2.dilate(score, np.ones((5, 5), np.uint8))
-        odd = (score - np.roll(score[::-1, ::-1], 1, (0, 1))) * summits
+        maxima = score >= cv2.dilate(score, np.ones((5, 5), np.uint8))
+        odd = (score - np.roll(score[::-1, ::-1], 1, (0, 1))) * maxima
         if odd.max() > max(9 * noise, 0.15 * score[i, j]):
             i, j = np.unravel_index(odd.argmax(), odd.shape)
     return np.array([y[i], x[j]], float) * factor * shrink
@@ -107,12 +94,12 @@ def landmarks(
     fixed: np.ndarray,
     factor: int,
     shift: np.ndarray,
-    likeness: float = 0.6,
-    fewest: int = 3,
+    min_correlation: float = 0.6,
+    min_count: int = 3,
 ) -> Landmarks | None:
-    """Follow patches from one texture into another, by Lucas and Kanade's method.
+    """Follow patches from one normalised image into another, by Lucas and Kanade's method.
 
-    There is a result only if a fair share of them correlate by `likeness` and move together.
+    There is a result only if a fair share of them correlate by `min_correlation` and move together.
     """
     size = np.maximum(moving.shape, fixed.shape)
     moving, fixed = (
@@ -140,13 +127,13 @@ def landmarks(
         criteria=(cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 0.01),
         flags=cv2.OPTFLOW_USE_INITIAL_FLOW,
     )
-    alike = (_patches(fixed, start) * _patches(moving, end)).sum(1) > likeness
+    alike = (_patches(fixed, start) * _patches(moving, end)).sum(1) > min_correlation
     good = alike & (status.ravel() > 0)
-    if good.sum() < max(fewest, 0.15 * len(start)):
+    if good.sum() < max(min_count, 0.15 * len(start)):
         return None
     start, end = ((p[good, ::-1] + 0.5).astype(float) * factor - 0.5 for p in (start, end))
     matrix, close = _fit_rigid(end, start, factor + 2.0)
-    if close.sum() < max(fewest, 0.6 * len(close)):
+    if close.sum() < max(min_count, 0.6 * len(close)):
         return None
     return Landmarks(end[close], start[close], matrix, 0.3 + 0.25 * factor)
 
@@ -162,12 +149,12 @@ def _fit_rigid(
     moving: np.ndarray, fixed: np.ndarray, scale: float
 ) -> tuple[np.ndarray, np.ndarray]:
     centre, steps = moving.mean(0), fixed - moving
-    turning = (moving - centre)[:, ::-1] * (1, -1)
+    tangent = (moving - centre)[:, ::-1] * (1, -1)
     shift, angle = np.median(steps, axis=0), 0.0
     for reach in scale * np.array([4, 2, 1, 1]):
-        weight = 1 / (1 + np.square(steps - shift - angle * turning).sum(1) / reach**2) ** 2
-        shift = weight @ (steps - angle * turning) / weight.sum()
-        angle = weight @ ((steps - shift) * turning).sum(1)
-        angle /= weight @ np.square(turning).sum(1) + (50 * scale) ** 2
-    close = np.linalg.norm(steps - shift - angle * turning, axis=1) < 2 * scale
+        weight = 1 / (1 + np.square(steps - shift - angle * tangent).sum(1) / reach**2) ** 2
+        shift = weight @ (steps - angle * tangent) / weight.sum()
+        angle = weight @ ((steps - shift) * tangent).sum(1)
+        angle /= weight @ np.square(tangent).sum(1) + (50 * scale) ** 2
+    close = np.linalg.norm(steps - shift - angle * tangent, axis=1) < 2 * scale
     return rigid(shift, angle, centre), close

@@ -1,13 +1,19 @@
-"""Finding the shift between two sets of points that share only some of their members."""
+"""Point-set registration by Hough voting, for sets that share only some of their members."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
 
+from napari_stx.methods.register.features import Features
+from napari_stx.model.experiment import Image
+
+NEAR = 16
+"""How far spots may lie from where a thumbnail puts them, in units."""
 STILL_PX = 0.75
 """Spots of two rounds that are this close in raw pixels may be fixed to the camera."""
 
@@ -48,20 +54,20 @@ def distinct(
     return kept, np.bincount(i, minlength=len(points))[kept]
 
 
-def move(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+def transform(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     """(y, x) points under a 3 x 3 affine matrix."""
     return points @ matrix[:2, :2].T + matrix[:2, 2]
 
 
 def rigid(shift: np.ndarray, angle: float = 0, centre: np.ndarray | float = 0) -> np.ndarray:
-    """The matrix that turns about `centre` and then shifts."""
+    """The matrix that rotates about `centre` and then shifts."""
     matrix = np.eye(3)
     matrix[:2, :2] = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
     matrix[:2, 2] = shift + (np.eye(2) - matrix[:2, :2]) @ np.broadcast_to(centre, 2)
     return matrix
 
 
-def surprise(count: np.ndarray | float, expected: np.ndarray | float) -> np.ndarray:
+def poisson_llr(count: np.ndarray | float, expected: np.ndarray | float) -> np.ndarray:
     """The log likelihood ratio of an excess over a Poisson count; 0 if there is none."""
     count = np.maximum(count, expected)
     return count * np.log(count / expected) - count + expected
@@ -105,22 +111,20 @@ def vote(
     floor = len(moving) * len(fixed) / area * step**2
     fixed, peaks = fixed[j], []
     for angle in angles:
-        steps = (fixed - move(rigid(np.zeros(2), angle, centre), moving)[i]) / step
+        steps = (fixed - transform(rigid(np.zeros(2), angle, centre), moving)[i]) / step
         tries = np.log(len(angles)) if angle else 0
-        for width, score, place in _peaks(
-            steps, int(radius / step), floor, _WIDTHS[: 1 if sharp else None]
-        ):
+        for width, score, place in _peaks(steps, int(radius / step), floor, sharp):
             peaks.append((width, tries - score, angle, place))
     peaks = [peak for peak in peaks if -peak[1] > _BEYOND_CHANCE]
     if not peaks:
         return None
-    width, doubt, angle, place = min(peaks, key=lambda peak: peak[:2])
-    steps = fixed - move(rigid(np.zeros(2), angle, centre), moving)[i]
+    width, log_p, angle, place = min(peaks, key=lambda peak: peak[:2])
+    steps = fixed - transform(rigid(np.zeros(2), angle, centre), moving)[i]
     shift, reach = place * step, width * step / 2
     for shrink in (1.5, 1, 1, 0.7):
         weight = np.exp(-np.square(steps - shift).sum(1) / (reach * shrink) ** 2)
         shift = weight @ steps / weight.sum()
-    return Match(rigid(shift, angle, centre), 0.8 * reach, -doubt)
+    return Match(rigid(shift, angle, centre), 0.8 * reach, -log_p)
 
 
 def _within(points: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
@@ -129,16 +133,14 @@ def _within(points: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray
     return points[((points > others.min(0) - radius) & (points < others.max(0) + radius)).all(1)]
 
 
-def _peaks(
-    steps: np.ndarray, half: int, floor: float, widths: Sequence[int]
-) -> list[tuple[int, float, np.ndarray]]:
-    """Each width, with the score and place of the best peak."""
+def _peaks(steps: np.ndarray, half: int, floor: float, sharp: bool) -> list[tuple[Any, ...]]:
+    """Each width, with the score and place of the best peak in the votes of (pairs, 2) steps."""
     side = 2 * half + 1
     y, x = np.rint(steps.T).astype(int) + half
     inside = (np.minimum(y, x) >= 0) & (np.maximum(y, x) < side)
     votes = np.bincount((y * side + x)[inside], minlength=side**2).astype("f4").reshape(side, side)
     peaks = []
-    for width in widths:
+    for width in _WIDTHS[: 1 if sharp else None]:
         inner = cv2.boxFilter(votes, -1, (width,) * 2, normalize=False, borderType=0)
         outer = cv2.boxFilter(votes, -1, (3 * width,) * 2, normalize=False, borderType=2)
         around = (outer - inner) / 8
@@ -147,7 +149,91 @@ def _peaks(
         )
         elsewhere = (inside.sum() - inner[at]) / side**2
         expected = max(around[at], max(floor, elsewhere) * width**2)
-        # The expected count is itself an estimate, which takes away a part of the surprise.
-        score = 0.85 * float(surprise(inner[at], expected)) - np.log(4 * (side / width) ** 2)
+        # The expected count is itself an estimate, which takes away a part of the evidence.
+        score = 0.85 * float(poisson_llr(inner[at], expected)) - np.log(4 * (side / width) ** 2)
         peaks.append((width, score, np.subtract(at, half)))
     return peaks
+
+
+@dataclass(frozen=True, eq=False)
+class Landmarks:
+    """Places that look alike in two images, as (y, x) in raw pixels."""
+
+    moving: np.ndarray
+    fixed: np.ndarray
+    matrix: np.ndarray
+    """The rigid transform that takes most of `moving` to `fixed`."""
+    error: float
+    """How far a place may be off, in pixels."""
+
+
+@dataclass(frozen=True, eq=False)
+class PointSet:
+    """The spots of several images merged into objects, brightest first."""
+
+    placed: np.ndarray  # (objects, 2), in the common frame
+    raw: np.ndarray
+    multiplicity: np.ndarray
+    """How many spots lie on each object."""
+
+    @classmethod
+    def of(cls, spots: Sequence[np.ndarray], placed: Sequence[np.ndarray], unit: float) -> PointSet:
+        """From each image's table of spots, and where those lie in the common frame."""
+        raw = np.concatenate([np.zeros((0, 4)), *spots])
+        points = np.concatenate([np.zeros((0, 2)), *placed])
+        kept, multiplicity = distinct(points, raw[:, 3], 2 * unit)
+        return cls(points[kept], raw[kept, :2], multiplicity)
+
+    def __getitem__(self, chosen: np.ndarray) -> PointSet:
+        return PointSet(self.placed[chosen], self.raw[chosen], self.multiplicity[chosen])
+
+
+def match_sets(
+    mine: PointSet,
+    theirs: PointSet,
+    guess: np.ndarray,
+    unit: float,
+    rotation: float | None = None,
+    sharp: bool = False,
+) -> Match | None:
+    """Improve a guess: nearby, or with `rotation` (radians) over all rotations up to that."""
+    moving, fixed = transform(guess, mine.placed), theirs.placed
+    if not len(moving):
+        return None
+    radius, angles = NEAR * unit, [0.0]
+    if rotation is not None:
+        reach = rotation * np.linalg.norm(np.ptp(moving, axis=0)) / 2
+        count = min(int(np.ceil(reach / (2 * unit))), 25)
+        radius = 1.5 * radius + 1.5 * reach
+        angles = list(np.linspace(-rotation, rotation, 2 * count + 1))
+    # Spots that have not moved on the camera count only if nothing else matches,
+    # and the guess agrees that the tissue has not moved either.
+    i, j = neighbours(mine.raw, theirs.raw, STILL_PX)
+    match = vote(np.delete(moving, i, axis=0), fixed, radius, unit, angles, sharp=sharp)
+    agree = np.abs(moving[i] - fixed[j]).max(1, initial=0) < 2 * unit
+    if agree.any() and not match:
+        kept = np.delete(moving, np.setdiff1d(i, i[agree]), axis=0)
+        match = vote(kept, fixed, NEAR * unit, unit, sharp=True)
+    return match and replace(match, matrix=match.matrix @ guess)
+
+
+def without_dirt(
+    features: dict[Image, Features], rounds: Mapping[str, np.ndarray]
+) -> dict[Image, Features]:
+    """Drop the spots that stay put on the camera through most moves of the tissue."""
+    cleaned = dict(features)
+    for channel in {image.channel for image in features}:
+        images = [i for i in features if i.channel == channel and i.round in rounds]
+        counts = [len(features[image].spots) for image in images]
+        if not sum(counts):
+            continue
+        raw = np.concatenate([features[image].spots[:, :2] for image in images])
+        centres = np.array([transform(rounds[image.round], raw.mean(0)) for image in images])
+        moved = np.linalg.norm(centres[:, None] - centres, axis=2) > 2 * STILL_PX
+        source = np.repeat(np.arange(len(images)), counts)
+        i, j = neighbours(raw, raw, STILL_PX)
+        stays = np.bincount(i[moved[source[i], source[j]]], minlength=len(raw))
+        free = np.split(stays < np.maximum(moved.sum(1) / 2, 1)[source], np.cumsum(counts)[:-1])
+        for image, kept in zip(images, free, strict=True):
+            cleaned[image] = replace(features[image], spots=features[image].spots[kept])
+    return cleaned

@@ -1,4 +1,4 @@
-"""Placing tiles: measure each overlap, learn the stage's axes, and solve for all at once."""
+"""Stitching: register each overlap, fit the stage's axes, and solve by global least squares."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class Outline:
     """What one tile offers to match."""
 
     shape: tuple[int, int]
-    spots: np.ndarray
-    picture: np.ndarray
+    spots: np.ndarray  # (spots, 2)
+    thumbnail: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ class Placement:
     residual_px: float
 
 
-def stitch(outlines: Sequence[Outline], stage: np.ndarray, unit: float) -> Placement:
+def stitch_outlines(outlines: Sequence[Outline], stage: np.ndarray, unit: float) -> Placement:
     """Refine the stage's (y, x) positions on the overlaps."""
     seams = _Seams(outlines, stage, unit)
     axes = seams.find_axes()
@@ -114,10 +114,10 @@ class _Seams:
         factor = shrinkage(fixed.shape)
         if factor != shrinkage(moving.shape):
             return None
-        shift = correlate(moving.picture, fixed.picture, factor, (step, radius))
-        if shift is None or _likeness(moving.picture, fixed.picture, shift / factor) < 0.6:
+        shift = correlate(moving.thumbnail, fixed.thumbnail, factor, (step, radius))
+        if shift is None or _correlation(moving.thumbnail, fixed.thumbnail, shift / factor) < 0.6:
             return None
-        found = landmarks(moving.picture, fixed.picture, factor, shift, 0.7)
+        found = landmarks(moving.thumbnail, fixed.thumbnail, factor, shift, 0.7)
         if not found:
             return None
         step = np.median(found.fixed - found.moving, axis=0)
@@ -128,8 +128,8 @@ class _Seams:
         return step if len(shared) < 20 or len(np.unique(near)) > len(shared) / 4 else None
 
 
-def _likeness(moving: np.ndarray, fixed: np.ndarray, shift: np.ndarray) -> float:
-    """The correlation of two textures over their overlap; 0 if that is too thin to tell."""
+def _correlation(moving: np.ndarray, fixed: np.ndarray, shift: np.ndarray) -> float:
+    """The correlation of two thumbnails over their overlap; 0 if that is too thin to tell."""
     step = np.rint(shift).astype(int)
     low, high = np.maximum(step, 0), np.minimum(fixed.shape, moving.shape + step)
     if (high - low).min() < 12:
@@ -140,7 +140,7 @@ def _likeness(moving: np.ndarray, fixed: np.ndarray, shift: np.ndarray) -> float
 
 
 def _fit_axes(steps: dict[Edge, np.ndarray], stage: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """Correct the axes for a small turn or scale, robustly."""
+    """Correct the axes for a small rotation or scale, by reweighted least squares."""
     if not steps:
         return axes
     first, second = np.transpose(list(steps))
@@ -149,12 +149,8 @@ def _fit_axes(steps: dict[Edge, np.ndarray], stage: np.ndarray, axes: np.ndarray
     for _ in range(8):
         errors = np.linalg.norm(seen - moved @ fitted.T, axis=1)
         weighted = moved.T / (1 + (errors / (2 * np.median(errors) + 1)) ** 2)
-        fitted = (
-            fitted
-            + np.linalg.solve(
-                weighted @ moved + ridge * np.eye(2), weighted @ (seen - moved @ fitted.T)
-            ).T
-        )
+        normal = weighted @ moved + ridge * np.eye(2)
+        fitted = fitted + np.linalg.solve(normal, weighted @ (seen - moved @ fitted.T)).T
     return fitted
 
 
@@ -167,15 +163,14 @@ def _solve(steps: dict[Edge, np.ndarray], expected: np.ndarray) -> tuple[np.ndar
 
     ends = np.array(list(steps))
     rows = np.repeat(np.arange(len(ends)), 2)
-    links = sparse.csr_array(
-        (np.tile([-1.0, 1.0], len(ends)), (rows, ends.ravel())), (len(ends), len(expected))
-    )
-    wanted = np.array(list(steps.values())) - links @ expected
+    signs = np.tile([-1.0, 1.0], len(ends))
+    incidence = sparse.csr_array((signs, (rows, ends.ravel())), (len(ends), len(expected)))
+    wanted = np.array(list(steps.values())) - incidence @ expected
     errors = np.linalg.norm(wanted, axis=1)
     # Starting from the stage lets it decide between seams that contradict each other.
     for scale in np.geomspace(2 * np.median(errors) + 1, 1, 8):
-        weighted = links.T @ sparse.diags_array(1 / (1 + (errors / scale) ** 2))
-        normal = weighted @ links + 1e-6 * sparse.eye_array(len(expected))
+        weighted = incidence.T @ sparse.diags_array(1 / (1 + (errors / scale) ** 2))
+        normal = weighted @ incidence + 1e-6 * sparse.eye_array(len(expected))
         moves = spsolve(normal.tocsc(), weighted @ wanted)
-        errors = np.linalg.norm(links @ moves - wanted, axis=1)
+        errors = np.linalg.norm(incidence @ moves - wanted, axis=1)
     return expected + moves, errors

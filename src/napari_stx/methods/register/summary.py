@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from napari_stx.methods.register.affine_model import Layout
+from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.stitch import Placement
 from napari_stx.methods.register.warps import FAR, LOOSE, UNMATCHED
 from napari_stx.model.experiment import Experiment
@@ -23,23 +23,23 @@ _ADVICE = {
 
 
 def report_colours(
-    layout: Layout, shifts: np.ndarray, measured: np.ndarray, codes: np.ndarray | None
+    model: AffineModel, shifts: np.ndarray, measured: np.ndarray, codes: np.ndarray | None
 ) -> None:
     """Record each channel's shift at the centre, and warn if barcodes need an unmeasured one."""
-    known = zip(layout.channels, shifts.round(2) + 0, measured, strict=True)
+    known = zip(model.channels, shifts.round(2) + 0, measured, strict=True)
     record(colour_shift_px={name: shift for name, shift, good in known if good})
-    used: Iterable[int] = [] if codes is None else np.unique(layout.channel_of[codes.any(0)])
-    if missing := [layout.channels[index] for index in used if not measured[index]]:
+    used: Iterable[int] = [] if codes is None else np.unique(model.channel_of[codes.any(0)])
+    if missing := [model.channels[index] for index in used if not measured[index]]:
         warn(
             f"The colour shift of {', '.join(missing)} could not be measured, as too few spots "
-            f"match those of {layout.channels[0]}: check that the channels show spots and overlay."
+            f"match those of {model.channels[0]}: check that the channels show spots and overlay."
         )
 
 
 def report_warps(experiment: Experiment) -> None:
     """Record the residuals and moves, and warn of flagged rounds."""
     flagged: dict[tuple[str, str], list[str]] = defaultdict(list)
-    residuals, shifts, bent = [], [0.0], set()
+    residuals, shifts, deformed = [], [0.0], set()
     for tile in experiment.tiles:
         centre = np.array(tile.shape) / 2
         for image, warp in tile.warps.items():
@@ -48,9 +48,9 @@ def report_warps(experiment: Experiment) -> None:
             if image.role == "signal" and np.isfinite(warp.residual_px):
                 residuals.append(warp.residual_px)
             if warp.bend is not None:
-                bent.add(image.round)
+                deformed.add(image.round)
             shifts.append(float(np.linalg.norm(warp.matrix @ (*centre, 1) - centre)))
-    record(largest_shift_px=round(max(shifts), 2), deformed_rounds=sorted(bent))
+    record(largest_shift_px=round(max(shifts), 2), deformed_rounds=sorted(deformed))
     if residuals:
         median, worst = np.quantile(residuals, [0.5, 1]).round(3)
         record(median_residual_px=median, worst_residual_px=worst)

@@ -7,13 +7,12 @@ from itertools import compress
 
 import numpy as np
 
-from napari_stx.methods.register.affine_model import Layout
-from napari_stx.methods.register.bundle_adjustment import Adjustment, Pairs
-from napari_stx.methods.register.clouds import without_dirt
-from napari_stx.methods.register.coarse import Search, copies
-from napari_stx.methods.register.features import Features, shrinkage, survey
-from napari_stx.methods.register.intensity import texture
-from napari_stx.methods.register.point_sets import distinct, surprise
+from napari_stx.methods.register.affine_model import AffineModel
+from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pairs
+from napari_stx.methods.register.coarse import CoarseSearch, copies
+from napari_stx.methods.register.features import Features, extract_features, shrinkage
+from napari_stx.methods.register.intensity import normalise
+from napari_stx.methods.register.point_sets import distinct, poisson_llr, without_dirt
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 
@@ -27,8 +26,8 @@ class Settings:
     images: tuple[Image, ...]
     """All images of the experiment. The first is the frame."""
     sigma: float
-    turn: float = 0.0
-    """The largest turn between rounds to look for, in radians."""
+    rotation: float = 0.0
+    """The largest rotation between rounds to look for, in radians."""
     deform: bool = False
     codes: np.ndarray | None = None
     """(gene, image)."""
@@ -41,21 +40,20 @@ class Settings:
 
 def align_tile(tile: Tile, settings: Settings) -> Arrays:
     """Fit one tile on its own. The result holds what pooling and stitching need, and no pixels."""
-    layout, unit = Layout(settings.images, tile.shape), settings.unit
-    surveyed = survey(tile, settings.sigma)
-    repeats = copies(surveyed)
-    features = {i: surveyed[i] for i in settings.images if i in surveyed and i not in repeats}
-    search = Search(features, shrinkage(tile.shape), unit, settings.turn)
+    model, unit = AffineModel(settings.images, tile.shape), settings.unit
+    extracted = extract_features(tile, settings.sigma)
+    repeats = copies(extracted)
+    features = {i: extracted[i] for i in settings.images if i in extracted and i not in repeats}
+    search = CoarseSearch(features, shrinkage(tile.shape), unit, settings.rotation)
     for _ in range(2):
         start = search.run()
         if settings.codes is not None:
             # Barcoded rounds share spots, if perhaps too few to stand out before the fit.
-            coded = {image.round for image in compress(layout.images, settings.codes.sum(0))}
-            hoped = {
-                name for name in coded & set(start.rounds) if ("round", name) not in search.sharp
+            coded = {image.round for image in compress(model.images, settings.codes.sum(0))}
+            start.linked |= {
+                r for r in coded & set(start.rounds) if ("round", r) not in search.sharp
             }
-            start.linked |= hoped
-        fit = Adjustment(without_dirt(features, start.rounds), layout, start, unit)
+        fit = BundleAdjustment(without_dirt(features, start.rounds), model, start, unit)
         fit.run(settings.deform, settings.codes)
         # Spots that only crowd in the same places can lead the fit astray.
         search.sharp = _unconfirmed(fit)
@@ -63,27 +61,29 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
             break
     pairs = fit.match(max(fit.spread, 0.6 * unit))
     arrows, residuals = _residuals(fit, pairs)
-    lens, rest = layout.lens, slice(layout.lens.start)
-    follow = -np.linalg.solve(
-        fit.normal[rest, rest] + np.diag(fit.prior[rest]), fit.normal[rest, lens]
-    )
+    chromatic, rest = model.chromatic, slice(model.chromatic.start)
+    normal = fit.normal[rest, rest] + np.diag(fit.prior[rest])
+    sensitivity = -np.linalg.solve(normal, fit.normal[rest, chromatic])
     spots = distinct(fit.placed[: fit.spots], fit.strength[: fit.spots], 2 * unit)[0]
-    spots = spots[np.isin(fit.round[spots], [layout.rounds.index(r) for r in start.rounds])]
-    bent = np.array([bend.length > 0 for bend in fit.bends])
+    spots = spots[np.isin(fit.round[spots], [model.rounds.index(r) for r in start.rounds])]
+    deformed = np.array([field.length > 0 for field in fit.deformations])
     return {
         "values": fit.values,
-        "lens_precision": fit.normal[lens, lens] + fit.normal[lens, rest] @ follow,
-        "follow": follow,  # how the other rows change with the lens
-        "aligned": np.array([name in start.rounds for name in layout.rounds]),
-        "original": np.array([layout.images.index(repeats.get(i, i)) for i in layout.images]),
-        "bent": bent,
+        "chromatic_precision": fit.normal[chromatic, chromatic]
+        + fit.normal[chromatic, rest] @ sensitivity,
+        "sensitivity": sensitivity,  # how the other rows change with the lens
+        "aligned": np.array([name in start.rounds for name in model.rounds]),
+        "original": np.array([model.images.index(repeats.get(i, i)) for i in model.images]),
+        "deformed": deformed,
         "patchy": _patchy(fit, pairs),
-        "bends": np.array([bend.shifts for bend in fit.bends], np.float32)[bent],
+        "deformations": np.array([field.shifts for field in fit.deformations], np.float32)[
+            deformed
+        ],
         "dz": _focus_drift(fit, pairs, features),
         "arrows": arrows,
         "residuals": residuals,
         "spots": fit.placed[spots[:_SEAM_SPOTS]].astype(np.float32),
-        "picture": _picture(features, next(iter(start.rounds))),
+        "thumbnail": _thumbnail(features, next(iter(start.rounds))),
     }
 
 
@@ -91,42 +91,44 @@ def outline_tile(tile: Tile, settings: Settings) -> Arrays:
     """What stitching needs of a tile whose images are aligned already."""
     first = next(image.round for image in settings.images if image in tile.stacks)
     stacks = {image: stack for image, stack in tile.stacks.items() if image.round == first}
-    features = survey(Tile(tile.name, stacks), settings.sigma)
+    features = extract_features(Tile(tile.name, stacks), settings.sigma)
     spots = np.concatenate([found.spots for found in features.values()])
     kept = distinct(spots[:, :2], spots[:, 3], 2 * settings.unit)[0][:_SEAM_SPOTS]
-    return {"spots": spots[kept, :2].astype(np.float32), "picture": _picture(features, first)}
+    return {"spots": spots[kept, :2].astype(np.float32), "thumbnail": _thumbnail(features, first)}
 
 
-def _picture(features: dict[Image, Features], round_: str) -> np.ndarray:
+def _thumbnail(features: dict[Image, Features], round_: str) -> np.ndarray:
     images = [image for image in features if image.round == round_]
     stains = [image for image in images if image.role == "nuclei"]
-    return texture(np.sum([features[image].thumbnail for image in stains[:1] or images], axis=0))
+    return normalise(np.sum([features[image].thumbnail for image in stains[:1] or images], axis=0))
 
 
-def _unconfirmed(fit: Adjustment) -> set[tuple[str, str]]:
+def _unconfirmed(fit: BundleAdjustment) -> set[tuple[str, str]]:
     """The matched rounds and channels whose spots coincide hardly more than by chance."""
     a, b, squares = fit.candidates(min(fit.spread, fit.unit))
-    layout, start, found = fit.layout, fit.start, set()
+    model, start, found = fit.model, fit.start, set()
     for kind, names, group, matched in (
-        ("round", layout.rounds, fit.round, start.linked - {next(iter(start.rounds))}),
-        ("channel", layout.channels, layout.channel_of[fit.image], set(list(start.colours)[1:])),
+        ("round", model.rounds, fit.round, start.linked - {next(iter(start.rounds))}),
+        ("channel", model.channels, model.channel_of[fit.image], set(list(start.colours)[1:])),
     ):
         across = group[a] != group[b]
         key = np.r_[group[a][across], group[b][across]]
-        close, chance = fit.tally(key, np.tile(squares[across], 2), len(names))
+        close, expected = fit.tally(key, np.tile(squares[across], 2), len(names))
         # Fitting brings some chance pairs together, and deformation many more.
-        needed = [50 if bend.length else 12 for bend in fit.bends] if kind == "round" else 12
-        sure = dict(zip(names, surprise(close, chance + 0.3) > needed, strict=True))
+        needed = (
+            [50 if field.length else 12 for field in fit.deformations] if kind == "round" else 12
+        )
+        sure = dict(zip(names, poisson_llr(close, expected + 0.3) > needed, strict=True))
         found |= {(kind, name) for name in matched if not sure[name]}
     return found
 
 
-def _patchy(fit: Adjustment, pairs: Pairs) -> np.ndarray:
+def _patchy(fit: BundleAdjustment, pairs: Pairs) -> np.ndarray:
     """Whether each round has a part where the others' spots match and its own do not."""
-    side, rounds = 5, len(fit.layout.rounds)
-    sure = (pairs.belief > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
+    side, rounds = 5, len(fit.model.rounds)
+    sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
     matched = np.isin(np.arange(fit.spots), np.r_[pairs.a[sure], pairs.b[sure]])
-    block = (fit.placed[: fit.spots] * side // fit.layout.shape).clip(0, side - 1) @ (side, 1)
+    block = (fit.placed[: fit.spots] * side // fit.model.shape).clip(0, side - 1) @ (side, 1)
     key = fit.round[: fit.spots] * side**2 + block.astype(int)
     hits, spots = (
         np.bincount(k, minlength=rounds * side**2).reshape(rounds, -1) for k in (key[matched], key)
@@ -138,24 +140,24 @@ def _patchy(fit: Adjustment, pairs: Pairs) -> np.ndarray:
     return ((expected > 20) & (hits < 0.35 * expected)).any(1)
 
 
-def _residuals(fit: Adjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+def _residuals(fit: BundleAdjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
     """Rows of image, y, x, dy and dx, and each image's root mean square of them.
 
     An arrow is the mean offset of an image's points from their partners, in one block of the tile.
     """
     own, other = np.r_[pairs.a, pairs.b], np.r_[pairs.b, pairs.a]
-    belief = np.tile(pairs.belief, 2)
-    weight = np.bincount(own, belief, len(fit.raw)).astype(float)
-    offsets = [np.bincount(own, belief * d, len(fit.raw)) for d in fit.gaps(other, own).T]
+    posterior = np.tile(pairs.posterior, 2)
+    weight = np.bincount(own, posterior, len(fit.raw)).astype(float)
+    offsets = [np.bincount(own, posterior * d, len(fit.raw)) for d in fit.gaps(other, own).T]
     table = np.c_[fit.placed, np.transpose(offsets) / (weight[:, None] + 1e-9)]
     weight = np.minimum(weight, 1)
-    arrows, residuals = [np.zeros((0, 5))], np.full(len(fit.layout.images), np.nan)
+    arrows, residuals = [np.zeros((0, 5))], np.full(len(fit.model.images), np.nan)
     for index in range(len(residuals)):
         mine = np.flatnonzero((fit.image == index) & (weight > 0.1))
         if weight[mine].sum() < 10:
             continue
         side = int(np.clip(np.sqrt(weight[mine].sum() / 25), 1, 6))
-        block = (fit.raw[mine] * side // fit.layout.shape).clip(0, side - 1).astype(int) @ (side, 1)
+        block = (fit.raw[mine] * side // fit.model.shape).clip(0, side - 1).astype(int) @ (side, 1)
         total = np.bincount(block, weight[mine])
         full = total >= min(5, total.max())
         means = np.transpose([np.bincount(block, weight[mine] * v) for v in table[mine].T])
@@ -163,40 +165,41 @@ def _residuals(fit: Adjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
         arrows.append(np.c_[np.full(len(means), index), means])
         left = np.average(np.square(means[:, 2:]).sum(1), weights=total[full])
         # A fit to few points leaves little behind, and is no better than its standard error.
-        doubt = 3 * weight[mine] @ np.square(table[mine, 2:]).sum(1) / total.sum() ** 2
-        residuals[index] = np.sqrt(max(left, doubt))
+        squared_error = 3 * weight[mine] @ np.square(table[mine, 2:]).sum(1) / total.sum() ** 2
+        residuals[index] = np.sqrt(max(left, squared_error))
     return np.concatenate(arrows).astype(np.float32), residuals
 
 
-def _focus_drift(fit: Adjustment, pairs: Pairs, features: dict[Image, Features]) -> np.ndarray:
+def _focus_drift(
+    fit: BundleAdjustment, pairs: Pairs, features: dict[Image, Features]
+) -> np.ndarray:
     """The plane of each image at which plane 0 of the first lies."""
-    layout = fit.layout
-    count, planes = len(layout.images), max(len(found.focus) for found in features.values())
+    model = fit.model
+    count, planes = len(model.images), max(len(found.focus) for found in features.values())
     if planes < 3:
         return np.zeros(count)
     steps = fit.depth[pairs.b] - fit.depth[pairs.a]
     known = np.isfinite(steps) & (pairs.a < fit.spots)
-    rows = [np.c_[fit.image[pairs.a], fit.image[pairs.b], steps, pairs.belief * 4][known]]
+    rows = [np.c_[fit.image[pairs.a], fit.image[pairs.b], steps, pairs.posterior * 4][known]]
     for moving, fixed, _ in fit.start.landmarks:
         profiles = features[fixed].focus, features[moving].focus
         if moving.round != fixed.round and len(profiles[0]) == len(profiles[1]) > 2:
-            ends = layout.images.index(fixed), layout.images.index(moving)
+            ends = model.images.index(fixed), model.images.index(moving)
             rows.append(np.array([[*ends, _profile_shift(*profiles), 4]]))
     a, b, steps, precision = np.concatenate(rows).T
     a, b = a.astype(int), b.astype(int)
-    design = layout.design[::3]
-    usual = np.full(design.shape[1], float(planes))
-    usual[layout.own], usual[layout.lens] = 0.1, 1
+    design = model.design[::3]
+    prior_sd = np.full(design.shape[1], float(planes))
+    prior_sd[model.own], prior_sd[model.chromatic] = 0.1, 1
     dz = np.zeros(count)
     for scale in np.geomspace(planes, 0.5, 8):
         weight = precision / (1 + ((steps - dz[b] + dz[a]) / scale) ** 2) ** 2
         links = np.bincount(a * count + b, weight, count**2).reshape(count, count)
         normal = np.diag(links.sum(0) + links.sum(1)) - links - links.T
-        pull = np.bincount(b, weight * steps, count) - np.bincount(a, weight * steps, count)
-        dz = design @ np.linalg.solve(
-            design.T @ normal @ design + np.diag(usual**-2), design.T @ pull
-        )
-    aligned = np.array([image.round in fit.start.rounds for image in layout.images])
+        gradient = np.bincount(b, weight * steps, count) - np.bincount(a, weight * steps, count)
+        hessian = design.T @ normal @ design + np.diag(prior_sd**-2)
+        dz = design @ np.linalg.solve(hessian, design.T @ gradient)
+    aligned = np.array([image.round in fit.start.rounds for image in model.images])
     return (dz - dz[aligned.argmax()]) * aligned
 
 
@@ -204,10 +207,10 @@ def _profile_shift(fixed: np.ndarray, moving: np.ndarray) -> float:
     """How many planes further up the contrast of a stain lies in `moving`."""
     planes = np.arange(len(fixed))
     shifts = np.arange(-10 * len(fixed), 10 * len(fixed) + 1) * 0.04
-    likeness = []
+    correlations = []
     for shift in shifts:
         seen = planes[(planes + shift >= 0) & (planes + shift <= planes[-1])]
         pair = fixed[seen], np.interp(seen + shift, planes, moving)
         norm = np.linalg.norm(pair[0]) * np.linalg.norm(pair[1])
-        likeness.append(pair[0] @ pair[1] / (norm + 1e-300) - 1e-3 * (shift / len(fixed)) ** 2)
-    return float(shifts[np.argmax(likeness)])
+        correlations.append(pair[0] @ pair[1] / (norm + 1e-300) - 1e-3 * (shift / len(fixed)) ** 2)
+    return float(shifts[np.argmax(correlations)])

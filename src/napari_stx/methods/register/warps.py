@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from napari_stx.methods.register.affine_model import Layout
+from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.deformation import WORTHWHILE_PX, grid
 from napari_stx.methods.register.features import SPOTTED
-from napari_stx.methods.register.point_sets import move, rigid
+from napari_stx.methods.register.point_sets import rigid, transform
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.warp import Warp, interpolate
@@ -19,54 +19,58 @@ FAR = "it covers less than three quarters of the field"
 LOOSE = "some of its spots still lie apart from their partners"
 
 
-class Maps:
+class TileTransforms:
     """The maps from each image's raw pixels to the frame in which a tile was fitted."""
 
-    def __init__(self, fit: Arrays, layout: Layout, values: np.ndarray) -> None:
-        self.fit, self.layout, self.matrices = fit, layout, layout.matrices(values)
-        self.step, self.nodes = grid(layout.shape)
-        self._bends = dict(zip(np.flatnonzero(fit["bent"]).tolist(), fit["bends"], strict=True))
+    def __init__(self, fit: Arrays, model: AffineModel, values: np.ndarray) -> None:
+        self.fit, self.model, self.matrices = fit, model, model.matrices(values)
+        self.step, self.nodes = grid(model.shape)
+        self._fields = dict(
+            zip(np.flatnonzero(fit["deformed"]).tolist(), fit["deformations"], strict=True)
+        )
 
     def to_raw(self, index: int, points: np.ndarray) -> np.ndarray:
         """Where fitted points lie in one image. Image 0 is the tile's own frame."""
         inverse = np.linalg.inv(self.matrices[index])
-        raw = move(inverse, points)
-        for _ in range(4 * bool(self._bends)):
-            raw = move(inverse, points - self._bend(index, raw))
+        raw = transform(inverse, points)
+        for _ in range(4 * bool(self._fields)):
+            raw = transform(inverse, points - self._deformation(index, raw))
         return raw
 
     def warps(self, tile: Tile, fraction: np.ndarray, unit: float) -> dict[Image, Warp]:
         """The warps of a tile that starts `fraction` of a pixel after its origin."""
         found = {}
-        for index, image in enumerate(self.layout.images):
+        for index, image in enumerate(self.model.images):
             if image in tile.stacks:
                 warp = self._warp(int(self.fit["original"][index]), fraction)
                 found[image] = replace(warp, flag=self._flag(index, warp, unit))
         return found
 
-    def _bend(self, index: int, points: np.ndarray) -> np.ndarray:
-        shifts = self._bends.get(self.layout.round_of[index])
+    def _deformation(self, index: int, points: np.ndarray) -> np.ndarray:
+        shifts = self._fields.get(self.model.round_of[index])
         return np.zeros(2) if shifts is None else interpolate(shifts, *(points.T / self.step)).T
 
     def _warp(self, index: int, fraction: np.ndarray) -> Warp:
         matrix = np.linalg.solve(self.matrices[index], self.matrices[0] @ rigid(-fraction))
-        bend = None
-        if self._bends:
+        deformation = None
+        if self._fields:
             nodes = np.indices(self.nodes).reshape(2, -1).T * self.step
             frame = nodes - fraction
-            raw = self.to_raw(index, move(self.matrices[0], frame) + self._bend(0, frame))
+            raw = self.to_raw(
+                index, transform(self.matrices[0], frame) + self._deformation(0, frame)
+            )
             matrix[:2] = np.linalg.lstsq(np.c_[nodes, np.ones(len(nodes))], raw)[0].T
-            rest = raw - move(matrix, nodes)
+            rest = raw - transform(matrix, nodes)
             if np.sqrt(2 * np.mean(rest**2)) > WORTHWHILE_PX:
-                bend = rest.T.reshape(2, *self.nodes).astype(np.float32)
+                deformation = rest.T.reshape(2, *self.nodes).astype(np.float32)
         # Rounding lets an image that has not moved be read without resampling.
-        still = np.abs(matrix - np.eye(3)) @ (*self.layout.shape, 1) < 1e-3
+        still = np.abs(matrix - np.eye(3)) @ (*self.model.shape, 1) < 1e-3
         arrows = self.fit["arrows"][self.fit["arrows"][:, 0] == index, 1:]
         arrows[:, :2] = self.to_raw(0, arrows[:, :2]) + fraction
         return Warp(
             np.eye(2, 3) if still.all() else matrix[:2],
             round(float(self.fit["dz"][index]), 3),
-            bend,
+            deformation,
             float(self.step),
             float(self.fit["residuals"][index]),
             arrows,
@@ -74,13 +78,13 @@ class Maps:
 
     def _flag(self, index: int, warp: Warp, unit: float) -> str:
         aligned = self.fit["aligned"]
-        if not aligned[self.layout.round_of[self.fit["original"][index]]]:
+        if not aligned[self.model.round_of[self.fit["original"][index]]]:
             return UNMATCHED
-        centre = np.array(self.layout.shape) / 2
+        centre = np.array(self.model.shape) / 2
         shift = warp.matrix @ (*centre, 1) - centre
-        if np.prod(np.clip(1 - np.abs(shift) / self.layout.shape, 0, 1)) < 0.75:
+        if np.prod(np.clip(1 - np.abs(shift) / self.model.shape, 0, 1)) < 0.75:
             return FAR
-        patchy = self.fit["patchy"][self.layout.round_of[index]]
+        patchy = self.fit["patchy"][self.model.round_of[index]]
         # Nuclei change shape from round to round, and need not be as exact as spots.
-        limit = unit * (0.5 if self.layout.images[index].role in SPOTTED else 2)
+        limit = unit * (0.5 if self.model.images[index].role in SPOTTED else 2)
         return LOOSE if patchy or warp.residual_px > limit else ""

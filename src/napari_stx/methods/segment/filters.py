@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import cv2
 import numpy as np
+
+from napari_stx.numerics.blur import filter_known
 
 
 def planes(image: np.ndarray) -> np.ndarray:
@@ -23,32 +23,17 @@ def clean(patch: np.ndarray) -> np.ndarray:
     return np.where(known & np.isfinite(image), image, np.nan)
 
 
-def blur(image: np.ndarray, sigma: float, depth: float = np.inf) -> np.ndarray:
-    """A Gaussian mean of the known pixels. Planes lie `depth` pixels apart."""
-    from scipy import ndimage
-
-    def filtered(values: np.ndarray) -> np.ndarray:
-        flat = [
-            cv2.GaussianBlur(p, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
-            for p in planes(values)
-        ]
-        deep = ndimage.gaussian_filter(np.stack(flat), (sigma / depth, 0, 0))
-        return deep.reshape(values.shape)
-
-    return _of_known(filtered, image)
-
-
 def shrink(image: np.ndarray, factor: int) -> np.ndarray:
     """The mean of the known pixels in each square of `factor` pixels."""
 
     def filtered(values: np.ndarray) -> np.ndarray:
-        rim = [(0, 0), *((0, -n % factor) for n in values.shape[-2:])]
-        padded = np.pad(planes(values), rim, mode="edge")
+        margin = [(0, 0), *((0, -n % factor) for n in values.shape[-2:])]
+        padded = np.pad(planes(values), margin, mode="edge")
         size = padded.shape[2] // factor, padded.shape[1] // factor
         small = np.stack([cv2.resize(p, size, interpolation=cv2.INTER_AREA) for p in padded])
         return small.reshape(*values.shape[:-2], *size[::-1])
 
-    return image if factor == 1 else _of_known(filtered, image)
+    return image if factor == 1 else filter_known(filtered, image)
 
 
 def enlarge(labels: np.ndarray, factor: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -66,17 +51,17 @@ def enlarge(labels: np.ndarray, factor: int, shape: tuple[int, ...]) -> np.ndarr
 
 
 def background(image: np.ndarray, width: float) -> np.ndarray:
-    """What is left of each plane without the bright things narrower than `width`."""
-    rim = int(width / 3)
-    box, reach = (np.ones((side, side), np.uint8) for side in (int(width) | 1, 2 * rim + 1))
+    """The grey opening of each plane, which removes bright things narrower than `width`."""
+    margin = int(width / 3)
+    box, reach = (np.ones((side, side), np.uint8) for side in (int(width) | 1, 2 * margin + 1))
     out = []
     for plane in planes(image):
         # The box may hang far over an edge, or a slope up to that edge would be left standing.
-        padded = np.pad(plane, rim, constant_values=np.nan)
+        padded = np.pad(plane, margin, constant_values=np.nan)
         known = ~np.isnan(padded)
         low = cv2.erode(np.where(known, padded, np.inf), box)
         low[cv2.dilate(known.view(np.uint8), reach) == 0] = -np.inf
-        out.append(cv2.dilate(low, box)[rim:, rim:][: plane.shape[0], : plane.shape[1]])
+        out.append(cv2.dilate(low, box)[margin:, margin:][: plane.shape[0], : plane.shape[1]])
     return np.where(np.isnan(image), np.nan, np.reshape(out, image.shape))
 
 
@@ -86,8 +71,8 @@ def fill_holes(mask: np.ndarray, largest: float) -> np.ndarray:
     for plane in planes(mask):
         gaps = cv2.connectedComponents((~plane).view(np.uint8), connectivity=4)[1]
         small = np.bincount(gaps.ravel()) < largest
-        for rim in (gaps[[0, -1]], gaps[:, [0, -1]]):
-            small[rim] = False
+        for margin in (gaps[[0, -1]], gaps[:, [0, -1]]):
+            small[margin] = False
         out.append(plane | small[gaps])
     return np.reshape(out, mask.shape)
 
@@ -111,12 +96,3 @@ def link_planes(labelled: list[np.ndarray]) -> np.ndarray:
                 ids[new] = old
         out[z], count = ids[plane], count + len(sizes) - 1
     return out
-
-
-def _of_known(linear: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
-    known = ~np.isnan(image)
-    if known.all():
-        return linear(image)
-    total, weight = linear(np.where(known, image, 0)), linear(known.astype(np.float32))
-    shown = known if known.shape == weight.shape else weight > 0
-    return np.divide(total, weight, out=np.full_like(total, np.nan), where=shown)

@@ -22,6 +22,7 @@ from napari_stx.methods.segment.tiling import blank_like, segment_slide
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster, as_raster
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.blur import gaussian_blur
 
 _WORKING_WIDTH = 18  # pixels; wider nuclei are found in a shrunk image
 _NARROWEST = 0.3  # usual widths; anything narrower is debris
@@ -35,7 +36,7 @@ def find_nuclei(
     diameter_um: PositiveFloat | None = None,
     threshold: Advanced[PositiveFloat | None] = None,
 ) -> Masks:
-    """Find nuclei by their brightness and shape, and split those that touch.
+    """Local thresholds and a watershed: find nuclei, and split those that touch by their shape.
 
     Each nucleus is outlined against its own brightness and the background around it. Clumps are
     cut where they narrow or dim, and pieces are joined again if they make a better ellipse, or
@@ -51,6 +52,19 @@ def find_nuclei(
     threshold
         How far the dimmest nucleus rises above its background, in the image's own values. By
         default a fifth of what a usual nucleus does, and clear of the noise.
+
+    Returns
+    -------
+    Masks
+        ``nuclei``, a lazy label image on the stain's grid, with ids from 1 in reading order.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(128)
+    >>> stain = sample.images.tiles[0].raw(sample.images.with_role("nuclei")[0])[0]
+    >>> int(stx.find_nuclei(stain).nuclei.data.max())
+    4
     """
     stain = as_raster(nuclear_stain)
     samples = sample_stain(stain)
@@ -58,17 +72,17 @@ def find_nuclei(
         warn("The nuclear stain shows nothing but noise: check that it is the right channel.")
         return Masks(nuclei=blank_like(stain))
     width = diameter_um / stain.pixel_um if diameter_um else nucleus_width(samples)
-    finder = _Finder(
+    segmenter = _Segmenter(
         width, threshold or _threshold(samples, width), stain.plane_um / stain.pixel_um
     )
-    record(diameter_um=width * stain.pixel_um, threshold=finder.threshold)
+    record(diameter_um=width * stain.pixel_um, threshold=segmenter.threshold)
     nuclei = segment_slide(
-        finder,
+        segmenter,
         [stain],
         "Finding nuclei",
         halo=int((WIDEST + 2) * width),
-        align=finder.factor,
-        bytes_per_pixel=24 + 80 / finder.factor**2,
+        align=segmenter.factor,
+        bytes_per_pixel=24 + 80 / segmenter.factor**2,
     )
     return Masks(nuclei=nuclei)
 
@@ -77,8 +91,8 @@ def nucleus_width(samples: list[Sample]) -> float:
     """The usual width in pixels of the nuclei that a first guess at it finds."""
     width = blob_width(samples)
     for _ in range(5):
-        finder, guess = _Finder(width, _threshold(samples, width)), width
-        areas, free = np.hstack([_sizes(finder(one.pixels)) for one in samples[:3]])
+        segmenter, guess = _Segmenter(width, _threshold(samples, width)), width
+        areas, free = np.hstack([_sizes(segmenter(one.pixels)) for one in samples[:3]])
         if areas.any():
             # Debris is small, and the pieces of a clump are only as wide as the guess made them.
             weights = areas * (free**2 + 1e-3)
@@ -101,16 +115,18 @@ def _sizes(labels: np.ndarray) -> np.ndarray:
 
 
 def _threshold(samples: list[Sample], width: float) -> float:
-    finder = _Finder(width, 0.0)
-    usual = stained_level([finder.signal(sample.pixels)[1] for sample in samples])
+    segmenter = _Segmenter(width, 0.0)
+    usual = stained_level([segmenter.signal(sample.pixels)[1] for sample in samples])
     noise = float(np.median([sample.noise for sample in samples]))
     # In an image of few grey levels, one step up is a contour of the background.
     contour = 1.25 * grey_step(samples)
-    return max(_DIMMEST * usual, contour, 8 * blurred_noise(noise, finder.sigma * finder.factor))
+    return max(
+        _DIMMEST * usual, contour, 8 * blurred_noise(noise, segmenter.sigma * segmenter.factor)
+    )
 
 
 @dataclass(frozen=True)
-class _Finder:
+class _Segmenter:
     """Labels the nuclei of one patch. Lengths are in the patch's pixels."""
 
     width: float
@@ -129,7 +145,7 @@ class _Finder:
     def signal(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shrunk stain above its background, slightly and more strongly blurred."""
         small, depth = filters.shrink(pixels, self.factor), self.depth / self.factor
-        fine, coarse = (filters.blur(small, s, depth) for s in (0.4 * self.sigma, self.sigma))
+        fine, coarse = (gaussian_blur(small, s, depth) for s in (0.4 * self.sigma, self.sigma))
         floor = filters.background(coarse, WIDEST * self.width / self.factor)
         return np.nan_to_num(fine - floor), np.nan_to_num(coarse - floor)
 
@@ -143,17 +159,17 @@ class _Finder:
         areas = [np.bincount(plane.ravel(), minlength=count) for plane in filters.planes(labels)]
         labels[(np.max(areas, 0) < np.pi / 4 * (_NARROWEST * width) ** 2)[labels]] = 0
         # Haze may be as bright as a nucleus, but has no edge.
-        edged = coarse - filters.blur(coarse, 0.3 * width, depth) > 0.2 * self.threshold
+        edged = coarse - gaussian_blur(coarse, 0.3 * width, depth) > 0.2 * self.threshold
         labels[np.bincount(labels[edged], minlength=count)[labels] == 0] = 0
         return filters.enlarge(labels, self.factor, patch.shape) * ~np.isnan(pixels)
 
 
 def _stained(fine: np.ndarray, coarse: np.ndarray, threshold: float) -> np.ndarray:
     """On each hill that rises above the threshold, what is half as bright as its top's mean."""
-    hills = basins(coarse, coarse > threshold / 4)
-    peak = np.zeros(hills.max() + 1, np.float32)
-    np.maximum.at(peak, hills.ravel(), coarse.ravel())
-    top = hills * (fine > 0.3 * peak[hills])
+    basin = basins(coarse, coarse > threshold / 4)
+    peak = np.zeros(basin.max() + 1, np.float32)
+    np.maximum.at(peak, basin.ravel(), coarse.ravel())
+    top = basin * (fine > 0.3 * peak[basin])
     total, count = (np.bincount(top.ravel(), w, len(peak)) for w in (fine.ravel(), None))
     edge = np.where((peak > threshold) & (count > 0), total / count.clip(1) / 2, np.inf)
-    return (hills > 0) & (fine > edge[hills])
+    return (basin > 0) & (fine > edge[basin])

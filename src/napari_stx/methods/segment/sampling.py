@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from napari_stx.methods.segment.filters import blur, clean, planes, shrink
+from napari_stx.methods.segment.filters import clean, planes, shrink
 from napari_stx.methods.segment.tiling import scattered
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import progress
+from napari_stx.numerics.blur import gaussian_blur
 
 _SIDE = 1024
 _WINDOWS = 6
@@ -82,7 +83,7 @@ def pixel_noise(image: np.ndarray) -> float:
     # Resampling smooths away the noise between neighbours, and small nuclei disturb the wider
     # measure, so that is used only up to a multiple of the narrow one.
     narrow = np.abs(np.diff(np.diff(image, axis=0), axis=1)) / 1.6
-    wide = np.abs(blur(image, 1) - blur(image, 2))[1:, 1:] / 0.151
+    wide = np.abs(gaussian_blur(image, 1) - gaussian_blur(image, 2))[1:, 1:] / 0.151
     side = min(16, *narrow.shape)
     narrow, wide = shrink(narrow, side), shrink(wide, side)
     imaged = narrow > 0
@@ -118,12 +119,12 @@ def _blob_energy(pixels: np.ndarray, noise: float) -> np.ndarray:
     if not known.size:
         return energy
     dark, rounding = np.quantile(known[::7], 0.05), 1e-5 * np.abs(known).max()
-    rims = []
-    for level, sigma in enumerate(_SIGMAS):
+    edges = []
+    for index, sigma in enumerate(_SIGMAS):
         if 4 * sigma > min(pixels.shape):
             break
-        factor = 2 ** (level // 2)
-        smooth = blur(shrink(pixels, factor), sigma / factor)
+        factor = 2 ** (index // 2)
+        smooth = gaussian_blur(shrink(pixels, factor), sigma / factor)
         yy, xx, xy = (
             cv2.Sobel(smooth, -1, *order, scale=0.25) for order in ((0, 2), (2, 0), (1, 1))
         )
@@ -132,12 +133,12 @@ def _blob_energy(pixels: np.ndarray, noise: float) -> np.ndarray:
         spread = 0.7 * blurred_noise(noise, sigma)
         clear = (flat - _CLEAR_OF_NOISE * spread - rounding).clip(0)
         peaks = (clear > 0) & (clear == cv2.dilate(clear, np.ones((5, 5), np.uint8)))
-        rims.append(cv2.dilate(steep - 3 * spread, np.ones((11, 11), np.uint8))[::2, ::2])
-        if level >= 2:
+        edges.append(cv2.dilate(steep - 3 * spread, np.ones((11, 11), np.uint8))[::2, ::2])
+        if index >= 2:
             # A nucleus has a rim. The dome of uneven light bends a quarter as much at half scale.
-            peaks &= rims[level - 2] > 0.4 * flat
+            peaks &= edges[index - 2] > 0.4 * flat
         # A speck stands on a bright nucleus, so it counts for less than one on the background.
         height = np.maximum(smooth[peaks] - dark, clear[peaks]).astype(float)
         # By count, specks within nuclei would win, and by area, nests of nuclei.
-        energy[level] = np.sum(clear[peaks] * (clear[peaks] / height)) * sigma**1.25
+        energy[index] = np.sum(clear[peaks] * (clear[peaks] / height)) * sigma**1.25
     return energy

@@ -1,4 +1,4 @@
-"""Cutting clumps of nuclei apart: too many pieces first, then joining those that are one."""
+"""Splitting clumps of nuclei: watershed over-segmentation, then merging by ellipse fit."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 
 import numpy as np
 
-from napari_stx.methods.segment.filters import blur
+from napari_stx.numerics.blur import gaussian_blur
 
 # Evidence that two pieces are one nucleus is counted in misfit to an ellipse, which is about 0.05
 # for half an ellipse, and for two discs that overlap by a quarter of their width.
@@ -41,22 +41,22 @@ def split_clumps(
     inside = ndimage.distance_transform_edt(mask, (depth, 1, 1)[-mask.ndim :]).astype(np.float32)
     # Nuclei meet where the mask narrows or the stain dims; deep in a clump only the stain tells.
     height = np.minimum(inside, width / 2) * np.sqrt(brightness)
-    pieces = basins(blur(height, max(0.7, width / 20), depth), mask)
-    return _join(pieces, brightness, np.pi * width**2 / 4)[pieces]
+    pieces = basins(gaussian_blur(height, max(0.7, width / 20), depth), mask)
+    return _merge(pieces, brightness, np.pi * width**2 / 4)[pieces]
 
 
-def _join(pieces: np.ndarray, brightness: np.ndarray, usual_area: float) -> np.ndarray:
+def _merge(pieces: np.ndarray, brightness: np.ndarray, usual_area: float) -> np.ndarray:
     """The label that each piece ends with.
 
     Neighbours are grouped, the likeliest pairs first. A group becomes one nucleus if its two
     halves are likelier as one, or if it is a clear ellipse whose parts were not.
     """
-    sums, borders = _sums(pieces, brightness), _borders(pieces, brightness)
+    sums, borders = _moments(pieces, brightness), _borders(pieces, brightness)
     label = np.arange(len(sums), dtype=np.int32)
     members = [[piece] for piece in range(len(sums))]
     whole = [True] * len(sums)
     # For each group, the misfit of the nuclei that it holds so far, times their pixels.
-    misfits = np.r_[0, _shape(sums[1:], pieces.ndim)[0]] * sums[:, 0]
+    misfits = np.r_[0, _ellipse_fit(sums[1:], pieces.ndim)[0]] * sums[:, 0]
     queue: list[tuple[float, float, int, int, int, int]] = []
 
     def offer(pairs: list[tuple[int, int]]) -> None:
@@ -89,15 +89,15 @@ def _join(pieces: np.ndarray, brightness: np.ndarray, usual_area: float) -> np.n
     return label
 
 
-def _shape(sums: np.ndarray, ndim: int) -> tuple[np.ndarray, np.ndarray]:
+def _ellipse_fit(sums: np.ndarray, ndim: int) -> tuple[np.ndarray, np.ndarray]:
     """How badly each piece fits an ellipse or ellipsoid, and that shape's area from above."""
     count = sums[..., :1]
     mean = sums[..., 2 : 2 + ndim] / count
     products = (sums[..., 2 + ndim :] / count).reshape(*mean.shape, ndim)
-    spread = products - mean[..., None] * mean[..., None, :] + np.eye(ndim) / 12
-    # Of all shapes with the same spread, the ellipse or ellipsoid has the most pixels.
-    most = {2: 4 * np.pi, 3: 4 / 3 * np.pi * 5**1.5}[ndim] * np.sqrt(np.linalg.det(spread))
-    area = (ndim + 2) * np.pi * np.sqrt(np.linalg.det(spread[..., -2:, -2:]))
+    covariance = products - mean[..., None] * mean[..., None, :] + np.eye(ndim) / 12
+    # Of all shapes with the same covariance, the ellipse or ellipsoid has the most pixels.
+    most = {2: 4 * np.pi, 3: 4 / 3 * np.pi * 5**1.5}[ndim] * np.sqrt(np.linalg.det(covariance))
+    area = (ndim + 2) * np.pi * np.sqrt(np.linalg.det(covariance[..., -2:, -2:]))
     return 1 - count[..., 0] / most, area
 
 
@@ -106,16 +106,18 @@ def _compare(
 ) -> np.ndarray:
     """For pairs of pieces, the evidence that they are one, and the misfit and size of that."""
     sums = np.stack([first, second, first + second])
-    count, (misfit, area) = sums[..., 0], _shape(sums, ndim)
+    count, (misfit, area) = sums[..., 0], _ellipse_fit(sums, ndim)
     shape = (count[:2] * misfit[:2]).sum(0) / count[2] - misfit[2]
     valley = 1 - border / (sums[:2, :, 1] / count[:2]).min(0)
-    oddness = np.log(area / usual_area).clip(-2.5, 2.5) ** 2
-    gain = shape - _VALLEY_WEIGHT * valley + _SIZE_WEIGHT * (oddness[:2].max(0) - oddness[2])
+    size_penalty = np.log(area / usual_area).clip(-2.5, 2.5) ** 2
+    gain = (
+        shape - _VALLEY_WEIGHT * valley + _SIZE_WEIGHT * (size_penalty[:2].max(0) - size_penalty[2])
+    )
     return np.column_stack([gain, misfit[2], area[2] / usual_area])
 
 
-def _sums(pieces: np.ndarray, brightness: np.ndarray) -> np.ndarray:
-    """Each piece's pixel count and its sums of brightness, positions and their products."""
+def _moments(pieces: np.ndarray, brightness: np.ndarray) -> np.ndarray:
+    """(pieces, 2 + ndim + ndim²): the sums of 1, brightness, positions and their products."""
     at = np.nonzero(pieces)
     ids = pieces[at]
     products = (a * b for a, b in itertools.product(at, at))

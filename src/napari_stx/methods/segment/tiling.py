@@ -17,10 +17,11 @@ import shapely
 from dask.tokenize import tokenize
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import Window, crops, lazy, lazy_labels, survey, windows
+from napari_stx.model.labels import crops, lazy, lazy_labels, survey
 from napari_stx.model.raster import Array, Raster, as_raster, load
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 from napari_stx.model.work import record, track
+from napari_stx.numerics.windows import Chunk, Window, windows, with_halo
 
 Backend = Callable[..., np.ndarray]
 """Patches in, one label image out. It must pickle: a module's function, or a partial of one."""
@@ -44,7 +45,7 @@ def segment_slide(
     tables = [[part[name] for name in names] for part in outputs]
     low, high, centre, depth = (np.concatenate(column) for column in zip(*tables, strict=True))
     counts = [len(table[0]) for table in tables]
-    kept = np.flatnonzero(~_seen_twice(outputs, counts, low, high, depth))
+    kept = np.flatnonzero(~_duplicates(outputs, counts, low, high, depth))
     order = kept[np.lexsort(np.roll(centre[kept], 2, 1).T[::-1])]
     ids = np.zeros(len(low), np.uint32)
     ids[order] = np.arange(1, len(order) + 1)
@@ -98,14 +99,8 @@ def scattered(shape: Sequence[int], side: int) -> Iterator[Window]:
 
 
 def widen(window: Window, halo: int, shape: Sequence[int], align: int = 1) -> Window:
-    """A window with a rim around it, as far as the slide goes."""
-    y, x = (
-        slice(
-            max(0, (s.start - halo) // align * align), min(n, -(-(s.stop + halo) // align) * align)
-        )
-        for s, n in zip(window, shape[-2:], strict=True)
-    )
-    return y, x
+    """A window with a halo, as far as the slide goes."""
+    return with_halo(window, halo, shape, align).window
 
 
 def _run(
@@ -121,23 +116,19 @@ def _run(
     per_column = bytes_per_pixel * int(np.prod(shape[:-2]))
     # A chunk narrower than its halo would cost much time and save little memory.
     side = max(halo, chunk_side(2 * per_column, largest=2048 if halo > 256 else 1024))
-    arrays, jobs = [lazy(raster) for raster in rasters], []
-    for core in windows(shape, side):
-        y, x = widen(core, halo, shape, align)
-        patches = [array[..., y, x] for array in arrays]
-        jobs.append((backend, patches, (y.start, x.start), core))
+    arrays = [lazy(raster) for raster in rasters]
+    chunks = [with_halo(core, halo, shape, align) for core in windows(shape, side)]
+    jobs = [(backend, [array[..., *chunk.window] for array in arrays], chunk) for chunk in chunks]
     return side, run_tasks(task, jobs, label, task_bytes=per_column * (side + 2 * halo) ** 2)
 
 
-def _own_objects(
-    backend: Backend, patches: list[Array], corner: tuple[int, int], core: Window
-) -> Arrays:
+def _own_objects(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays:
     labels = backend(*map(load, patches))
     found = survey(labels)
-    offset = np.array((0, *corner)[-labels.ndim :])
+    offset = np.array((0, *chunk.corner)[-labels.ndim :])
     pixels = found["pixels"][:, None]
     centre = (found["sums"] + pixels * offset) / pixels
-    start, stop = np.array([(side.start, side.stop) for side in core]).T - 0.5
+    start, stop = np.array([(side.start, side.stop) for side in chunk.core]).T - 0.5
     depth = np.minimum(centre[:, -2:] - start, stop - centre[:, -2:]).min(1)
     # Two patches may put a centre on either side of their seam: both keep it, and one is dropped.
     mine = depth >= -(found["high"] - found["low"])[:, -2:].min(1) / 4
@@ -145,12 +136,9 @@ def _own_objects(
     return {**_pack(labels, found, offset), "centre": centre[mine], "depth": depth[mine]}
 
 
-def _own_pixels(
-    backend: Backend, patches: list[Array], corner: tuple[int, int], core: Window
-) -> Arrays:
-    y, x = (slice(s.start - c, s.stop - c) for s, c in zip(core, corner, strict=True))
-    labels = backend(*map(load, patches))[..., y, x]
-    offset = np.array((0, core[0].start, core[1].start)[-labels.ndim :])
+def _own_pixels(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays:
+    labels = backend(*map(load, patches))[..., *chunk.inner]
+    offset = np.array((0, *(side.start for side in chunk.core))[-labels.ndim :])
     return _pack(labels, survey(labels), offset)
 
 
@@ -174,7 +162,7 @@ def _unpack(part: Arrays, index: int, low: np.ndarray, high: np.ndarray) -> np.n
     return mask[tuple(map(slice, low - corner, high - corner))]
 
 
-def _seen_twice(
+def _duplicates(
     outputs: Outputs, counts: list[int], low: np.ndarray, high: np.ndarray, depth: np.ndarray
 ) -> np.ndarray:
     """Of objects from two chunks that mostly overlap, the one that lies less deep in its chunk."""

@@ -21,6 +21,7 @@ from napari_stx.model.labels import measure_labels
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.blur import gaussian_blur
 
 _WORKING_RADIUS = 10  # pixels; the cells of wider nuclei are found in a shrunk image
 _NEARNESS = 0.4  # the cost of the whole reach, against 1 for the usual stain
@@ -36,7 +37,7 @@ def watershed_cells(
     diameter_um: Advanced[PositiveFloat | None] = None,
     cell_threshold: Advanced[PositiveFloat | None] = None,
 ) -> Masks:
-    """Grow each nucleus over a stain that fills the cell (polyT, Nissl) or marks its membrane.
+    """Seeded watershed: grow nuclei over a stain of the cell (polyT, Nissl) or its membrane.
 
     Cells meet where a filling stain is dimmest or a membrane is brightest, and half way between
     their nuclei where the stain shows no border. Each cell has one nucleus, from `find_nuclei`.
@@ -56,9 +57,22 @@ def watershed_cells(
     cell_threshold
         How far a filling stain rises above its background in a cell, in the image's own values.
 
+    Returns
+    -------
+    Masks
+        ``nuclei`` and ``cells``, lazy label images in which a cell has its nucleus's id.
+
     References
     ----------
     Meyer (1994) Topographic distance and watershed lines. Signal Processing 38, 113-125.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> images = stx.simulate.experiment(128, cell_stain=True).images
+    >>> stains = [images.tiles[0].raw(images.with_role(role)[0])[0] for role in ("nuclei", "cells")]
+    >>> int(stx.watershed_cells(*stains).cells.data.max())
+    4
     """
     nuclear_stain, cell_stain = on_one_grid(nuclear_stain, cell_stain)
     nuclei = find_nuclei(nuclear_stain, diameter_um=diameter_um).widest
@@ -73,23 +87,25 @@ def watershed_cells(
         return Masks(nuclei)
     pixel = nuclei.pixel_um
     radius = float(np.sqrt(areas.median() / np.pi)) / pixel
-    flood = _Flood(
+    backend = _Watershed(
         radius, distance_um / pixel if distance_um else 3 * radius, nuclei.plane_um / pixel
     )
-    signals = [flood.signal(sample.pixels) for sample in samples]
+    signals = [backend.signal(sample.pixels) for sample in samples]
     usual = stained_level(signals)
     if membrane is None:
-        membrane = _mostly_lines(signals, usual, radius / flood.factor)
-    noise = blurred_noise(float(np.median([s.noise for s in samples])), flood.sigma * flood.factor)
+        membrane = _mostly_lines(signals, usual, radius / backend.factor)
+    noise = blurred_noise(
+        float(np.median([s.noise for s in samples])), backend.sigma * backend.factor
+    )
     threshold = cell_threshold or max(usual / 3, 5 * noise, 1.25 * grey_step(samples))
-    record(membrane=membrane, distance_um=flood.reach * pixel, cell_threshold=threshold)
+    record(membrane=membrane, distance_um=backend.reach * pixel, cell_threshold=threshold)
     cells = grow_slide(
-        replace(flood, usual=usual, threshold=threshold, membrane=membrane),
+        replace(backend, usual=usual, threshold=threshold, membrane=membrane),
         [nuclei, cell_stain],
         "Growing cells",
-        halo=int(4 * flood.reach + 2 * radius),
-        align=flood.factor,
-        bytes_per_pixel=32 + 80 / flood.factor**2,
+        halo=int(4 * backend.reach + 2 * radius),
+        align=backend.factor,
+        bytes_per_pixel=32 + 80 / backend.factor**2,
     )
     return Masks(nuclei, cells)
 
@@ -101,7 +117,7 @@ def _mostly_lines(signals: list[np.ndarray], usual: float, radius: float) -> boo
 
 
 @dataclass(frozen=True)
-class _Flood:
+class _Watershed:
     """Grows the nuclei of one patch. Lengths are in the patch's pixels."""
 
     radius: float
@@ -122,7 +138,7 @@ class _Flood:
     def signal(self, pixels: np.ndarray) -> np.ndarray:
         """The shrunk, blurred stain above its background."""
         small = filters.shrink(pixels, self.factor)
-        smooth = filters.blur(small, self.sigma, self.depth / self.factor)
+        smooth = gaussian_blur(small, self.sigma, self.depth / self.factor)
         widest = 2 * (self.reach + self.radius) / self.factor
         return np.nan_to_num(smooth - filters.background(smooth, widest))
 

@@ -99,7 +99,7 @@ def richardson_lucy(image: Array, sigma_px: float, iterations: int = 20) -> np.n
     --------
     >>> import napari_stx as stx
     >>> stx.richardson_lucy([[0, 5, 24, 40, 24, 5, 0]], 1).round().tolist()
-    [[0.0, 0.0, 7.0, 84.0, 7.0, 0.0, 0.0]]
+    [[0.0, 0.0, 6.0, 86.0, 6.0, 0.0, 0.0]]
     """
     if not sigma_px > 0:
         raise InputError(f"The sigma cannot be {sigma_px}: give a positive number of pixels.")

@@ -1,4 +1,4 @@
-"""Graph-ISS: spots found in each round on their own, and linked across rounds by minimum-cost flow."""
+"""Graph-ISS: spots found in each round, and linked across rounds by minimum-cost flow."""
 
 from __future__ import annotations
 

@@ -73,10 +73,10 @@ def _measure_spots(tile: Tile, window: Window, images: Sequence[Image], sigma: f
     stack, seen = read_filled(tile, images, window)
     found, texture = [], []
     for index, volume in enumerate(stack):
-        spot, positions = _clear_spots(
+        log_filter, positions = _clear_spots(
             volume, seen[index], sigma, grey_step_of(tile, images[index])
         )
-        narrow, wide = (replace(spot, texture=by) for by in (1, 0))
+        narrow, wide = (replace(log_filter, texture=by) for by in (1, 0))
         fine, coarse = (one.apply(volume, across_planes=False) for one in (narrow, wide))
         widths = _widths(values_at(coarse, positions) / values_at(fine, positions), narrow, wide)
         height = values_at(fine, positions) / narrow.peak_response(
@@ -106,12 +106,12 @@ def _clear_spots(
 ) -> tuple[LoGFilter, np.ndarray]:
     """The filter that shows most spots well above the noise, and their places."""
     tried = []
-    for spot in (LoGFilter(sigma * by) for by in (1, 2)):
-        response = spot.apply(stack)
-        noise = LocalNoise(spot, seen, grey_step * spot.white_noise)(response)
+    for log_filter in (LoGFilter(sigma * by) for by in (1, 2)):
+        response = log_filter.apply(stack)
+        noise = LocalNoise(log_filter, seen, grey_step * log_filter.white_noise)(response)
         least = np.maximum(6 * noise, 0.02 * response.max())
         positions = local_maxima(response, seen & (response > least))
-        tried.append((spot, positions))
+        tried.append((log_filter, positions))
     return max(tried, key=lambda one: len(one[1]))
 
 

@@ -50,11 +50,13 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
         unmix = np.linalg.inv(detector.crosstalk).T.astype(np.float32)
         stack = np.tensordot(unmix, stack, 1)
     found = []
-    for index, (spot, single) in enumerate(zip(detector.filters, detector.single, strict=True)):
+    for index, (log_filter, single) in enumerate(
+        zip(detector.filters, detector.single, strict=True)
+    ):
         fit = fit_spots(
             stack[index],
             seen[index],
-            spot,
+            log_filter,
             single=single,
             lowest_snr=detector.lowest_snr,
             passes=detector.passes,

@@ -31,7 +31,7 @@ class SpotFit(NamedTuple):
 def fit_spots(
     stack: np.ndarray,
     seen: np.ndarray,
-    spot: LoGFilter,
+    log_filter: LoGFilter,
     *,
     single: float,
     lowest_snr: float,
@@ -44,13 +44,13 @@ def fit_spots(
     bright and too long for one molecule is split in two. `grey_step` bounds the noise from below
     where most pixels count no photon.
     """
-    widths = spot.sigma, spot.sigma_z
+    widths = log_filter.sigma, log_filter.sigma_z
     residual = np.array(stack, np.float32)
     least = max(
-        _ROUNDING * float(np.abs(residual).max()), 0.7 * grey_step * spot.white_noise, 1e-15
+        _ROUNDING * float(np.abs(residual).max()), 0.7 * grey_step * log_filter.white_noise, 1e-15
     )
-    noise_of = LocalNoise(spot, seen, least)
-    response = whole = spot.apply(residual)
+    noise_of = LocalNoise(log_filter, seen, least)
+    response = whole = log_filter.apply(residual)
     noise = noise_of(response)
     spots = np.zeros((0, 6))
     for iteration in range(passes + 1):
@@ -59,36 +59,36 @@ def fit_spots(
         if iteration < passes:
             # Crowded spots pass for noise until they are fitted, so any of a fair height is tried.
             faintest = np.clip(lowest_snr * noise, 0.2 * single, 0.5 * single or np.inf)
-            faintest = np.maximum(faintest, _wings(spots, seen.shape, spot))
+            faintest = np.maximum(faintest, _wings(spots, seen.shape, log_filter))
             seeds = local_maxima(response, seen & (response > faintest))
             if single:
-                spots = _split(spots, spot.sigma, single, values_at(noise, spots))
+                spots = _split(spots, log_filter.sigma, single, values_at(noise, spots))
             spots = np.r_[
                 spots, np.c_[seeds, values_at(response, seeds), np.zeros((len(seeds), 2))]
             ]
         draw(residual, spots, *widths, -1.0)
         for _ in range(2):
             # The smooth background is held out, so that its slopes do not pull at the spots.
-            background = _smooth(residual, spot.sigma)
+            background = _smooth(residual, log_filter.sigma)
             residual -= background
             for _ in range(_SWEEPS):
                 refine(residual, spots, *widths)
             residual += background
-        response = spot.apply(residual)
+        response = log_filter.apply(residual)
         signal = spots[:, HEIGHT] + values_at(response, spots)
         if iteration < passes:
             # Faint fits may be texture, and so still count towards the noise.
-            clear = (4.5 + 5.5 * spot.texture) * values_at(noise_of(response), spots)
+            clear = (4.5 + 5.5 * log_filter.texture) * values_at(noise_of(response), spots)
             clutter = residual.copy()
             draw(clutter, spots[signal < clear], *widths, 1.0)
-            noise = noise_of(spot.apply(clutter))
-        share = _own_share(spots, spot)
+            noise = noise_of(log_filter.apply(clutter))
+        share = _own_share(spots, log_filter)
         snr = signal * share / values_at(noise, spots)
         plausible = (
             (spots[:, HEIGHT] * share > 0.4 * single) & (single > 0) & (iteration < passes - 1)
         )
         kept = ((snr > 0.75 * lowest_snr) | plausible) & values_at(seen, spots)
-        kept &= spots[:, HEIGHT] > values_at(_wings(spots, seen.shape, spot), spots)
+        kept &= spots[:, HEIGHT] > values_at(_wings(spots, seen.shape, log_filter), spots)
         draw(residual, spots[~kept], *widths, 1.0)
         spots, snr = spots[kept], snr[kept]
     return SpotFit(spots[:, :3], spots[:, HEIGHT], snr, np.where(whole > 3 * noise, whole, 0))
@@ -99,10 +99,10 @@ def _smooth(stack: np.ndarray, sigma: float) -> np.ndarray:
     return np.array([cv2.blur(cv2.blur(plane, (side, side)), (side, side)) for plane in stack])
 
 
-def _wings(spots: np.ndarray, size: tuple[int, ...], spot: LoGFilter) -> np.ndarray:
+def _wings(spots: np.ndarray, size: tuple[int, ...], log_filter: LoGFilter) -> np.ndarray:
     """The light that spots which are not quite Gaussian may leave around them."""
     heights = np.zeros(size, np.float32)
-    draw(heights, spots, 2.5 * spot.sigma, 1.5 * spot.sigma_z, 0.12)
+    draw(heights, spots, 2.5 * log_filter.sigma, 1.5 * log_filter.sigma_z, 0.12)
     return heights
 
 
@@ -119,11 +119,11 @@ def _split(spots: np.ndarray, sigma: float, single: float, noise: np.ndarray) ->
     return np.r_[spots[~long], halves + step, halves - step]
 
 
-def _own_share(spots: np.ndarray, spot: LoGFilter) -> np.ndarray:
+def _own_share(spots: np.ndarray, log_filter: LoGFilter) -> np.ndarray:
     """How much of each spot would be left if a brighter neighbour grew and moved to cover it."""
     from scipy.spatial import KDTree
 
-    positions = spots[:, :3] / (spot.sigma_z, spot.sigma, spot.sigma)
+    positions = spots[:, :3] / (log_filter.sigma_z, log_filter.sigma, log_filter.sigma)
     i, j = KDTree(positions).query_pairs(4.0, output_type="ndarray").T
     gap = ((positions[i] - positions[j]) ** 2).sum(1) / 2
     share = np.ones(len(spots))

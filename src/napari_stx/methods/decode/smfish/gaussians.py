@@ -63,16 +63,16 @@ def refine(residual: np.ndarray, spots: np.ndarray, sigma: float, sigma_z: float
                 v = (y0 + i - y) / sigma
                 for j in range(columns):
                     u = (x0 + j - x) / sigma
-                    spot = g[0, k] * g[1, i] * g[2, j]
-                    weighted = (residual[z0 + k, y0 + i, x0 + j] - background) * spot
+                    gaussian = g[0, k] * g[1, i] * g[2, j]
+                    weighted = (residual[z0 + k, y0 + i, x0 + j] - background) * gaussian
                     d_height += weighted
                     d_z += weighted * w
                     d_y += weighted * v
                     d_x += weighted * u
                     stretch += weighted * (u * u - v * v)
                     skew += weighted * 2 * u * v
-                    norm += spot * spot
-                    norm_z += (spot * w) ** 2
+                    norm += gaussian * gaussian
+                    norm_z += (gaussian * w) ** 2
         draw(residual, spots[n : n + 1], sigma, sigma_z, 1.0)
         height = max(height + d_height / max(norm - mean * mean / voxels, 0.2 * norm), 0.0)
         if height > 0:

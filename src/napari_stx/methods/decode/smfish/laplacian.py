@@ -73,16 +73,16 @@ class LocalNoise:
     Only `seen` voxels count, and values far out are clipped so that sparse spots count little.
     """
 
-    def __init__(self, spot: LoGFilter, seen: np.ndarray, least: float) -> None:
+    def __init__(self, log_filter: LoGFilter, seen: np.ndarray, least: float) -> None:
         # Neighbouring responses are so alike that one in each filter width tells as much as all.
-        self._step, self._least = max(round(spot.width), 1), least
-        side = spot.window // self._step | 1
+        self._step, self._least = max(round(log_filter.width), 1), least
+        side = log_filter.window // self._step | 1
         self._size = side, side
         self._seen = seen[:, :: self._step, :: self._step].astype(np.float32)
         self._cover = [np.maximum(cv2.blur(plane, self._size), 1e-6) for plane in self._seen]
         # By an edge the filter has fewer pixels to average over.
         blurred = (
-            cv2.GaussianBlur(plane, (0, 0), 1.5 * spot.width, borderType=cv2.BORDER_CONSTANT)
+            cv2.GaussianBlur(plane, (0, 0), 1.5 * log_filter.width, borderType=cv2.BORDER_CONSTANT)
             for plane in seen.astype(np.float32)
         )
         self._within = [np.maximum(plane, 0.1) for plane in blurred]

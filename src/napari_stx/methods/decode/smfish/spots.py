@@ -90,10 +90,12 @@ def find_spots(
     cleaned = _shows_autofluorescence(trial, len(gene_of)) & reject_autofluorescence
     own = ~(trial["everywhere"] & cleaned[word])
     thresholds = []
-    for i, spot in enumerate(detector.filters):
+    for i, log_filter in enumerate(detector.filters):
         mine = own & (word == i)
         thresholds.append(
-            choose_threshold(trial["snr"][mine], trial["intensity"][mine], voxels, spot, min_snr)
+            choose_threshold(
+                trial["snr"][mine], trial["intensity"][mine], voxels, log_filter, min_snr
+            )
         )
     detector = replace(detector, single=np.array([threshold.single for threshold in thresholds]))
     _record(experiment, detector, thresholds)
@@ -102,7 +104,7 @@ def find_spots(
         experiment,
         detect,
         (detector,),
-        halo=max(spot.window for spot in detector.filters) * 2 // 3,
+        halo=max(log_filter.window for log_filter in detector.filters) * 2 // 3,
         label="Finding spots",
         bytes_per_pixel=bytes_per_pixel(len(gene_of), experiment.planes),
     )

@@ -32,10 +32,10 @@ class Threshold(NamedTuple):
 
 
 def choose_threshold(
-    snr: np.ndarray, height: np.ndarray, voxels: float, spot: LoGFilter, given: float | None
+    snr: np.ndarray, height: np.ndarray, voxels: float, log_filter: LoGFilter, given: float | None
 ) -> Threshold:
     """The threshold for (spots,) that were found in so many voxels. `given` fixes its SNR."""
-    threshold = given or _noise_threshold(snr, voxels, spot)
+    threshold = given or _noise_threshold(snr, voxels, log_filter)
     steepness = threshold**2  # of a normal tail
     if not given and (snr > threshold).sum() >= 2 * ENOUGH:
         crossing, clutter_steepness = _clutter_threshold(snr)
@@ -58,12 +58,12 @@ def choose_threshold(
     return Threshold(threshold, steepness, 0.0 if given else 0.25 * single, single, cluster)
 
 
-def _noise_threshold(snr: np.ndarray, voxels: float, spot: LoGFilter) -> float:
+def _noise_threshold(snr: np.ndarray, voxels: float, log_filter: LoGFilter) -> float:
     """The lowest threshold at which peaks of noise would be a negligible share of the calls."""
     candidates = np.arange(4.5, 8, 0.05)
     # Rice's density of high peaks in a Gaussian field, allowing for a noise that is only estimated.
     z = candidates / 1.06
-    curvature = 1.5 / spot.width**2
+    curvature = 1.5 / log_filter.width**2
     false = voxels * curvature * z * np.exp(-(z**2) / 2) / (2 * np.pi) ** 1.5
     calls = len(snr) - np.searchsorted(np.sort(snr), candidates)
     return float(candidates[np.argmax(false <= _FALSE_SHARE * np.maximum(calls, 1))])

@@ -19,21 +19,22 @@ from napari_stx.methods.segment.nuclei import find_nuclei, nucleus_width
 from napari_stx.methods.segment.sampling import Sample, sample_stain, stained_level
 from napari_stx.methods.segment.tiling import blank_like, grow_slide, on_one_grid, segment_slide
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Advanced
+from napari_stx.model.parameters import Advanced, Hint
 from napari_stx.model.raster import Masks, Raster, as_raster
 from napari_stx.model.work import check_cancelled, progress, record, warn
 
+_Model = Annotated[str | None, Hint.FILE]
 Logit = Annotated[float, Field(ge=-6, le=6)]
 
 # PyTorch spreads one patch over all cores or the GPU, so patches take turns.
-_TURN = threading.Lock()
+_LOCK = threading.Lock()
 
 
 @method(needs="cellpose")
 def cellpose_nuclei(
     nuclear_stain: Raster,
     *,
-    model: str | None = None,
+    model: _Model = None,
     diameter_um: PositiveFloat | None = None,
     flow_threshold: Advanced[NonNegativeFloat] = 0.4,
     cellprob_threshold: Advanced[Logit] = 0.0,
@@ -61,10 +62,22 @@ def cellpose_nuclei(
     gpu
         Use a GPU if there is one.
 
+    Returns
+    -------
+    Masks
+        ``nuclei``, a lazy label image on the stain's grid.
+
     References
     ----------
     Stringer, Wang, Michaelos and Pachitariu (2021) Cellpose. Nature Methods 18, 100-106.
     Pachitariu, Rariden and Stringer (2025) Cellpose-SAM. bioRxiv 2025.04.28.651001.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> images = stx.simulate.experiment(128).images
+    >>> stain = images.tiles[0].raw(images.with_role("nuclei")[0])[0]
+    >>> masks = stx.cellpose_nuclei(stain)  # doctest: +SKIP
     """
     options = _Options(flow_threshold, cellprob_threshold, flows_3d, gpu)
     stains = [as_raster(nuclear_stain)]
@@ -76,7 +89,7 @@ def cellpose_cells(
     cell_stain: Raster,
     nuclear_stain: Raster | None = None,
     *,
-    model: str | None = None,
+    model: _Model = None,
     diameter_um: PositiveFloat | None = None,
     flow_threshold: Advanced[NonNegativeFloat] = 0.4,
     cellprob_threshold: Advanced[Logit] = 0.0,
@@ -108,10 +121,22 @@ def cellpose_cells(
     gpu
         Use a GPU if there is one.
 
+    Returns
+    -------
+    Masks
+        ``cells``, a lazy label image, and with a nuclear stain ``nuclei`` of the same ids.
+
     References
     ----------
     Stringer and Pachitariu (2025) Cellpose3. Nature Methods 22, 592-599.
     Pachitariu, Rariden and Stringer (2025) Cellpose-SAM. bioRxiv 2025.04.28.651001.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> images = stx.simulate.experiment(128, cell_stain=True).images
+    >>> stains = [images.tiles[0].raw(images.with_role(role)[0])[0] for role in ("cells", "nuclei")]
+    >>> masks = stx.cellpose_cells(*stains)  # doctest: +SKIP
     """
     options = _Options(flow_threshold, cellprob_threshold, flows_3d, gpu)
     model = model or _default("cyto3")
@@ -229,7 +254,7 @@ class _Network:
         single = image.shape[-1] == 1
         if major_version() < 4:
             keywords["channels"] = [1, 0 if single else 2]
-        with _TURN:
+        with _LOCK:
             check_cancelled()
             labels = _load(self.path, self.digest, self.options.gpu).eval(
                 # An explicit second channel keeps Cellpose from guessing which axis is which.
