@@ -88,7 +88,7 @@ class User:
     def on_screen(self, y, x):
         camera = self.viewer.scene.camera
         middle = np.array([self.canvas.height(), self.canvas.width()]) / 2
-        world = np.array([y, x]) + self.scene.shelf.offset[1:]
+        world = np.array([y, x]) + self.scene.manager.offset[1:]
         row, column = (world - camera.center[-2:]) * camera.zoom + middle
         return QPoint(round(column), round(row))
 
@@ -149,7 +149,7 @@ def user(viewer, qtbot, monkeypatch, tmp_path, caplog):
         viewer.layers.remove(layer)
     if user.dock.parent() is None:
         viewer.layers.clear()
-    assert not [r for r in caplog.get_records("call") if r.name == "napari_stx.gui.jobs"]
+    assert not [r for r in caplog.get_records("call") if r.name == "napari_stx.gui.worker"]
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,14 @@ import pytest
 from pydantic import Field, PositiveFloat
 from pydantic_core import to_jsonable_python
 
-from napari_stx.gui.workflow.form import Form
+from napari_stx.gui.workflow.form import MethodForm
 from napari_stx.methods.registry import REQUIRED, Method, all_methods
 from napari_stx.model.parameters import Advanced, DrawnPath, Gene, Hint
 from napari_stx.pipeline.opening import OPEN
 
 
 def form_of(qtbot, method, draw=None):
-    form = Form(method, lambda: None, draw)
+    form = MethodForm(method, lambda: None, draw)
     qtbot.addWidget(form)
     return form
 

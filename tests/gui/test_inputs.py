@@ -9,10 +9,10 @@ SPOTS = np.array([(3, 20, 30), (5, 70, 25), (4, 45, 60), (6, 15, 75), (3, 80, 80
 
 
 def use_layers(user):
-    source = user.dock.workflow.source
-    user.menu(source.open_menu, "Layers that are open…")
-    source.dialog.apply()
-    problem = source.dialog.problem.text()
+    project_bar = user.dock.workflow.project_bar
+    user.menu(project_bar.open_menu, "Layers that are open…")
+    project_bar.dialog.apply()
+    problem = project_bar.dialog.problem.text()
     user.wait()
     return problem
 
@@ -24,7 +24,7 @@ def test_molecules_sit_on_the_spots_of_a_scaled_and_shifted_stack(user):
     image = user.viewer.add_image(stack, scale=(5, 1.46, 1.46), translate=(10, 300, -200))
     assert not use_layers(user)
     user.press(user.cards["decode"].run)
-    ours = user.scene.shelf.get(user.scene.pictures.names("raw")[0])
+    ours = user.scene.manager.get(user.scene.pictures.names("raw")[0])
     np.testing.assert_allclose(ours.extent.world, image.extent.world)
 
     user.viewer.dims.ndisplay = 3
@@ -54,15 +54,15 @@ def test_layers_give_their_round_and_channel_by_name(user, truth):
 
 
 @pytest.mark.parametrize(
-    ("options", "told"), [({"scale": (2, 2)}, "differ in scale"), ({"rotate": 30}, "is turned")]
+    ("options", "message"), [({"scale": (2, 2)}, "differ in scale"), ({"rotate": 30}, "is turned")]
 )
-def test_layers_that_do_not_lie_alike_are_refused(user, options, told):
+def test_layers_that_do_not_lie_alike_are_refused(user, options, message):
     user.viewer.add_image(np.ones((8, 8)), name="first")
     user.viewer.add_image(np.ones((8, 8)), name="second", **options)
     before = user.session.folder
-    assert told in use_layers(user)
+    assert message in use_layers(user)
     assert user.session.folder == before
-    user.dock.workflow.source.dialog.reject()
+    user.dock.workflow.project_bar.dialog.reject()
 
 
 @pytest.mark.parametrize("kind", ["labels", "shapes"])
@@ -76,7 +76,7 @@ def test_the_users_own_layer_becomes_the_cells(user, project, kind):
             labels[top : bottom + 1, left : right + 1] = label
         place = {"scale": (0.5, 0.5), "translate": (5, 10), "units": "um"}
         user.viewer.add_labels(labels, name="mine", **place)
-    user.menu(user.dock.workflow.source.masks_button, "mine")
+    user.menu(user.dock.workflow.project_bar.masks_button, "mine")
     user.press(user.cards["assign"].run)
     assert user.states()["decode"] == user.states()["assign"] == "done"
     centres = napari_stx.open_project(project.folder).cells.obsm["spatial"][:, ::-1]

@@ -5,10 +5,10 @@ import shapely
 
 from napari_stx import simulate
 from napari_stx.gui.layers.cell_shapes import CellShapes
-from napari_stx.gui.layers.drawn import Patch
 from napari_stx.gui.layers.molecule_index import MoleculeIndex
 from napari_stx.gui.layers.pictures import mosaic_picture
 from napari_stx.gui.layers.pyramid import Pyramid
+from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.mosaic import mosaic
 

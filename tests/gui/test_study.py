@@ -1,8 +1,8 @@
 import numpy as np
 from domain_tissues import study
 
-from napari_stx.gui.layers.arrivals import SAMPLES
 from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.scene.default_view import SAMPLES
 
 
 def test_domains_of_a_study_are_compared_and_traced_back_to_the_tissue(user, tmp_path):
@@ -13,7 +13,7 @@ def test_domains_of_a_study_are_compared_and_traced_back_to_the_tissue(user, tmp
     user.press(page.skipped)
     assert not user.cards["decode"].isHidden()
     user.press(page.skipped)
-    assert user.scene.shelf.get(SAMPLES).features["name"].iloc[-1] == "m4: treated"
+    assert user.scene.manager.get(SAMPLES).features["name"].iloc[-1] == "m4: treated"
 
     user.menu(page.add_menu, "maple")
     for name, text in {"n_domains": "4", "iterations": "40", "covariates": "group"}.items():

@@ -13,7 +13,7 @@ import napari_stx
 from napari_stx import simulate
 from napari_stx.gui import folders
 from napari_stx.gui.app import dock_of
-from napari_stx.gui.layers import view_state
+from napari_stx.gui.scene import view_state
 from napari_stx.model.work import progress
 from napari_stx.pipeline import executor
 
@@ -49,13 +49,13 @@ def test_from_a_dropped_folder_to_an_analysis_layer(user, raw, truth, tmp_path):
     np.testing.assert_allclose(user.colour_at(y, x), legend.colours[cluster, :3], atol=0.02)
 
     # The recipe, and the script, give the same without the dock.
-    source = user.dock.workflow.source
-    user.menu(source.project_menu, "Save recipe…", tmp_path / "mine.yaml")
+    project_bar = user.dock.workflow.project_bar
+    user.menu(project_bar.project_menu, "Save recipe…", tmp_path / "mine.yaml")
     again = napari_stx.run(raw, tmp_path / "again", recipe=tmp_path / "mine.yaml")
     assert again.recipe.step("decode").parameters == {"error_rate": 0.0123}
     pd.testing.assert_frame_equal(again.calls, project.calls)
     pd.testing.assert_frame_equal(again.cells.obs, project.cells.obs)
-    user.menu(source.project_menu, "Copy as Python")
+    user.menu(project_bar.project_menu, "Copy as Python")
     scope = {}
     exec(QApplication.clipboard().text(), scope)
     assert scope["project"].recipe == project.recipe
@@ -92,7 +92,7 @@ def test_mistakes_are_told_beside_their_step(user, project, tmp_path):
 
 def test_analyses_are_added_renamed_removed_and_loaded(user, project, tmp_path):
     page = user.dock.workflow
-    user.menu(page.source.project_menu, "Save recipe…", tmp_path / "plain.yaml")
+    user.menu(page.project_bar.project_menu, "Save recipe…", tmp_path / "plain.yaml")
     user.menu(page.add_menu, "moran")
     user.cards["moran2"].rename.setText("second")
     user.cards["moran2"].rename.editingFinished.emit()
@@ -100,13 +100,13 @@ def test_analyses_are_added_renamed_removed_and_loaded(user, project, tmp_path):
     user.menu(page.add_menu, "geary")
     user.press(user.cards["second"].run)
     assert (user.states()["second"], user.states()["geary"]) == ("done", "waiting")
-    user.menu(page.source.project_menu, "Load recipe…", tmp_path / "plain.yaml")
+    user.menu(page.project_bar.project_menu, "Load recipe…", tmp_path / "plain.yaml")
     assert list(user.cards)[5:] == ["leiden", "moran"]
     assert "second" not in user.session.snapshot.results
 
 
 def test_export_report_view_and_writer(user, project, tmp_path):
-    menu = user.dock.workflow.source.project_menu
+    menu = user.dock.workflow.project_bar.project_menu
     user.menu(menu, "Export…", tmp_path / "out")
     assert len(pd.read_csv(tmp_path / "out" / "molecules.csv")) == len(project.molecules)
     user.menu(menu, "Save the view…", tmp_path / "view.svg")
@@ -134,10 +134,10 @@ def test_the_layout_table_corrects_a_misnamed_file(user, raw):
     (raw / "tile1_round2_ch2.tif").rename(raw / "rescan.tif")
     user.open(raw)
     assert user.states()["open"] == "failed"
-    source = user.dock.workflow.source
-    assert "1 missing" in source.layout_button.text()
-    user.press(source.layout_button)
-    dialog = source.dialog
+    project_bar = user.dock.workflow.project_bar
+    assert "1 missing" in project_bar.layout_button.text()
+    user.press(project_bar.layout_button)
+    dialog = project_bar.dialog
     dialog.search.setText("rescan")
     for column, value in (("tile", "1"), ("round", "2"), ("channel", "ch2"), ("role", "signal")):
         dialog.column.setCurrentText(column)
@@ -262,14 +262,14 @@ def test_results_never_go_into_raw_data_or_another_project(user, raw, first_run,
     (tmp_path / "raw-stx" / "notes.txt").write_text("mine")
     user.open(raw)
     for wrong in (raw / "results", first_run.folder):
-        user.menu(user.dock.workflow.source.project_menu, "Keep results in…", wrong)
+        user.menu(user.dock.workflow.project_bar.project_menu, "Keep results in…", wrong)
         assert str(wrong) in user.dock.notice.text()
         assert user.session.folder == tmp_path / "raw-stx2"
 
 
 def test_real_iss_data_needs_only_its_channels(user, real_data, tmp_path):
     user.open(real_data / "images" / "iss-pyiris-4cycle")
-    user.menu(user.dock.workflow.source.project_menu, "Keep results in…", tmp_path / "out")
+    user.menu(user.dock.workflow.project_bar.project_menu, "Keep results in…", tmp_path / "out")
     user.type("open", "channels", "Y5=A,FAM=T,TXR=C,Y3=G")
     user.press(user.cards["decode"].run)
     index = user.scene.molecules.index

@@ -6,8 +6,6 @@ from napari import Viewer
 from qtpy.QtCore import QEvent, QSize
 from qtpy.QtWidgets import QApplication, QProgressBar, QTabWidget, QWidget
 
-from napari_stx.gui.layers.cells import NAME as CELLS
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.cells import CellsPanel
 from napari_stx.gui.panels.corrections import CorrectionsPanel
 from napari_stx.gui.panels.decoding import PREVIEW, DecodingPanel
@@ -15,8 +13,10 @@ from napari_stx.gui.panels.genes import GenesPanel
 from napari_stx.gui.panels.molecule import MoleculePanel
 from napari_stx.gui.panels.registration import RegistrationPanel
 from napari_stx.gui.panels.results import ResultsPanel
+from napari_stx.gui.scene.cells import NAME as CELLS
+from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.session import Session
-from napari_stx.gui.widgets import Choice, Text, button, column, fill, labelled, row, style_sheet
+from napari_stx.gui.widgets import ComboBox, Label, button, column, fill, labelled, row, style_sheet
 from napari_stx.gui.workflow.page import WorkflowPage
 
 WIDTH = 430
@@ -57,10 +57,10 @@ class Dock(QWidget):
         self.workflow.result_wanted.connect(self._show_result)
         self.tabs.currentChanged.connect(self._on_tab)
         self.scene.clicked.connect(self._on_click)
-        self.sample = Choice()
+        self.sample = ComboBox()
         self.sample.textActivated.connect(lambda t: self.session.show_sample(t * (t != ALL)))
         self._samples = labelled("Sample", self.sample)
-        self.notice, self._doing, self._bar = Text(), Text(tone="busy"), QProgressBar()
+        self.notice, self._doing, self._bar = Label(), Label(tone="busy"), QProgressBar()
         self._bar.setTextVisible(False)
         self.cancel = button("Cancel", self._cancel)
         self._progress = row(column(self._doing, self._bar, spacing=2), self.cancel)
@@ -73,7 +73,7 @@ class Dock(QWidget):
         self.session.opened.connect(self._on_opened)
         self.session.planned.connect(self._on_planned)
         self.session.progressed.connect(self._on_progress)
-        self.session.told.connect(self._on_told)
+        self.session.notified.connect(self._on_notified)
         self.scene.restyled.connect(self._restyle)
         if app := QApplication.instance():
             app.aboutToQuit.connect(self.shut_down)
@@ -108,8 +108,8 @@ class Dock(QWidget):
 
     def _on_tab(self) -> None:
         if self.scene.is_attached:
-            self.notice.say("")
-            self.scene.shelf.remove(PREVIEW)
+            self.notice.set_text("")
+            self.scene.manager.remove(PREVIEW)
 
     def _on_click(self, y: float, x: float) -> None:
         """A click means what the open tab is about, and elsewhere whatever lies under it."""
@@ -122,7 +122,7 @@ class Dock(QWidget):
         if molecule is not None:
             self.tabs.setCurrentWidget(self.molecule)
             self.molecule.inspect(molecule)
-        elif tab is not self.molecule and self.scene.shelf.get(CELLS) is not None:
+        elif tab is not self.molecule and self.scene.manager.get(CELLS) is not None:
             cell = self.scene.cells.at(y, x)
             self.scene.cells.select_one(cell)
             if cell is not None and not about_cells:
@@ -145,13 +145,13 @@ class Dock(QWidget):
     def _cancel(self) -> None:
         self.session.cancel()
         self.cancel.setEnabled(False)
-        self._doing.say("Stopping…")
+        self._doing.set_text("Stopping…")
 
     def _restyle(self) -> None:
         self.setStyleSheet(style_sheet(self.viewer.theme))
 
     def _on_opened(self) -> None:
-        self.notice.say("")
+        self.notice.set_text("")
         self._list_samples()
         self.tabs.setCurrentIndex(0)
         self._on_progress("Opening", 0, 0)
@@ -161,7 +161,7 @@ class Dock(QWidget):
     def _list_samples(self) -> None:
         session = self.session
         joined = (opened := session.step("open")) is not None and opened.record is not None
-        self.sample.offer([ALL] * (joined and session.is_saved) + session.sample_names)
+        self.sample.set_items([ALL] * (joined and session.is_saved) + session.sample_names)
         self.sample.setCurrentText(session.sample or session.snapshot.sample or ALL)
         self._samples.setVisible(bool(session.sample_names))
 
@@ -176,10 +176,10 @@ class Dock(QWidget):
 
     def _on_progress(self, label: str, done: int, total: int) -> None:
         self._progress.show()
-        self._doing.say(f"{label}: {done:,} of {total:,}" if total > 1 else f"{label}…")
+        self._doing.set_text(f"{label}: {done:,} of {total:,}" if total > 1 else f"{label}…")
         # A bar that swings to and fro would repaint the canvas all the time, at the run's cost.
         self._bar.setValue(100 * done // max(total, 1))
 
-    def _on_told(self, text: str, is_error: bool) -> None:
-        self.notice.say(text, "error" if is_error else "quiet")
+    def _on_notified(self, text: str, is_error: bool) -> None:
+        self.notice.set_text(text, "error" if is_error else "quiet")
         self._progress.setVisible(self.session.running)

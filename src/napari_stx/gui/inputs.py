@@ -16,7 +16,7 @@ import tifffile
 from napari.layers import Labels, Layer, Shapes
 
 from napari_stx.gui import folders
-from napari_stx.gui.layers import view_state
+from napari_stx.gui.scene import view_state
 from napari_stx.io.raw.names import parse, role_of
 from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
@@ -28,7 +28,7 @@ _AXES = ("round", "channel", "z")
 
 
 @dataclass(frozen=True)
-class Use:
+class LayerRole:
     """What one image layer holds."""
 
     layer: Layer
@@ -48,14 +48,14 @@ def axis_orders(layer: Layer) -> list[tuple[str, ...]]:
     return sorted(orders, key=lambda order: (order != named, order != usual))
 
 
-def guess(layer: Layer) -> Use:
+def guess(layer: Layer) -> LayerRole:
     """A layer's role, round and channel, as far as its name tells."""
     name = parse(f"{layer.name.replace('/', ' ')}.tif")
     words = [word for _, word, _ in name.rest] if "round" in name.axes else []
     channel = " ".join(name.dyes) or name.axes.get("channel") or " ".join(words) or layer.name
     orders = axis_orders(layer)
     role = role_of(channel) if orders and not layer.rgb else "ignore"
-    return Use(layer, role, name.axes.get("round", "1"), channel, orders[0] if orders else ())
+    return LayerRole(layer, role, name.axes.get("round", "1"), channel, orders[0] if orders else ())
 
 
 def placement(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
@@ -73,25 +73,25 @@ def placement(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
 class LayerImport:
     """Checks layers on the GUI thread. `write` may then run on any other."""
 
-    def __init__(self, uses: Sequence[Use]) -> None:
-        self.uses = [use for use in uses if use.role != "ignore"]
-        if not self.uses:
+    def __init__(self, assignments: Sequence[LayerRole]) -> None:
+        self.assignments = [assignment for assignment in assignments if assignment.role != "ignore"]
+        if not self.assignments:
             raise InputError("No image layer is chosen: open an image, and give it a role.")
-        places = [self._place(use) for use in self.uses]
+        places = [self._place(assignment) for assignment in self.assignments]
         self._pixel, *corner = places[0][2:]
-        for use, place in zip(self.uses, places, strict=True):
+        for assignment, place in zip(self.assignments, places, strict=True):
             if not np.allclose(place[2:], (self._pixel, *corner)):
                 raise InputError(
-                    f"The layers {self.uses[0].layer.name} and {use.layer.name} differ in scale "
+                    f"The layers {self.assignments[0].layer.name} and {assignment.layer.name} differ in scale "
                     "or offset: give them the same, and Register will align them."
                 )
         self._plane, depth = max(places)[:2]
         self._offset = (depth, corner[0], corner[1])
-        first = self.uses[0].layer
+        first = self.assignments[0].layer
         self.is_physical = self._pixel != 1 or first.units[-1].is_compatible_with("um")
-        self._stacks: dict[tuple[str, str], tuple[Array, tuple[Any, ...], Use]] = {}
-        for use in self.uses:
-            self._split(use)
+        self._stacks: dict[tuple[str, str], tuple[Array, tuple[Any, ...], LayerRole]] = {}
+        for assignment in self.assignments:
+            self._split(assignment)
 
     def write(self) -> Project:
         """A new project that holds the pixels, with a recipe that opens them."""
@@ -103,8 +103,8 @@ class LayerImport:
             for r, c in self._stacks
         }
         layout = [
-            {"file": files[r, c], "round": r, "channel": c, "role": use.role}
-            for (r, c), (_, _, use) in self._stacks.items()
+            {"file": files[r, c], "round": r, "channel": c, "role": assignment.role}
+            for (r, c), (_, _, assignment) in self._stacks.items()
         ]
         sizes = {
             "pixel_size_um": self._pixel if self.is_physical else None,
@@ -129,28 +129,32 @@ class LayerImport:
         return project
 
     @staticmethod
-    def _place(use: Use) -> tuple[float, ...]:
+    def _place(assignment: LayerRole) -> tuple[float, ...]:
         """The plane step (0 if flat), depth, pixel size, top and left."""
-        scale, translate = placement(use.layer)
-        deep = [(scale[i], translate[i]) for i, axis in enumerate(use.axes) if axis == "z"]
+        scale, translate = placement(assignment.layer)
+        deep = [(scale[i], translate[i]) for i, axis in enumerate(assignment.axes) if axis == "z"]
         return tuple(map(float, (*(deep[0] if deep else (0, 0)), scale[-1], *translate[-2:])))
 
-    def _split(self, use: Use) -> None:
-        data = use.layer.data[0] if use.layer.multiscale else use.layer.data
+    def _split(self, assignment: LayerRole) -> None:
+        data = assignment.layer.data[0] if assignment.layer.multiscale else assignment.layer.data
         picks = [
             [slice(None)] if axis == "z" else range(size)
-            for axis, size in zip(use.axes, data.shape, strict=False)
+            for axis, size in zip(assignment.axes, data.shape, strict=False)
         ]
         for index in itertools.product(*picks):
-            at: dict[str, Any] = dict(zip(use.axes, index, strict=True))
-            cycle = str(at["round"] + 1) if "round" in at else use.round
-            channel = f"{use.channel} {at['channel'] + 1}" if "channel" in at else use.channel
+            at: dict[str, Any] = dict(zip(assignment.axes, index, strict=True))
+            cycle = str(at["round"] + 1) if "round" in at else assignment.round
+            channel = (
+                f"{assignment.channel} {at['channel'] + 1}"
+                if "channel" in at
+                else assignment.channel
+            )
             if (cycle, channel) in self._stacks:
                 raise InputError(
                     f"Two layers are round {cycle}, channel {channel}: correct or ignore "
-                    f"{use.layer.name}."
+                    f"{assignment.layer.name}."
                 )
-            self._stacks[cycle, channel] = data, (*index, ...), use
+            self._stacks[cycle, channel] = data, (*index, ...), assignment
 
 
 class MaskImport:

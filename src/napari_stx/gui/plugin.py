@@ -39,8 +39,8 @@ def sample() -> list[LayerData]:
     import napari
 
     from napari_stx.gui.app import dock_of
-    from napari_stx.gui.layers.shelf import OURS
-    from napari_stx.gui.workflow.source import demo
+    from napari_stx.gui.scene.manager import METADATA_KEY
+    from napari_stx.gui.workflow.project_bar import demo
 
     project = demo()
     layers = _plain_layers(project.recipe.data[0])
@@ -48,7 +48,7 @@ def sample() -> list[LayerData]:
         dock_of(viewer).session.adopt(project)
         # napari insists that a sample gives a layer. The dock puts its own in this one's place.
         data, options, kind = layers[0]
-        return [(data, options | {"metadata": {OURS: options["name"]}}, kind)]
+        return [(data, options | {"metadata": {METADATA_KEY: options["name"]}}, kind)]
     return layers
 
 

@@ -11,9 +11,9 @@ import pandas as pd
 from psygnal import Signal
 
 from napari_stx.gui import folders
-from napari_stx.gui.jobs import Lane, explain
 from napari_stx.gui.loader import Loader, catalogue, shown_sample, throttled
 from napari_stx.gui.snapshot import Snapshot
+from napari_stx.gui.worker import SerialWorker, explain
 from napari_stx.methods.registry import Method
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import Cancelled, InputError
@@ -36,19 +36,19 @@ class Session:
     """The recipe, a step's state or `running` has changed."""
     loaded = Signal(Snapshot)
     progressed = Signal(str, int, int)
-    told = Signal(str, bool)
+    notified = Signal(str, bool)
     """A message for the user, and whether it is an error."""
 
     def __init__(self) -> None:
         self.limits = Work()
         """The workers, memory and scheduler that runs may use."""
         self.methods: dict[str, tuple[Method, ...]] = {}
-        self.side = Lane(self.fail)
+        self.side_worker = SerialWorker(self.fail)
         """For quick reads that must not wait for a run."""
-        self._main = Lane(self.fail)
+        self._worker = SerialWorker(self.fail)
         self._work = Work()
         self._reset(None)
-        self._main.submit(catalogue, self.methods.update)
+        self._worker.submit(catalogue, self.methods.update)
 
     def _reset(self, project: Project | None) -> None:
         self._project = project
@@ -76,7 +76,7 @@ class Session:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._main.pending or self.side.pending)
+        return not (self._worker.pending or self.side_worker.pending)
 
     @property
     def sample_names(self) -> list[str]:
@@ -89,7 +89,7 @@ class Session:
         return self._preview or step if unwritten else step
 
     def fail(self, error: BaseException) -> None:
-        self.told.emit(explain(error), not isinstance(error, Cancelled))
+        self.notified.emit(explain(error), not isinstance(error, Cancelled))
 
     def open(self, paths: Sequence[str | Path], recipe: Recipe | None = None) -> None:
         """Open a project, or data (one path for each sample). Nothing is written before a run."""
@@ -130,7 +130,7 @@ class Session:
         self._reset(None)
         self.opened.emit()
         self.progressed.emit("Preparing the data", 0, 0)
-        self._main.submit(make, self.adopt)
+        self._worker.submit(make, self.adopt)
 
     def close(self) -> None:
         """Stop all work. Nothing that it still says is heard."""
@@ -140,8 +140,8 @@ class Session:
     def abandon(self) -> None:
         """`close`, for when the widgets that would be told are already gone."""
         self.cancel()
-        self._main.forget()
-        self.side.forget()
+        self._worker.discard_pending()
+        self.side_worker.discard_pending()
         self.running = False
 
     def cancel(self) -> None:
@@ -186,7 +186,7 @@ class Session:
         """Change the corrections of the sample that is on show. None is lost to a busy project."""
         project, recipe, sample = self._project, self.recipe, self.snapshot.sample
         if project is None or (self.sample_names and not sample):
-            self.told.emit("Choose one sample, below, to correct it.", True)
+            self.notified.emit("Choose one sample, below, to correct it.", True)
             return
 
         def job() -> None:
@@ -200,21 +200,25 @@ class Session:
                 change(own)
 
         def done(_: None) -> None:
-            self.told.emit("", False)
+            self.notified.emit("", False)
             if not self.running:
                 self._reload()
 
         self._last_edit = None
-        self.told.emit("The correction waits for the run." if self.running else "Saving…", False)
-        self._main.submit(job, done, binding=True)
+        self.notified.emit(
+            "The correction waits for the run." if self.running else "Saving…", False
+        )
+        self._worker.submit(job, done, must_run=True)
 
     def call(self, task: Task, done: Callable[[Any], Any] | None = None) -> None:
         """Do something with the project in the background, with progress and Cancel."""
         project, recipe, sample, loader = self._project, self.recipe, self.sample, self._loader
         if project is None or self.running:
-            self.told.emit("Wait for the run, or cancel it." if project else "Open data.", False)
+            self.notified.emit(
+                "Wait for the run, or cancel it." if project else "Open data.", False
+            )
             return
-        report = self._main.reporter
+        report = self._worker.on_gui_thread
         stepped, loaded = report(self._on_step), report(self._on_snapshot)
         work = self._work = Work(self.limits.workers, self.limits.memory, self.limits.scheduler)
         work.on_progress = throttled(report(self.progressed.emit))
@@ -235,9 +239,9 @@ class Session:
                 done(value)
 
         self._failures, self.running = {}, True
-        self.told.emit("", False)
+        self.notified.emit("", False)
         self.planned.emit()
-        self._main.submit(job, finish, failed=self._on_failure)
+        self._worker.submit(job, finish, failed=self._on_failure)
 
     def ask(self, question: Task, done: Callable[[Any], Any], key: str) -> None:
         """Read something from the project, once no run is using it."""
@@ -249,14 +253,14 @@ class Session:
             return question(project)
 
         if project:
-            self._main.submit(job, done, key=key)
+            self._worker.submit(job, done, key=key)
 
     def _reload(self, *, finishing: bool = False) -> None:
         project, recipe, sample, loader = self._project, self.recipe, self.sample, self._loader
         if project is None:
             return
-        loaded = self._main.reporter(self._on_snapshot)
-        previewed = self._main.reporter(self._on_preview)
+        loaded = self._worker.on_gui_thread(self._on_snapshot)
+        previewed = self._worker.on_gui_thread(self._on_preview)
 
         def job() -> tuple[dict[str, tuple[Method, ...]], list[Planned]]:
             project.recipe = recipe
@@ -282,7 +286,7 @@ class Session:
             self.fail(error)
             done(None)
 
-        self._main.submit(job, done, key=None if finishing else "plan", failed=failed)
+        self._worker.submit(job, done, key=None if finishing else "plan", failed=failed)
 
     def _on_step(self, step: Planned) -> None:
         self._steps[step.name] = step
@@ -295,7 +299,7 @@ class Session:
             self.snapshot, self.layout = taken, taken.layout
             self.loaded.emit(taken)
             if taken.problem:
-                self.told.emit(f"The raw images cannot be shown. {taken.problem}", True)
+                self.notified.emit(f"The raw images cannot be shown. {taken.problem}", True)
 
     def _on_preview(self, step: Planned, taken: Snapshot) -> None:
         self._preview = step
@@ -308,5 +312,5 @@ class Session:
         self._failures = {k: replace(v, message=message) for k, v in self._failures.items()}
         self.layout = getattr(error, "layout", self.layout)
         if not self._failures:
-            self.told.emit(message, not isinstance(error, Cancelled))
+            self.notified.emit(message, not isinstance(error, Cancelled))
         self._reload(finishing=True)

@@ -12,7 +12,7 @@ from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt, Signal
 from qtpy.QtGui import QColor
 from qtpy.QtWidgets import QAbstractItemView, QTableView
 
-from napari_stx.gui.widgets import tip
+from napari_stx.gui.widgets import tooltip
 
 _Role = Qt.ItemDataRole
 _ROOT = QModelIndex()
@@ -20,14 +20,14 @@ _MOST_NATURAL = 20_000
 
 
 class _Model(QAbstractTableModel):
-    def __init__(self, parent: Table) -> None:
+    def __init__(self, parent: TableView) -> None:
         super().__init__(parent)
         self.frame = pd.DataFrame()
         self.order = np.zeros(0, int)
         self.headers: list[str] = []
         self.editable: Collection[str] = ()
         self.swatches: np.ndarray | None = None
-        self.inks: Mapping[int, str] = {}
+        self.text_colours: Mapping[int, str] = {}
 
     def rowCount(self, parent: Any = _ROOT) -> int:
         return 0 if parent.isValid() else len(self.order)
@@ -44,11 +44,11 @@ class _Model(QAbstractTableModel):
         if role in (_Role.DisplayRole, _Role.EditRole):
             return _text(self.frame.iat[row, column])
         if role == _Role.ToolTipRole and len(text := _text(self.frame.iat[row, column])) > 20:
-            return tip(text)
+            return tooltip(text)
         if role == _Role.DecorationRole and self.swatches is not None and column == 0:
             return QColor.fromRgbF(*map(float, self.swatches[row]))
-        if role == _Role.ForegroundRole and row in self.inks:
-            return QColor(self.inks[row])
+        if role == _Role.ForegroundRole and row in self.text_colours:
+            return QColor(self.text_colours[row])
         return None
 
     def flags(self, index: Any) -> Any:
@@ -75,7 +75,7 @@ class _Model(QAbstractTableModel):
         self.endResetModel()
 
 
-class Table(QTableView):
+class TableView(QTableView):
     """Rows are known by their place in the frame, however they are sorted or filtered."""
 
     chosen = Signal(list)
@@ -84,7 +84,7 @@ class Table(QTableView):
     def __init__(self, *, several: bool = False) -> None:
         super().__init__()
         self._model = _Model(self)
-        self._quiet = False
+        self._is_updating = False
         self.setModel(self._model)
         self.verticalHeader().hide()
         self.verticalHeader().setDefaultSectionSize(22)
@@ -117,7 +117,7 @@ class Table(QTableView):
         *,
         editable: Collection[str] = (),
         swatches: np.ndarray | None = None,
-        inks: Mapping[int, str] | None = None,
+        text_colours: Mapping[int, str] | None = None,
         hidden: Collection[str] = (),
         headers: Mapping[str, str] = {},
     ) -> None:
@@ -127,7 +127,11 @@ class Table(QTableView):
             self.horizontalHeader().setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
         model.beginResetModel()
         model.frame, model.editable = frame.copy() if editable else frame, editable
-        model.order, model.swatches, model.inks = np.arange(len(frame)), swatches, inks or {}
+        model.order, model.swatches, model.text_colours = (
+            np.arange(len(frame)),
+            swatches,
+            text_colours or {},
+        )
         model.headers = [headers.get(name) or str(name) for name in frame.columns]
         model.endResetModel()
         self._sort()
@@ -167,20 +171,20 @@ class Table(QTableView):
 
     def select(self, rows: Sequence[int]) -> None:
         """Select rows without telling anyone."""
-        self._quiet = True
+        self._is_updating = True
         selection = self.selectionModel()
         selection.clearSelection()
         flags = selection.SelectionFlag.Select | selection.SelectionFlag.Rows
         for place in np.flatnonzero(np.isin(self._model.order, rows)).tolist():
             selection.select(self._model.index(place, 0), flags)
-        self._quiet = False
+        self._is_updating = False
 
     def _sort(self) -> None:
         header = self.horizontalHeader()
         self._model.sort(header.sortIndicatorSection(), header.sortIndicatorOrder())
 
     def _on_selection(self) -> None:
-        if not self._quiet:
+        if not self._is_updating:
             self.chosen.emit(self.rows())
 
 

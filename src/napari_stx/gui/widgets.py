@@ -72,7 +72,7 @@ def style_sheet(theme_name: str) -> str:
     return _STYLE.format(**theme_colours(theme_name))
 
 
-class Text(QLabel):
+class Label(QLabel):
     """Wrapped text that is never taken for HTML, and takes no room while it is empty."""
 
     def __init__(self, text: str = "", tone: str = "", *, wrap: bool = True) -> None:
@@ -84,9 +84,9 @@ class Text(QLabel):
             policy = QSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
             policy.setHeightForWidth(True)
             self.setSizePolicy(policy)
-        self.say(text, tone)
+        self.set_text(text, tone)
 
-    def say(self, text: str, tone: str | None = None) -> None:
+    def set_text(self, text: str, tone: str | None = None) -> None:
         self.setText(text)
         if not text or self.parentWidget() is not None:
             self.setVisible(bool(text))
@@ -96,7 +96,7 @@ class Text(QLabel):
             self.style().polish(self)
 
 
-class Choice(QComboBox):
+class ComboBox(QComboBox):
     """A drop-down list that stays narrow, and that scrolling past does not change."""
 
     def __init__(self, *, searchable: bool = False) -> None:
@@ -112,7 +112,7 @@ class Choice(QComboBox):
             completer.setFilterMode(Qt.MatchFlag.MatchContains)
             completer.setCompletionMode(QCompleter.CompletionMode.PopupCompletion)
 
-    def offer(self, names: Iterable[str]) -> None:
+    def set_items(self, names: Iterable[str]) -> None:
         """Replace the entries, keeping the choice if it is still there."""
         names, before = list(names), self.currentText()
         if names != [self.itemText(i) for i in range(self.count())]:
@@ -124,7 +124,7 @@ class Choice(QComboBox):
         event.ignore()
 
 
-def tip(text: str) -> str:
+def tooltip(text: str) -> str:
     """A tool tip that wraps, and in which text stays text."""
     return f"<p>{html.escape(text)}</p>".replace("\n", "<br>") if text else ""
 
@@ -132,7 +132,7 @@ def tip(text: str) -> str:
 def button(text: str, action: Callable[[], Any], help: str = "", name: str = "") -> QPushButton:
     made = QPushButton(text)
     made.setObjectName(name)
-    made.setToolTip(tip(help))
+    made.setToolTip(tooltip(help))
     made.clicked.connect(lambda: action())
     return made
 
@@ -175,7 +175,7 @@ def column(*parts: QWidget | None, spacing: int = 5) -> Box:
 
 
 def labelled(text: str, *parts: QWidget | None) -> Box:
-    return row(Text(text, wrap=False), *parts)
+    return row(Label(text, wrap=False), *parts)
 
 
 def fill(page: QWidget, *parts: QWidget | None, margin: int = 6, spacing: int = 6) -> QBoxLayout:

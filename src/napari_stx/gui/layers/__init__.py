@@ -1,1 +1,1 @@
-"""Layers, which are views of a project and never its store."""
+"""The data behind layers: lazy arrays, spatial indices and colours. No Qt is used here."""

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from napari_stx.gui.layers.drawn import Patch
+from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.experiment import Region
 from napari_stx.model.raster import Masks, Raster, load
 

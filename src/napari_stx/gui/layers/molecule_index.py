@@ -9,7 +9,7 @@ import numba
 import numpy as np
 import pandas as pd
 
-from napari_stx.gui.layers.drawn import Patch
+from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.experiment import Region
 from napari_stx.report.palette import gene_colours

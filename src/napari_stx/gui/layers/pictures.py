@@ -19,8 +19,8 @@ from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.results import Map
 from napari_stx.report import palette
 
-_HUES = ("green", "magenta", "cyan", "yellow", "bop orange", "red", "bop purple")
-_STAIN_HUES = {"nuclei": "gray", "cells": "bop blue"}
+_COLORMAPS = ("green", "magenta", "cyan", "yellow", "bop orange", "red", "bop purple")
+_STAIN_COLORMAPS = {"nuclei": "gray", "cells": "bop blue"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,7 @@ def pictures_of(dataset: Dataset, images: Experiment | None) -> Iterator[Picture
     for role, stain in (("cells", dataset.cell_stain), ("nuclei", dataset.nuclear_stain)):
         if stain is not None:
             name = "Nuclear stain" if role == "nuclei" else "Cell stain"
-            yield _raster_picture(name, stain, role, colormap=_STAIN_HUES[role])
+            yield _raster_picture(name, stain, role, colormap=_STAIN_COLORMAPS[role])
     if images is None:
         return
     stains: dict[tuple[str, str], Image] = {}
@@ -51,9 +51,9 @@ def pictures_of(dataset: Dataset, images: Experiment | None) -> Iterator[Picture
             stains.setdefault((image.role, image.channel), image)
     for (role, channel), image in stains.items():
         name = channel if role.startswith(channel.lower()) else f"{channel} ({role})"
-        hue, shown = _STAIN_HUES.get(role, "gray"), role == "nuclei"
+        hue, shown = _STAIN_COLORMAPS.get(role, "gray"), role == "nuclei"
         yield mosaic_picture(name, images, [image], colormap=hue, visible=shown)
-    for channel, hue in zip(images.channels, itertools.cycle(_HUES), strict=False):
+    for channel, hue in zip(images.channels, itertools.cycle(_COLORMAPS), strict=False):
         rounds = [Image(one, channel) for one in images.rounds]
         yield mosaic_picture(f"Channel {channel}", images, rounds, colormap=hue)
 
@@ -133,8 +133,8 @@ def map_picture(name: str, result: Map) -> Picture:
         features = {"index": list(colours), "class": list(result.classes)}
         picture = labels_picture(name, result.raster, colormap=colormap, features=features)
         return replace(picture, role="map")
-    look = {} if result.raster.rgb else {"colormap": palette.SEQUENTIAL}
-    return _raster_picture(name, result.raster, "map", blending="translucent", opacity=0.8, **look)
+    style = {} if result.raster.rgb else {"colormap": palette.SEQUENTIAL}
+    return _raster_picture(name, result.raster, "map", blending="translucent", opacity=0.8, **style)
 
 
 def _raster_picture(name: str, raster: Raster, role: str, **options: Any) -> Picture:
@@ -180,5 +180,5 @@ def _contrast(samples: Iterable[np.ndarray], role: str) -> dict[str, Any]:
     high = high if high > low else float(values.max())
     low = low if high > low else float(values.min())
     # A stain is a backdrop, which must not outshine the molecules on it.
-    headroom = 1.5 if role in _STAIN_HUES else 1
+    headroom = 1.5 if role in _STAIN_COLORMAPS else 1
     return {"contrast_limits": (low, low + headroom * (high - low))}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from napari_stx.gui.layers.drawn import split_key
+from napari_stx.gui.layers.rendered import split_key
 
 Read = Callable[[int, int, slice, slice], np.ndarray]
 """Gives the (z, y, x) pixels of a frame and a level, in rows and columns of that level."""
@@ -96,25 +96,25 @@ class Pyramid:
         """The (z, y, x) pixels in three spans."""
         planes, rows, columns = spans
         out = np.zeros([len(span) for span in spans], np.float32)
-        lacking: list[Key] | None = None if wait or self.on_want is None else []
+        missing: list[Key] | None = None if wait or self.on_want is None else []
         for (i, down, into_rows), (j, across, into_columns), (k, plane) in itertools.product(
             _pieces(rows), _pieces(columns), enumerate(planes)
         ):
             key = Key(frame, plane, level, i, j)
-            block = self._block(key, lacking)
+            block = self._block(key, missing)
             block = self._coarse(key) if block is None else block
             if block is not None:
                 out[k, into_rows, into_columns] = block[down, across]
-            if lacking is not None and level <= self._deepest:
+            if missing is not None and level <= self._deepest:
                 others = (other for other in (frame - 1, frame + 1) if 0 <= other < self.shape[0])
                 self.ahead = [*self.ahead[-40:], *(key._replace(frame=one) for one in others)]
-        if lacking is not None and self.on_want:
-            self.wanted[level] = lacking
-            self.was_drafted |= bool(lacking) and level == self.count - 1
+        if missing is not None and self.on_want:
+            self.wanted[level] = missing
+            self.was_drafted |= bool(missing) and level == self.count - 1
             self.on_want()
         return out
 
-    def _block(self, key: Key, lacking: list[Key] | None) -> np.ndarray | None:
+    def _block(self, key: Key, missing: list[Key] | None) -> np.ndarray | None:
         if (block := _cache.get((self._name, key))) is not None:
             return block
         rows, columns = (
@@ -122,9 +122,9 @@ class Pyramid:
             for k, side in zip((key.i, key.j), self.sides(key.level), strict=True)
         )
         if key.level > self._deepest:
-            return self._from_finer(key, rows, columns, lacking)
-        if lacking is not None:
-            lacking.append(key)
+            return self._from_finer(key, rows, columns, missing)
+        if missing is not None:
+            missing.append(key)
             return None
         stack = self._read(key.frame, key.level, rows, columns)
         # A whole stack is read either way, but a deep one would crowd the view out of the cache.
@@ -136,16 +136,16 @@ class Pyramid:
         return block
 
     def _from_finer(
-        self, key: Key, rows: slice, columns: slice, lacking: list[Key] | None
+        self, key: Key, rows: slice, columns: slice, missing: list[Key] | None
     ) -> np.ndarray:
-        block, before, half = _blank(rows, columns), len(lacking or ()), BLOCK // 2
+        block, before, half = _blank(rows, columns), len(missing or ()), BLOCK // 2
         for a, b in np.ndindex(-(-block.shape[0] // half), -(-block.shape[1] // half)):
             child = key._replace(level=key.level - 1, i=2 * key.i + a, j=2 * key.j + b)
-            if (finer := self._block(child, lacking)) is not None:
+            if (finer := self._block(child, missing)) is not None:
                 block[a * half : (a + 1) * half, b * half : (b + 1) * half] = cv2.resize(
                     finer, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA
                 )
-        return block if len(lacking or ()) > before else _cache.put((self._name, key), block)
+        return block if len(missing or ()) > before else _cache.put((self._name, key), block)
 
     def _coarse(self, key: Key) -> np.ndarray | None:
         """A stand-in for a block, from the finest level above it that is at hand."""

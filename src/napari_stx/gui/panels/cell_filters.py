@@ -11,9 +11,9 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QGridLayout, QWidget
 from superqt import QRangeSlider
 
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.plot import Plot
-from napari_stx.gui.widgets import Text, button, fill, row
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.widgets import Label, button, fill, row
 from napari_stx.model.edits import Edit
 from napari_stx.report.palette import DISTINCT
 
@@ -36,7 +36,7 @@ class CellFilters(QWidget):
         self.plot = Plot(scene)
         self.plot.drawn.connect(self._on_drawn)
         self.sliders: dict[str, Any] = {}
-        self._rows: dict[str, tuple[Text, Text]] = {}
+        self._rows: dict[str, tuple[Label, Label]] = {}
         holder = QWidget()
         grid = QGridLayout(holder)
         grid.setContentsMargins(0, 0, 0, 0)
@@ -48,10 +48,10 @@ class CellFilters(QWidget):
             slider.setValue((0, _STEPS))
             slider.wheelEvent = lambda event: event.ignore()
             slider.valueChanged.connect(self._filter)
-            title, span = self._rows[name] = Text(name.capitalize(), wrap=False), Text(wrap=False)
+            title, span = self._rows[name] = Label(name.capitalize(), wrap=False), Label(wrap=False)
             for place, widget in enumerate((title, slider, span)):
                 grid.addWidget(widget, line, place)
-        self._kept = Text(tone="quiet", wrap=False)
+        self._kept = Label(tone="quiet", wrap=False)
         self.delete = button(
             "Delete the hidden", self._delete, "As a correction, which can be undone"
         )
@@ -75,7 +75,7 @@ class CellFilters(QWidget):
 
             return cell_histograms(cells, unit)
 
-        self._scene.session.side.submit(measure, self._on_measured, key="cell measures")
+        self._scene.session.side_worker.submit(measure, self._on_measured, key="cell measures")
         self.plot.show_figure(make)
 
     def brush(self, name: str, low: float, high: float) -> None:
@@ -107,8 +107,8 @@ class CellFilters(QWidget):
         for name, values in self._measures.items():
             low, high = self._limits(name)
             kept &= ~((values < low) | (values > high)).to_numpy()
-            self._rows[name][1].say(f"{np.ceil(low):,.0f} to {np.floor(high):,.0f}")
-        self._kept.say(f"{kept.sum():,} of {len(kept):,} cells shown")
+            self._rows[name][1].set_text(f"{np.ceil(low):,.0f} to {np.floor(high):,.0f}")
+        self._kept.set_text(f"{kept.sum():,} of {len(kept):,} cells shown")
         self.delete.setEnabled(not kept.all())
         if not kept.all() or self._scene.cells.kept is not None:
             self._scene.cells.keep(None if kept.all() else kept)
@@ -128,8 +128,8 @@ class CellFilters(QWidget):
         for axes, name in zip(self.plot.figure.axes, self._measures, strict=False):
             axes.set_autoscale_on(False)
             select = partial(self.brush, name)
-            look = {"color": DISTINCT[1], "alpha": 0.3}
-            brush = SpanSelector(axes, select, "horizontal", props=look, button=MouseButton.LEFT)
+            style = {"color": DISTINCT[1], "alpha": 0.3}
+            brush = SpanSelector(axes, select, "horizontal", props=style, button=MouseButton.LEFT)
             self._brushes.append(brush)
         self._mark()
 

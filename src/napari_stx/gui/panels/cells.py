@@ -9,12 +9,12 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QSlider
 
 from napari_stx.gui.layers import colouring
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.cell_filters import CellFilters
 from napari_stx.gui.panels.legend import LegendView
 from napari_stx.gui.panels.panel import Panel
-from napari_stx.gui.tables import Table
-from napari_stx.gui.widgets import Choice, Text, button, column, labelled, row, scrolling
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.tables import TableView
+from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, row, scrolling
 
 
 class CellsPanel(Panel):
@@ -23,14 +23,14 @@ class CellsPanel(Panel):
         self._sources: list[colouring.Source | None] = []
         self._listed: object = None
         self._described: tuple[object, object] = (None, None)
-        self.colour = Choice(searchable=True)
+        self.colour = ComboBox(searchable=True)
         self.colour.activated.connect(lambda at: scene.cells.colour_by(self._sources[at]))
         self.fill = QSlider(Qt.Orientation.Horizontal)
         self.fill.setRange(0, 20)
         self.fill.setFixedWidth(80)
         self.fill.valueChanged.connect(self._set_fill)
         self.legend, self.filters = LegendView(scene), CellFilters(scene)
-        self.facts, self.counts = Text(), Table()
+        self.facts, self.counts = Label(), TableView()
         self.counts.setFixedHeight(140)
         self.counts.chosen.connect(
             lambda rows: scene.molecules.choose(
@@ -38,16 +38,18 @@ class CellsPanel(Panel):
             )
         )
         self._clear = button("Clear", lambda: scene.cells.select(None))
-        lasso = button("Lasso", lambda: scene.pen.draw("polygon_lasso", "around cells", self.lasso))
-        self.lay_out(
+        lasso = button(
+            "Lasso", lambda: scene.shape_tool.draw("polygon_lasso", "around cells", self.lasso)
+        )
+        self.set_content(
             scrolling(
                 column(
-                    labelled("Colour by", self.colour, Text("Fill", wrap=False), self.fill),
+                    labelled("Colour by", self.colour, Label("Fill", wrap=False), self.fill),
                     self.legend,
-                    row(Text("Selection", "heading", wrap=False), None, lasso, self._clear),
+                    row(Label("Selection", "heading", wrap=False), None, lasso, self._clear),
                     self.facts,
                     self.counts,
-                    Text("Filters", "heading"),
+                    Label("Filters", "heading"),
                     self.filters,
                     None,
                 )
@@ -55,7 +57,7 @@ class CellsPanel(Panel):
         )
         scene.cells.changed.connect(self._invalidate)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         layer = self.scene.cells
         return "" if layer.shapes and len(layer.shapes.ids) else "Cells come with the Assign step."
 
@@ -63,7 +65,7 @@ class CellsPanel(Panel):
         layer = self.scene.cells
         if layer.cells is not self._listed:
             self._listed, self._sources = layer.cells, [None, *colouring.sources(layer.cells)]
-            self.colour.offer(str(source or "nothing") for source in self._sources)
+            self.colour.set_items(str(source or "nothing") for source in self._sources)
         known = layer.source in self._sources
         self.colour.setCurrentIndex(self._sources.index(layer.source) if known else 0)
         self.fill.setValue(round(20 * layer.fill))
@@ -93,7 +95,7 @@ class CellsPanel(Panel):
         self.counts.setVisible(selected is not None)
         if selected is None:
             self.legend.table.select([])
-            self.facts.say("Click a cell or a group, or drag in a histogram.", "quiet")
+            self.facts.set_text("Click a cell or a group, or drag in a histogram.", "quiet")
             return
         rows = np.flatnonzero(selected)
         counts = np.asarray(cells.X[rows].sum(0)).ravel()
@@ -105,11 +107,11 @@ class CellsPanel(Panel):
         self.counts.show_frame(frame, swatches=swatches)
         total = f"{counts.sum():,.0f} counts of {len(present):,} genes"
         if len(rows) > 1:
-            self.facts.say(f"{len(rows):,} cells  ·  {total}", "")
+            self.facts.set_text(f"{len(rows):,} cells  ·  {total}", "")
             return
         cell = cells.obs.iloc[rows[0]]
         # Later columns are the results of analyses, which matter more than what the data gave.
         groups = [f"{name}: {cell[name]}" for name in colouring.label_columns(cells)[-6:]]
         unit = self.snapshot.unit.replace("u", "µ")
         size = [f"{cell['area']:,.0f} {unit}²"] if "area" in cell else []
-        self.facts.say("  ·  ".join([f"Cell {cell.name}", total, *size, *groups]), "")
+        self.facts.set_text("  ·  ".join([f"Cell {cell.name}", total, *size, *groups]), "")

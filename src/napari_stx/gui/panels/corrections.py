@@ -11,11 +11,11 @@ import shapely
 from qtpy.QtGui import QKeySequence, QShortcut
 from qtpy.QtWidgets import QGridLayout, QLineEdit, QPushButton, QWidget
 
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.molecule import rejection
 from napari_stx.gui.panels.panel import Panel
-from napari_stx.gui.tables import Table
-from napari_stx.gui.widgets import Text, button, column, labelled, row, theme_colours
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.tables import TableView
+from napari_stx.gui.widgets import Label, button, column, labelled, row, theme_colours
 from napari_stx.model.edits import Edit
 
 REGIONS = "Named and excluded regions"
@@ -45,25 +45,25 @@ class CorrectionsPanel(Panel):
         holder = QWidget()
         grid = QGridLayout(holder)
         grid.setContentsMargins(0, 0, 0, 0)
-        for place, (name, (title, how)) in enumerate(_TOOLS.items()):
-            self.tools[name] = button(title, partial(self.take, name), how)
+        for place, (name, (title, instruction)) in enumerate(_TOOLS.items()):
+            self.tools[name] = button(title, partial(self.take, name), instruction)
             self.tools[name].setCheckable(True)
             grid.addWidget(self.tools[name], *divmod(place, 3))
-        self._how, self._lost = Text(_IDLE, "quiet"), Text(tone="warning")
+        self._instruction, self._lost = Label(_IDLE, "quiet"), Label(tone="warning")
         self.name = QLineEdit("Region 1")
         self.undo = button("Undo", lambda: self.session.correct(lambda project: project.undo()))
         self.redo = button("Redo", lambda: self.session.correct(lambda project: project.redo()))
         keys = QKeySequence.StandardKey
         for key, one in ((keys.Undo, self.undo), (keys.Redo, self.redo)):
             QShortcut(key, self).activated.connect(one.click)
-        self.table = Table()
+        self.table = TableView()
         self.table.chosen.connect(self._visit)
-        history = row(Text("Corrections", "heading", wrap=False), None, self.undo, self.redo)
-        self.lay_out(
+        history = row(Label("Corrections", "heading", wrap=False), None, self.undo, self.redo)
+        self.set_content(
             column(
                 holder,
                 labelled("Region name", self.name),
-                self._how,
+                self._instruction,
                 history,
                 self._lost,
                 self.table,
@@ -72,7 +72,7 @@ class CorrectionsPanel(Panel):
         self.session.loaded.connect(self._show_regions)
         self.session.opened.connect(self._show_regions)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         there = self.snapshot.index or self.snapshot.shapes or self.snapshot.edits
         return "" if there else "Molecules and cells can be corrected here once they are found."
 
@@ -87,11 +87,13 @@ class CorrectionsPanel(Panel):
         states = ["finds nothing now" if one else "applied" for one in lost]
         frame = pd.DataFrame({"Correction": [str(edit) for edit in now.edits], "State": states})
         warning = theme_colours(self.scene.viewer.theme)["warning"]
-        self.table.show_frame(frame, inks={at: warning for at, one in enumerate(lost) if one})
+        self.table.show_frame(
+            frame, text_colours={at: warning for at, one in enumerate(lost) if one}
+        )
         self.table.scrollToBottom()
         self.undo.setEnabled(bool(now.edits))
         self.redo.setEnabled(now.can_redo)
-        self._lost.say(
+        self._lost.set_text(
             f"⚠ {sum(lost)} corrections find no molecule or cell since a step ran again. They are "
             "kept, and apply again if it comes back." * any(lost)
         )
@@ -101,11 +103,13 @@ class CorrectionsPanel(Panel):
         self.tool, self._first = "" if tool == self.tool else tool, ()
         for name, one in self.tools.items():
             one.setChecked(name == self.tool)
-        self._how.say(_TOOLS[self.tool][1] if self.tool else _IDLE, "" if self.tool else "quiet")
-        self.scene.pen.stop()
+        self._instruction.set_text(
+            _TOOLS[self.tool][1] if self.tool else _IDLE, "" if self.tool else "quiet"
+        )
+        self.scene.shape_tool.stop()
         if self.tool and self.tool not in _CLICKED:
             shape = "line" if self.tool == "split" else "polygon_lasso"
-            self.scene.pen.draw(shape, f"to {_TOOLS[self.tool][0].lower()}", self.drawn)
+            self.scene.shape_tool.draw(shape, f"to {_TOOLS[self.tool][0].lower()}", self.drawn)
 
     def click(self, y: float, x: float) -> None:
         """Use the tool in hand at a place."""
@@ -114,11 +118,11 @@ class CorrectionsPanel(Panel):
             if found is not None and self.snapshot.calls is not None:
                 self.session.edit(rejection(self.snapshot.calls.iloc[found]))
         elif self.tool in _CLICKED and (cell := self.scene.cells.at(y, x)) is not None:
-            first, aim = self._first, self._aim(cell)
-            self._first = aim if self.tool == "merge" and not first else ()
+            first, anchor = self._first, self._anchor(cell)
+            self._first = anchor if self.tool == "merge" and not first else ()
             self.scene.cells.select_one(cell if self._first else None)
-            if not self._first and aim != first:
-                self.session.edit(Edit(self.tool, first + aim))  # type: ignore[arg-type]
+            if not self._first and anchor != first:
+                self.session.edit(Edit(self.tool, first + anchor))  # type: ignore[arg-type]
 
     def drawn(self, corners: np.ndarray) -> None:
         """Use the tool in hand on a shape of (y, x) corners."""
@@ -127,7 +131,7 @@ class CorrectionsPanel(Panel):
         outline = shapely.Polygon(corners[:, ::-1] if len(corners) > 2 else None)
         area = shapely.make_valid(outline).buffer(0)
         if tool != "split" and area.is_empty:
-            self.session.told.emit("That outline encloses nothing: draw it again.", True)
+            self.session.notified.emit("That outline encloses nothing: draw it again.", True)
         elif tool in ("split", "paint"):
             self._reshape(tool, corners, area)
         elif tool == "new":
@@ -141,7 +145,7 @@ class CorrectionsPanel(Panel):
         if self.tool and self.scene.is_attached and not event.spontaneous():
             self.take("")
 
-    def _aim(self, row: int) -> tuple[tuple[float, float], ...]:
+    def _anchor(self, row: int) -> tuple[tuple[float, float], ...]:
         shapes = self.scene.cells.shapes
         assert shapes is not None
         return shapes.inner_points(np.array([row]))
@@ -154,11 +158,11 @@ class CorrectionsPanel(Panel):
             stroke = shapely.LineString(corners[:, ::-1]) if splits else area
             row = layer.shapes.most_under(stroke, self.scene.z)
         if row is None:
-            self.session.told.emit("That touches no cell: draw it again.", True)
+            self.session.notified.emit("That touches no cell: draw it again.", True)
         elif splits:
-            self.session.edit(Edit("split", (*self._aim(row), *map(tuple, corners))))
+            self.session.edit(Edit("split", (*self._anchor(row), *map(tuple, corners))))
         else:
-            self.session.edit(Edit("paint", self._aim(row), area))
+            self.session.edit(Edit("paint", self._anchor(row), area))
 
     def _visit(self, rows: list[int]) -> None:
         for edit in (self.snapshot.as_drawn(self.snapshot.edits[at]) for at in rows):
@@ -171,7 +175,7 @@ class CorrectionsPanel(Panel):
         if regions == self._regions:
             return
         self._regions = regions
-        self.scene.shelf.remove(REGIONS)
+        self.scene.manager.remove(REGIONS)
         parts = [(e, part) for e in regions for part in shapely.get_parts(shapely.from_wkt(e.area))]
         if not parts:
             return
@@ -186,4 +190,4 @@ class CorrectionsPanel(Panel):
             "features": {"name": [edit.name or "excluded" for edit, _ in parts]},
             "text": {"string": "name", "color": "white", "anchor": "upper_left"},
         }
-        self.scene.shelf.put(REGIONS, "shapes", "marks", options).editable = False
+        self.scene.manager.put(REGIONS, "shapes", "marks", options).editable = False

@@ -12,10 +12,10 @@ from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QSlider
 
 from napari_stx.gui.layers.molecule_index import MoleculeIndex
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
-from napari_stx.gui.widgets import Text, button, column, labelled, row, scrolling
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.widgets import Label, button, column, labelled, row, scrolling
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import passing
 from napari_stx.model.mosaic import bounds
@@ -49,7 +49,7 @@ class DecodingPanel(Panel):
         self.slider = QSlider(Qt.Orientation.Horizontal)
         self.slider.setRange(0, len(RATES) - 1)
         self.slider.valueChanged.connect(lambda at: self.try_rate(RATES[at]))
-        self._rate, self.summary = Text(wrap=False), Text()
+        self._rate, self.summary = Label(wrap=False), Label()
         self._rate.setMinimumWidth(48)
         self.keep = button(
             "Keep", self.keep_rate, "Store this rate, and update what follows", "main"
@@ -60,18 +60,18 @@ class DecodingPanel(Panel):
         self._replot.setSingleShot(True)
         self._replot.timeout.connect(self._plot_calls)
         self.preview_button = button("Preview in view", self.preview)
-        note = Text("Try the settings in the Decode step on what is on screen.", "quiet")
+        note = Label("Try the settings in the Decode step on what is on screen.", "quiet")
         preview = self._previewing = row(note, self.preview_button)
         preview.box.setStretch(0, 1)
         plots = column(self.curve, self.counts, self.calibration, self.tiles, None)
         self.session.loaded.connect(self._drop_preview)
-        self.lay_out(column(self._target, self.summary, scrolling(plots), preview))
+        self.set_content(column(self._target, self.summary, scrolling(plots), preview))
 
     @property
     def _record(self) -> Any:
         return getattr(self.session.step("decode"), "record", None)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         if self.snapshot.index is None and self.snapshot.cells is not None:
             return "This data has counts, but no molecules."
         return "" if self.snapshot.index else "The error rate is shown here once Decode has run."
@@ -86,7 +86,7 @@ class DecodingPanel(Panel):
             self.slider.blockSignals(True)
             self.slider.setValue(int(np.argmin([abs(math.log(one / rate)) for one in RATES])))
             self.slider.blockSignals(False)
-            self._rate.say(f"{100 * rate:g}%")
+            self._rate.set_text(f"{100 * rate:g}%")
         measured = record.measured if record else {}
         self._summarise(measured)
         self._plot_calls()
@@ -102,7 +102,7 @@ class DecodingPanel(Panel):
         index, calls = self.snapshot.index, self.snapshot.calls
         if index is None or calls is None:
             return
-        self._rate.say(f"{100 * rate:g}%")
+        self._rate.set_text(f"{100 * rate:g}%")
 
         def select() -> tuple[Any, ...]:
             from napari_stx.methods.decode.error_rate import select_calls
@@ -120,7 +120,7 @@ class DecodingPanel(Panel):
                 self._summarise(answer[2])
                 self._replot.start(300)
 
-        self.session.side.submit(select, show, key="error rate")
+        self.session.side_worker.submit(select, show, key="error rate")
 
     def keep_rate(self) -> None:
         session, record = self.session, self._record
@@ -160,7 +160,7 @@ class DecodingPanel(Panel):
             self._trial, self._stored, self._stale = None, None, True
 
     def _drop_preview(self) -> None:
-        self.scene.shelf.remove(PREVIEW)
+        self.scene.manager.remove(PREVIEW)
 
     def _show_preview(self, calls: pd.DataFrame, view: Any) -> None:
         index, images = self.snapshot.index, self.snapshot.images
@@ -172,16 +172,16 @@ class DecodingPanel(Panel):
         options |= {"face_color": "transparent", "border_color": colours, "border_width": 0.1}
         options |= {"size": 6 * (images.pixel_um if images else 1), "features": calls[["gene"]]}
         self._drop_preview()
-        self.scene.shelf.put(PREVIEW, "points", "marks", options)
+        self.scene.manager.put(PREVIEW, "points", "marks", options)
         now = f", where {index.count(view):,} dots are now shown" if index else ""
-        self.session.told.emit(f"The preview rings {len(calls):,} gene calls{now}.", False)
+        self.session.notified.emit(f"The preview rings {len(calls):,} gene calls{now}.", False)
 
     def _summarise(self, measured: Any) -> None:
         index = self.snapshot.index
         assert index is not None
         genes, controls = (index.counts[one].sum() for one in (~index.is_control, index.is_control))
         rate = error_rate_text(measured)
-        self.summary.say(
+        self.summary.set_text(
             f"{genes:,} calls of genes, {controls:,} of controls. {rate}{'.' * bool(rate)}"
         )
 

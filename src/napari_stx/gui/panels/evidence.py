@@ -18,7 +18,7 @@ from napari_stx.model.mosaic import owner
 from napari_stx.report.figures.canvas import MAIN, MUTED, figure, message, new_axes
 from napari_stx.report.palette import DISTINCT
 
-_RIVAL = DISTINCT[1]
+_RUNNER_UP = DISTINCT[1]
 _ROUNDS_ACROSS = 8
 
 
@@ -31,7 +31,7 @@ class Evidence:
     measured: np.ndarray
     """The height of a spot at the call's place."""
     expected: np.ndarray | None
-    rival: np.ndarray | None
+    runner_up: np.ndarray | None
     """The runner-up's code."""
 
 
@@ -87,7 +87,7 @@ def _code(codebook: Codebook | None, name: Any, heights: np.ndarray) -> np.ndarr
 
 
 @figure
-def evidence_figure(evidence: Evidence | None, images: Experiment, rival: str = "") -> Figure:
+def evidence_figure(evidence: Evidence | None, images: Experiment, runner_up: str = "") -> Figure:
     """Patches by round and channel with the expected ones outlined, and their intensities."""
     if evidence is None:
         return message("No image covers this place.")
@@ -95,7 +95,7 @@ def evidence_figure(evidence: Evidence | None, images: Experiment, rival: str = 
     bands = -(-rounds // _ROUNDS_ACROSS)
     across = -(-rounds // bands)
     height = min(3.9 / across, 0.8, 3.6 / (bands * channels)) * channels + 0.35
-    drawn, (*grids, bars) = new_axes(bands + 1, height=bands * height + 1.9)
+    fig, (*grids, bars) = new_axes(bands + 1, height=bands * height + 1.9)
     rows: Any = bars.get_gridspec()
     rows.set_height_ratios([height] * bands + [1.2])
     lit: Any = evidence.measured[evidence.expected > 0] if evidence.expected is not None else []
@@ -115,7 +115,7 @@ def evidence_figure(evidence: Evidence | None, images: Experiment, rival: str = 
         )
         for code, inset, style in (
             (evidence.expected, 0.46, {"ec": MAIN, "lw": 2}),
-            (evidence.rival, 0.37, {"ec": _RIVAL, "lw": 1, "ls": "--"}),
+            (evidence.runner_up, 0.37, {"ec": _RUNNER_UP, "lw": 1, "ls": "--"}),
         ):
             for r, c in np.argwhere(code[band] > 0) if code is not None else ():
                 box = Rectangle((r - inset, c - inset), 2 * inset, 2 * inset, fill=False)
@@ -129,12 +129,12 @@ def evidence_figure(evidence: Evidence | None, images: Experiment, rival: str = 
         axes.xaxis.tick_top()
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
-    _intensities(bars, evidence, images, typical, rival)
-    return drawn
+    _intensities(bars, evidence, images, typical, runner_up)
+    return fig
 
 
 def _intensities(
-    axes: Any, evidence: Evidence, images: Experiment, unit: float, rival: str
+    axes: Any, evidence: Evidence, images: Experiment, unit: float, runner_up: str
 ) -> None:
     rounds, channels = evidence.measured.shape
     places = np.arange(rounds)[:, None] + (np.arange(channels) - (channels - 1) / 2) / (
@@ -144,7 +144,7 @@ def _intensities(
     axes.bar(places.ravel(), evidence.measured.ravel() / unit, width, color=MUTED, label="measured")
     for code, colour, marker, label in (
         (evidence.expected, MAIN, "o", "expected"),
-        (evidence.rival, _RIVAL, "x", f"runner-up {rival[:16]}"),
+        (evidence.runner_up, _RUNNER_UP, "x", f"runner-up {runner_up[:16]}"),
     ):
         if code is not None:
             lit = code > 0

@@ -8,10 +8,10 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QCheckBox, QLineEdit, QSlider
 
 from napari_stx.gui.layers.colouring import Source
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.panel import Panel
-from napari_stx.gui.tables import Table
-from napari_stx.gui.widgets import Text, button, column, labelled, row
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.tables import TableView
+from napari_stx.gui.widgets import Label, button, column, labelled, row
 from napari_stx.model.codebook import kind_of
 
 
@@ -21,11 +21,11 @@ class GenesPanel(Panel):
         self._counts: object = None
         self.search = QLineEdit()
         self.search.setPlaceholderText("Search; Enter shows all that match")
-        self.table = Table(several=True)
+        self.table = TableView(several=True)
         self.search.textChanged.connect(self._filter)
         self.search.returnPressed.connect(lambda: self._choose(self.table.listed))
         self.table.chosen.connect(self._choose)
-        self._summary = Text(tone="quiet")
+        self._summary = Label(tone="quiet")
         self.dot_size = QSlider(Qt.Orientation.Horizontal)
         self.dot_size.setRange(4, 30)
         self.dot_size.valueChanged.connect(self._resize)
@@ -39,10 +39,10 @@ class GenesPanel(Panel):
         dots = labelled("Dot size", self.dot_size, points)
         self._for_molecules = show_all, dots, self.one_plane
         search = row(self.search, show_all)
-        self.lay_out(column(search, self._summary, self.table, dots, self.one_plane))
+        self.set_content(column(search, self._summary, self.table, dots, self.one_plane))
         scene.molecules.changed.connect(self._invalidate)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         there = self.scene.molecules.index or self.snapshot.cells is not None
         return "" if there else "Genes are listed here once Decode has run."
 
@@ -68,7 +68,7 @@ class GenesPanel(Panel):
         self._mark_chosen()
         shown = layer.shown
         what = f"All {shown.sum():,} genes" if layer.chosen is None else f"{shown.sum():,} chosen"
-        self._summary.say(f"{what}: {index.counts[shown].sum():,} molecules. Ctrl-click adds.")
+        self._summary.set_text(f"{what}: {index.counts[shown].sum():,} molecules. Ctrl-click adds.")
         self.dot_size.setValue(round(10 * layer.size))
         self.one_plane.setVisible(index.is_deep and self.scene.z is not None)
 
@@ -80,7 +80,7 @@ class GenesPanel(Panel):
             frame = pd.DataFrame({"Gene": cells.var_names, "Counts": np.ravel(cells.X.sum(0))})
             self.table.show_frame(frame.sort_values("Counts", ascending=False, kind="stable"))
             self.table.filter(self.search.text())
-            self._summary.say(f"{cells.n_vars:,} genes. Click one to colour the cells by it.")
+            self._summary.set_text(f"{cells.n_vars:,} genes. Click one to colour the cells by it.")
 
     def _mark_chosen(self) -> None:
         chosen = self.table.frame["Gene"].isin(self.scene.molecules.chosen or ())
@@ -108,6 +108,6 @@ class GenesPanel(Panel):
         self.scene.follow_plane()
 
     def _copy(self) -> None:
-        self.session.told.emit(
+        self.session.notified.emit(
             f"{self.scene.molecules.as_points(self.scene.view)} as points.", False
         )

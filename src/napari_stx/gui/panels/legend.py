@@ -9,9 +9,9 @@ import pandas as pd
 from qtpy.QtWidgets import QFrame, QWidget
 
 from napari_stx.gui.layers import colouring
-from napari_stx.gui.layers.scene import Scene
-from napari_stx.gui.tables import Table
-from napari_stx.gui.widgets import Text, button, column, fill, row
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.tables import TableView
+from napari_stx.gui.widgets import Label, button, column, fill, row
 from napari_stx.pipeline.recipe import Step
 
 _NEW = "New name (double-click)"
@@ -23,13 +23,13 @@ class LegendView(QWidget):
         self._scene = scene
         self._legend: colouring.Legend | None = None
         self._codes = np.zeros(0, int)
-        self.table = Table(several=True)
+        self.table = TableView(several=True)
         self.table.chosen.connect(lambda rows: scene.cells.select(np.isin(self._codes, rows)))
         self.rename = button("Use the new names", self._rename, "Groups with one name are merged")
         self.table.model().dataChanged.connect(lambda: self.rename.show())
         self._bar = QFrame()
         self._bar.setFixedHeight(12)
-        self._low, self._high = Text(wrap=False), Text(wrap=False)
+        self._low, self._high = Label(wrap=False), Label(wrap=False)
         self._scale = column(self._bar, row(self._low, None, self._high), spacing=0)
         fill(self, self.table, self.rename, self._scale, margin=0)
         for part in (self.table, self.rename, self._scale):
@@ -60,8 +60,8 @@ class LegendView(QWidget):
         rgb: Any = (255 * legend.colours[:, :3]).astype(int).tolist()
         stops = ", ".join(f"stop:{i / (len(rgb) - 1):.3f} rgb{tuple(c)}" for i, c in enumerate(rgb))
         self._bar.setStyleSheet(f"background: qlineargradient(x1:0, y1:0, x2:1, y2:0, {stops})")
-        self._low.say(f"{legend.low:.4g}")
-        self._high.say(f"{legend.high:.4g}")
+        self._low.set_text(f"{legend.low:.4g}")
+        self._high.set_text(f"{legend.high:.4g}")
 
     def _rename(self) -> None:
         session, source = self._scene.session, self._scene.cells.source

@@ -9,10 +9,10 @@ import pandas as pd
 from qtpy.QtCore import Signal
 from qtpy.QtGui import QKeySequence, QShortcut
 
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
-from napari_stx.gui.widgets import Choice, Text, button, column, labelled, row, scrolling
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, row, scrolling
 from napari_stx.model.edits import Edit
 
 AMONG = ("this gene", "all genes", "blanks and controls", "rejected calls")
@@ -30,20 +30,20 @@ class MoleculePanel(Panel):
         self._calls: pd.DataFrame | None = None
         self._queue: tuple[Any, np.ndarray] | None = None
         self._place: tuple[Any, ...] | None = None
-        self.title, self.facts = Text(tone="heading"), Text()
+        self.title, self.facts = Label(tone="heading"), Label()
         self.plot = Plot(scene)
-        self.among, self.order = Choice(), Choice()
-        self.among.offer(AMONG)
+        self.among, self.order = ComboBox(), ComboBox()
+        self.among.set_items(AMONG)
         self.among.setCurrentText("all genes")
-        self.order.offer(_ORDERS)
+        self.order.set_items(_ORDERS)
         for choice in (self.among, self.order):
             choice.activated.connect(lambda _: self.step(0))
-        self._position = Text(tone="quiet", wrap=False)
+        self._position = Label(tone="quiet", wrap=False)
         self._cell = button("Show its cell", lambda: self.cell_wanted.emit(self._call["cell_id"]))
         self._reject = button("Reject", self.reject, "Stop counting this call. Undo is under Edit.")
         for key, by in (("N", 1), ("B", -1)):
             QShortcut(QKeySequence(key), self).activated.connect(lambda by=by: self.step(by))
-        self.lay_out(
+        self.set_content(
             column(
                 labelled("Step through", self.among, self.order),
                 row(
@@ -62,7 +62,7 @@ class MoleculePanel(Panel):
         assert self._calls is not None
         return self._calls.iloc[self.row]
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         if self.snapshot.index is None and self.snapshot.cells is not None:
             return "This data has counts, but no molecules."
         return "" if self.snapshot.index else "Once Decode has run, click a molecule to see why."
@@ -81,18 +81,18 @@ class MoleculePanel(Panel):
     def inspect(self, row: int | None) -> None:
         """Show the call in a row of the table."""
         self.row, self._calls = row, self.snapshot.calls
-        self._position.say("")
+        self._position.set_text("")
         self._reject.setEnabled(row is not None and self._call["rejected"] == "")
         self._cell.setEnabled(row is not None and bool(self._call.get("cell_id", 0)))
         if row is None:
-            self.title.say("")
-            self.facts.say("Click a molecule on the tissue, or press Next.")
+            self.title.set_text("")
+            self.facts.set_text("Click a molecule on the tissue, or press Next.")
             self.plot.clear()
             return
         call, images, codebook = self._call, self.snapshot.images, self.snapshot.codebook
         self._place = tuple(call[["y", "x", "gene"]])
-        self.title.say(f"{call['gene']}  ·  molecule {call['molecule_id']}")
-        self.facts.say(self._describe(call))
+        self.title.set_text(f"{call['gene']}  ·  molecule {call['molecule_id']}")
+        self.facts.set_text(self._describe(call))
         self.scene.molecules.mark((call["y"], call["x"]))
         if images is None or not images.signal:
             self.plot.clear()
@@ -121,18 +121,20 @@ class MoleculePanel(Panel):
                 return
             self._queue = key, queue
             if not len(queue):
-                self._position.say("There are none.")
+                self._position.set_text("There are none.")
                 return
             here = np.flatnonzero((queue == self.row) & bool(by))
             at = (here[0] + by) % len(queue) if len(here) else 0
             self.inspect(int(queue[at]))
-            self._position.say(f"{at + 1:,} of {len(queue):,}")
+            self._position.set_text(f"{at + 1:,} of {len(queue):,}")
             self._visit(self._call)
 
         if self._queue and self._queue[0] == key:
             go(self._queue[1])
         else:
-            self.session.side.submit(lambda: _queue(calls, among, worst, gene), go, key="queue")
+            self.session.side_worker.submit(
+                lambda: _queue(calls, among, worst, gene), go, key="queue"
+            )
 
     def reject(self) -> None:
         self.session.edit(rejection(self._call))

@@ -6,9 +6,9 @@ from typing import Any
 
 from qtpy.QtWidgets import QWidget
 
-from napari_stx.gui.layers.scene import Scene
+from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.snapshot import Snapshot
-from napari_stx.gui.widgets import Text, fill
+from napari_stx.gui.widgets import Label, fill
 
 
 class Panel(QWidget):
@@ -18,7 +18,7 @@ class Panel(QWidget):
         super().__init__()
         self.scene, self.session = scene, scene.session
         self._stale = True
-        self._empty = Text(tone="quiet")
+        self._empty = Label(tone="quiet")
         self._content = QWidget()
         self.session.loaded.connect(self._invalidate)
         self.session.opened.connect(self._invalidate)
@@ -27,16 +27,16 @@ class Panel(QWidget):
     def snapshot(self) -> Snapshot:
         return self.session.snapshot
 
-    def lay_out(self, content: QWidget) -> None:
+    def set_content(self, content: QWidget) -> None:
         self._content = content
         fill(self, self._empty, content, None).setStretch(1, 1000)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         """Why there is nothing to show; "" if there is something."""
         raise NotImplementedError
 
     def refresh(self) -> None:
-        """Show the snapshot, which has what `lacking` asks for."""
+        """Show the snapshot, which has what `placeholder` asks for."""
         raise NotImplementedError
 
     def showEvent(self, event: Any) -> None:
@@ -47,8 +47,8 @@ class Panel(QWidget):
     def _invalidate(self) -> None:
         self._stale = not self.isVisible()
         if self.isVisible():
-            reason = self.lacking()
-            self._empty.say(reason)
+            reason = self.placeholder()
+            self._empty.set_text(reason)
             self._content.setVisible(not reason)
             if not reason:
                 self.refresh()

@@ -10,7 +10,7 @@ from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QMenu, QWidget
 
 from napari_stx.gui import widgets
-from napari_stx.gui.layers.scene import Scene
+from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.atomic import replacing
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ class Plot(QWidget):
         """`make` is called on another thread, so it must touch no widget."""
         self._make = make
         colours = widgets.theme_colours(self._scene.viewer.theme)
-        self._scene.session.side.submit(lambda: _themed(make(), colours), self._embed, key=id(self))
+        self._scene.session.side_worker.submit(
+            lambda: _themed(make(), colours), self._embed, key=id(self)
+        )
 
     def clear(self) -> None:
         self._make = None
@@ -93,22 +95,24 @@ def save_figure(scene: Scene, make: Callable[[], Figure], path: Path) -> None:
         with replacing(path) as target:
             make().savefig(target, format=path.suffix[1:], dpi=200)
 
-    scene.session.side.submit(write, lambda _: scene.session.told.emit(f"Saved {path}.", False))
+    scene.session.side_worker.submit(
+        write, lambda _: scene.session.notified.emit(f"Saved {path}.", False)
+    )
 
 
 def _themed(figure: Figure, colours: dict[str, str]) -> Figure:
     from matplotlib.text import Text
 
-    from napari_stx.report.figures.canvas import OWN_INK
+    from napari_stx.report.figures.canvas import FIXED_COLOUR
 
-    ink = colours["text"]
+    text_colour = colours["text"]
     figure.set_dpi(_DPI)
     figure.set_facecolor(colours["background"])
     for axes in figure.axes:
         axes.set_facecolor(colours["background"])
-        axes.tick_params(which="both", colors=ink)
+        axes.tick_params(which="both", colors=text_colour)
         axes.spines[:].set_edgecolor(colours["quiet"])
     for text in figure.findobj(Text):
-        if text.get_gid() != OWN_INK:
-            text.set_color(ink)
+        if text.get_gid() != FIXED_COLOUR:
+            text.set_color(text_colour)
     return figure

@@ -9,10 +9,10 @@ import numpy as np
 from qtpy.QtWidgets import QCheckBox
 
 from napari_stx.gui.layers.pictures import Picture, mosaic_picture
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
-from napari_stx.gui.widgets import Choice, Text, column, labelled, row, scrolling
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.widgets import ComboBox, Label, column, labelled, row, scrolling
 from napari_stx.model.experiment import Experiment
 
 if TYPE_CHECKING:
@@ -31,17 +31,17 @@ class RegistrationPanel(Panel):
         super().__init__(scene)
         self._images: Experiment | None = None
         self._hidden: list[str] = []
-        self.plot, self.seams, self.facts = Plot(scene), Plot(scene), Text(tone="quiet")
+        self.plot, self.seams, self.facts = Plot(scene), Plot(scene), Label(tone="quiet")
         self.plot.clicked.connect(self._on_click)
-        self.first, self.second, self.channel, self.when = (Choice() for _ in range(4))
-        self.when.offer(("after registration", "before registration"))
+        self.first, self.second, self.channel, self.when = (ComboBox() for _ in range(4))
+        self.when.set_items(("after registration", "before registration"))
         self.overlay = QCheckBox("Overlay two rounds: white is aligned")
         self.arrows = QCheckBox(f"Arrows of what remains, {_MAGNIFIED} times too long")
         for choice in (self.first, self.second, self.channel, self.when):
             choice.activated.connect(lambda _: self.update_layers(overlay=True))
         for box in (self.overlay, self.arrows):
             box.clicked.connect(lambda _: self.update_layers())
-        self.lay_out(
+        self.set_content(
             scrolling(
                 column(
                     self.plot,
@@ -58,9 +58,9 @@ class RegistrationPanel(Panel):
                 )
             )
         )
-        self.session.switching.connect(self._put_away)
+        self.session.switching.connect(self._remove_overlays)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         return "" if self.snapshot.images else "There are no raw images to align."
 
     def refresh(self) -> None:
@@ -80,11 +80,11 @@ class RegistrationPanel(Panel):
         self._images = images
         rounds = list(dict.fromkeys([*images.rounds, *(image.round for image in images.images)]))
         for choice in (self.first, self.second):
-            choice.offer(rounds)
+            choice.set_items(rounds)
         if self.first.currentIndex() == self.second.currentIndex():
             self.second.setCurrentIndex(min(1, len(rounds) - 1))
-        self.channel.offer(dict.fromkeys([_SPOTS, *(image.channel for image in images.images)]))
-        self.facts.say("Click a square to go to that tile and round.", "quiet")
+        self.channel.set_items(dict.fromkeys([_SPOTS, *(image.channel for image in images.images)]))
+        self.facts.set_text("Click a square to go to that tile and round.", "quiet")
         self.plot.show_figure(lambda: make(False))
         self.update_layers()
 
@@ -100,7 +100,7 @@ class RegistrationPanel(Panel):
         flags = [flag for flag in dict.fromkeys([tile.flag, *(w.flag for w in warps)]) if flag]
         found = f"at worst {max(known):.2f} px apart" if known else "not measured"
         text = "; ".join([f"Tile {tile.name}, round {name}: {found}", *flags])
-        self.facts.say(f"{text}.", "warning" if flags else "")
+        self.facts.set_text(f"{text}.", "warning" if flags else "")
         if self.scene.viewer.dims.axis_labels[0] == "round":
             self.scene.viewer.dims.set_current_step(0, round_at)
         self.second.setCurrentText(name)
@@ -109,11 +109,11 @@ class RegistrationPanel(Panel):
         self.update_layers(overlay=True)
 
     def update_layers(self, *, overlay: bool = False) -> None:
-        images, shelf = self._images, self.scene.shelf
+        images, manager = self._images, self.scene.manager
         self.overlay.setChecked(overlay or self.overlay.isChecked())
-        shelf.remove(ARROWS)
+        manager.remove(ARROWS)
         if images is not None and self.arrows.isChecked():
-            shelf.put(ARROWS, "vectors", "marks", _arrows(images, self.second.currentText()))
+            manager.put(ARROWS, "vectors", "marks", _arrows(images, self.second.currentText()))
         if images is None or not self.overlay.isChecked():
             self._show_overlay([])
             return
@@ -123,7 +123,7 @@ class RegistrationPanel(Panel):
             (self.first.currentText(), self.second.currentText()),
             self.channel.currentText(),
         )
-        self.session.side.submit(
+        self.session.side_worker.submit(
             lambda: _overlay(images, rounds, channel),
             lambda pictures: self._show_overlay(pictures if self.overlay.isChecked() else []),
             key="overlay",
@@ -132,25 +132,25 @@ class RegistrationPanel(Panel):
     def hideEvent(self, event: Any) -> None:
         super().hideEvent(event)
         if not event.spontaneous():
-            self._put_away()
+            self._remove_overlays()
 
-    def _put_away(self) -> None:
+    def _remove_overlays(self) -> None:
         if self.scene.is_attached and (self.overlay.isChecked() or self.arrows.isChecked()):
             self.overlay.setChecked(False)
             self.arrows.setChecked(False)
             self.update_layers()
 
     def _show_overlay(self, pictures: list[Picture]) -> None:
-        shelf = self.scene.shelf
+        manager = self.scene.manager
         self.scene.pictures.show("overlay", pictures)
         for picture in pictures:
-            shelf.layers()[picture.name].contrast_limits = picture.options["contrast_limits"]
+            manager.layers()[picture.name].contrast_limits = picture.options["contrast_limits"]
         if pictures:
-            others = (k for k, v in shelf.layers().items() if v.visible)
+            others = (k for k, v in manager.layers().items() if v.visible)
             self._hidden += [name for name in others if name not in (GREEN, MAGENTA, ARROWS)]
         for name in self._hidden:
-            shelf.reveal(name, not pictures)
-        self.scene.is_borrowed = bool(pictures)
+            manager.set_visible(name, not pictures)
+        self.scene.is_overlaid = bool(pictures)
         self._hidden = self._hidden if pictures else []
 
     def _on_click(self, event: Any) -> None:

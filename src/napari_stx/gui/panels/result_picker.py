@@ -8,7 +8,7 @@ from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QPushButton, QWidget
 from superqt import QFlowLayout
 
-from napari_stx.gui.widgets import Choice, button, discard, fill, labelled
+from napari_stx.gui.widgets import ComboBox, button, discard, fill, labelled
 
 
 class ResultPicker(QWidget):
@@ -20,7 +20,7 @@ class ResultPicker(QWidget):
         self.current = ""
         self.buttons: dict[str, QPushButton] = {}
         self._families: Mapping[str, Sequence[str]] = {}
-        self.analyses = Choice()
+        self.analyses = ComboBox()
         self.analyses.textActivated.connect(self.chosen)
         self._extras = QWidget()
         self._flow = QFlowLayout(self._extras)
@@ -34,15 +34,15 @@ class ResultPicker(QWidget):
         """The analysis that gave the current result."""
         return self.analyses.currentText()
 
-    def offer(self, families: Mapping[str, Sequence[str]]) -> None:
+    def set_items(self, families: Mapping[str, Sequence[str]]) -> None:
         """List the results by their analysis, and turn to a new one if there is one."""
         new = [name for name in families if name not in self._families]
         first_time, self._families = not self._families, families
-        self.analyses.offer(families)
+        self.analyses.set_items(families)
         kept = self.current if self.current in families[self.analysis] else self.analysis
-        self.turn_to(new[-1 if first_time else 0] if new else kept)
+        self.set_current(new[-1 if first_time else 0] if new else kept)
 
-    def turn_to(self, name: str) -> None:
+    def set_current(self, name: str) -> None:
         """Mark a result as the current one, without telling anyone."""
         self.current = name
         head, names = next(one for one in self._families.items() if name in one[1])

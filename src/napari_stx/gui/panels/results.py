@@ -10,13 +10,13 @@ import pandas as pd
 import shapely
 from qtpy.QtWidgets import QLineEdit
 
-from napari_stx.gui.layers import links
-from napari_stx.gui.layers.scene import Scene
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.panels.result_picker import ResultPicker
-from napari_stx.gui.tables import Table
-from napari_stx.gui.widgets import Choice, Text, button, column, labelled, scrolling
+from napari_stx.gui.scene import links
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.tables import TableView
+from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, scrolling
 from napari_stx.model.results import (
     CellValues,
     Curves,
@@ -41,11 +41,11 @@ class ResultsPanel(Panel):
         self._lasso: Any = None
         self.picker = ResultPicker(button("Save figure…", lambda: self.plot.save()))
         self.picker.chosen.connect(self.choose)
-        self.part = Choice(searchable=True)
+        self.part = ComboBox(searchable=True)
         self.part.activated.connect(self.choose_part)
         self._parts = labelled("Show", self.part)
-        self.plot, self.table, self.search = Plot(scene), Table(), QLineEdit()
-        self.summary, self.warnings = Text(tone="quiet"), Text(tone="warning")
+        self.plot, self.table, self.search = Plot(scene), TableView(), QLineEdit()
+        self.summary, self.warnings = Label(tone="quiet"), Label(tone="warning")
         self.search.textChanged.connect(lambda text: self.table.filter(text, columns=6))
         self.plot.clicked.connect(self._on_plot_click)
         self.plot.drawn.connect(self._on_drawn)
@@ -53,22 +53,22 @@ class ResultsPanel(Panel):
         self.table.setMinimumHeight(180)
         body = column(self.summary, self.plot, self.search, self.table, None)
         body.box.setStretch(3, 1000)
-        self.lay_out(column(self.picker, self._parts, self.warnings, scrolling(body)))
+        self.set_content(column(self.picker, self._parts, self.warnings, scrolling(body)))
         scene.cells.changed.connect(self._colour_embedding)
         self.session.planned.connect(self._warn)
 
-    def lacking(self) -> str:
+    def placeholder(self) -> str:
         return "" if self.snapshot.results else "Analyses' plots and tables appear here."
 
     def refresh(self) -> None:
         results = self.snapshot.results
-        self.picker.offer(families(results))
+        self.picker.set_items(families(results))
         self._show(results[self.picker.current])
         self._colour_embedding()
 
     def choose(self, name: str) -> None:
         """Show a result here and, if it lies over the tissue, there too."""
-        self.picker.turn_to(name)
+        self.picker.set_current(name)
         self._show(self.snapshot.results[name])
         links.show_result(self.scene, name, self._part)
 
@@ -97,7 +97,7 @@ class ResultsPanel(Panel):
         self._warn()
         if result is not self.result:
             self.result, parts = result, _parts_of(result)
-            self.part.offer([f"all {len(parts):,}", *parts])
+            self.part.set_items([f"all {len(parts):,}", *parts])
             self.part.setCurrentIndex(0)
             self._parts.setVisible(len(parts) > 1)
             self.search.clear()
@@ -148,8 +148,8 @@ class ResultsPanel(Panel):
         lines = [f"⚠ {warning}" for warning in record.warnings] if record else []
         if step and step.state == "out of date":
             lines.insert(0, "↻ Out of date: run it again to take in the latest changes.")
-        self.warnings.say("\n".join(lines))
-        self.summary.say(record.summary if record and name == self.picker.current else "")
+        self.warnings.set_text("\n".join(lines))
+        self.summary.set_text(record.summary if record and name == self.picker.current else "")
 
     def _on_rows(self, rows: list[int]) -> None:
         layer = self.scene.cells

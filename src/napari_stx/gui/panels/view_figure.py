@@ -10,9 +10,9 @@ from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from napari_stx.gui.layers import cells, molecules
 from napari_stx.gui.layers.colouring import Legend
-from napari_stx.gui.layers.scene import Scene
+from napari_stx.gui.scene import cells, molecules
+from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.results import Map
 from napari_stx.report.figures.canvas import figure
 from napari_stx.report.palette import colours
@@ -33,7 +33,7 @@ def view_figure(scene: Scene) -> Callable[[], Figure]:
 
 def legends_of(scene: Scene) -> list[Legend]:
     """A legend for each visible layer that has one."""
-    visible = {name for name, layer in scene.shelf.layers().items() if layer.visible}
+    visible = {name for name, layer in scene.manager.layers().items() if layer.visible}
     legends = [scene.cells.legend] if scene.cells.legend and cells.NAME in visible else []
     if (index := scene.molecules.index) and molecules.NAME in visible:
         shown = np.flatnonzero(scene.molecules.shown)
@@ -43,7 +43,7 @@ def legends_of(scene: Scene) -> list[Legend]:
         if isinstance(result, Map) and name in visible and result.classes:
             legends.append(Legend(name, colours(len(result.classes)), result.classes))
         elif isinstance(result, Map) and name in visible and not result.raster.rgb:
-            layer = scene.shelf.layers()[name]
+            layer = scene.manager.layers()[name]
             legends.append(Legend(name, layer.colormap.colors, (), *layer.contrast_limits))
     return [legend for legend in legends if len(legend.colours)]
 
@@ -51,10 +51,10 @@ def legends_of(scene: Scene) -> list[Legend]:
 @figure
 def _compose(picture: np.ndarray, legends: list[Legend]) -> Figure:
     height, width = 6.0, 6.0 * picture.shape[1] / picture.shape[0]
-    drawn = Figure((width + 1.5 * len(legends), height))
-    share = 1.5 / drawn.get_figwidth()
+    fig = Figure((width + 1.5 * len(legends), height))
+    share = 1.5 / fig.get_figwidth()
     left = 1 - share * len(legends)
-    axes = drawn.add_axes((0, 0, left, 1))
+    axes = fig.add_axes((0, 0, left, 1))
     axes.imshow(picture)
     axes.set_axis_off()
     for place, legend in enumerate(legends):
@@ -65,13 +65,13 @@ def _compose(picture: np.ndarray, legends: list[Legend]) -> Figure:
                 Line2D([], [], marker="o", ls="", color=c) for c in legend.colours[: len(names)]
             ]
             title = legend.title[:20] + (f"\n(and {more} more)" if more > 0 else "")
-            drawn.legend(
+            fig.legend(
                 dots, [f" {name}"[:18] for name in names], title=title, frameon=False,
                 handletextpad=0, alignment="left", loc="upper left", bbox_to_anchor=(start, 1),
             )  # fmt: skip
         else:
             scale = LinearSegmentedColormap.from_list("", legend.colours)
-            bar = drawn.add_axes((start + 0.15 * share, 0.55, 0.12 * share, 0.4))
+            bar = fig.add_axes((start + 0.15 * share, 0.55, 0.12 * share, 0.4))
             shades = ScalarMappable(Normalize(legend.low, legend.high), scale)
-            drawn.colorbar(shades, cax=bar, label=legend.title)
-    return drawn
+            fig.colorbar(shades, cax=bar, label=legend.title)
+    return fig

@@ -12,9 +12,9 @@ import numpy as np
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QFrame, QLineEdit, QMenu, QPushButton, QSizePolicy, QWidget
 
-from napari_stx.gui.layers.scene import Scene
-from napari_stx.gui.widgets import Text, button, column, discard, fill, labelled, row, tip
-from napari_stx.gui.workflow.form import Form
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.widgets import Label, button, column, discard, fill, labelled, row, tooltip
+from napari_stx.gui.workflow.form import MethodForm
 from napari_stx.methods.registry import STAGES, Method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint
@@ -58,7 +58,7 @@ def method_menu(menu: QMenu, methods: Iterable[Method], choose: Callable[[Method
             action.setData(method.name)
             if method.recommended and target is not menu:
                 target.addSeparator()
-            action.setToolTip(tip(method.summary))
+            action.setToolTip(tooltip(method.summary))
             action.triggered.connect(lambda _=False, method=method: choose(method))
 
 
@@ -73,26 +73,26 @@ def _without_flags(message: str) -> str:
     return re.sub(r"(?<!\S)--([a-z][a-z-]+)", field, message)
 
 
-class Card(QFrame):
+class StepCard(QFrame):
     """Folded, it is a line of state and a line of findings."""
 
     result_wanted = Signal(str)
 
-    def __init__(self, name: str, scene: Scene, on_toggle: Callable[[Card], None]) -> None:
+    def __init__(self, name: str, scene: Scene, on_toggle: Callable[[StepCard], None]) -> None:
         super().__init__()
         self.setObjectName("card")
         self.name, self._scene, self._session = name, scene, scene.session
         self.stage = name if name in STAGES[:-1] else "analyse"
-        self.form: Form | None = None
+        self.form: MethodForm | None = None
         self._method: Method | None = None
         self._names: Mapping[Hint, Sequence[str]] = {}
         self.title = button("", lambda: on_toggle(self), "Show or hide the settings", "title")
         self.title.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
         self.title.setCursor(Qt.CursorShape.PointingHandCursor)
-        self.state = Text("waiting", "quiet", wrap=False)
+        self.state = Label("waiting", "quiet", wrap=False)
         self.run = button("Run", self._run, "Run this step, and any before it that it needs")
-        self.message, self.warnings = Text(), Text(tone="warning")
-        self.chooser, self._about, self._install = QPushButton(), Text(tone="quiet"), Text()
+        self.message, self.warnings = Label(), Label(tone="warning")
+        self.chooser, self._about, self._install = QPushButton(), Label(tone="quiet"), Label()
         self.chooser.setStyleSheet("QPushButton { text-align: left; padding-left: 5px }")
         self.chooser.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         self.chooser.setMenu(QMenu(self.chooser))
@@ -138,17 +138,17 @@ class Card(QFrame):
         self.title.setText(f"{'▾' if self.is_open else '▸'}  {title}")
         apart = state == "skipped" and self.stage != "analyse" and bool(session.sample_names)
         said = "for each sample" if apart else state
-        self.state.say(f"{_MARKS.get(state, '○')} {said} ", _TONES.get(state, "quiet"))
+        self.state.set_text(f"{_MARKS.get(state, '○')} {said} ", _TONES.get(state, "quiet"))
         self.run.setEnabled(session.folder is not None and not session.running)
         self.view.setVisible(self.stage == "analyse" and self.name in session.snapshot.results)
         message = planned.message.removeprefix("Skipped: ") if planned and not apart else ""
         message = message[:1].upper() + message[1:] if state == "skipped" else message
-        self.message.say(_without_flags(message), _MESSAGE_TONES.get(state, "quiet"))
+        self.message.set_text(_without_flags(message), _MESSAGE_TONES.get(state, "quiet"))
         record = planned.record if planned and state in ("done", "out of date") else None
         warnings = [f"⚠ {_without_flags(one)}" for one in record.warnings] if record else []
         if len(warnings) > _MOST_WARNINGS and not self.is_open:
             warnings[_MOST_WARNINGS - 1 :] = [f"… and {len(warnings) - _MOST_WARNINGS + 1} more"]
-        self.warnings.say("\n".join(warnings))
+        self.warnings.set_text("\n".join(warnings))
         if self.is_open:
             same = record and self._method and record.method == self._method.name
             self._show_form(step, record.measured if record and same else {})
@@ -168,13 +168,13 @@ class Card(QFrame):
         if method is None:
             return
         if self.form is None:
-            self.form = Form(method, self._on_edit, self._draw)
+            self.form = MethodForm(method, self._on_edit, self._draw)
             self._holder.box.addWidget(self.form)
-        self._about.say(method.summary if self.stage != "open" else "")
+        self._about.set_text(method.summary if self.stage != "open" else "")
         self._about.setToolTip(
-            tip(f"{method.doc.long_description or ''}\n{method.references}".strip())
+            tooltip(f"{method.doc.long_description or ''}\n{method.references}".strip())
         )
-        self._install.say(method.install_hint or "", "warning")
+        self._install.set_text(method.install_hint or "", "warning")
         self.form.set_values(step.parameters)
         self.form.hint(measured, self._names, self._session.snapshot.unit)
 
@@ -206,7 +206,7 @@ class Card(QFrame):
             if self.form is form:
                 done(spread.home(line) if spread else line)
 
-        self._scene.pen.draw("polyline", "", drawn)
+        self._scene.shape_tool.draw("polyline", "", drawn)
 
     def commit(self) -> None:
         """Take in what has been typed, even if the cursor is still in the box."""
@@ -230,7 +230,7 @@ class Card(QFrame):
             renamed = {new if k == self.name else k: v for k, v in recipe.analyses.items()}
             self._session.set_recipe(replace(recipe, analyses=renamed))
         except InputError as error:
-            self.message.say(str(error), "error")
+            self.message.set_text(str(error), "error")
             self.rename.setText(self.name)
 
     def _remove(self) -> None:

@@ -12,8 +12,8 @@ from qtpy.QtWidgets import QDialog, QGridLayout, QLineEdit, QWidget
 
 from napari_stx.gui import inputs
 from napari_stx.gui.session import Session
-from napari_stx.gui.tables import Table
-from napari_stx.gui.widgets import Choice, Text, button, fill, row, scrolling
+from napari_stx.gui.tables import TableView
+from napari_stx.gui.widgets import ComboBox, Label, button, fill, row, scrolling
 from napari_stx.io.layout import EDITABLE, ROLES, corrections
 from napari_stx.model.errors import InputError
 
@@ -29,28 +29,32 @@ class LayoutDialog(QDialog):
         assert session.layout is not None
         self._session = session
         # Problems come first, where they are seen.
-        trouble = session.layout["role"].map({"missing": 0, "ignore": 1}).fillna(2)
-        self._before = session.layout.iloc[trouble.argsort(kind="stable")].reset_index(drop=True)
-        inks = self._before["role"].map({"missing": colours["error"], "ignore": colours["warning"]})
-        self.table = Table(several=True)
-        self.table.show_frame(self._before, editable=EDITABLE, inks=inks.dropna().to_dict())
+        severity = session.layout["role"].map({"missing": 0, "ignore": 1}).fillna(2)
+        self._before = session.layout.iloc[severity.argsort(kind="stable")].reset_index(drop=True)
+        text_colours = self._before["role"].map(
+            {"missing": colours["error"], "ignore": colours["warning"]}
+        )
+        self.table = TableView(several=True)
+        self.table.show_frame(
+            self._before, editable=EDITABLE, text_colours=text_colours.dropna().to_dict()
+        )
         self.table.setColumnHidden(1, not self._before["part"].any())
         self.search = QLineEdit()
         self.search.setPlaceholderText("List only the files whose name holds…")
         self.search.textChanged.connect(self.table.filter)
-        self.column, self.value = Choice(), Choice(searchable=True)
+        self.column, self.value = ComboBox(), ComboBox(searchable=True)
         self.column.currentTextChanged.connect(self._offer_values)
-        self.column.offer(EDITABLE)
-        self.problem = Text(tone="error")
+        self.column.set_items(EDITABLE)
+        self.problem = Label(tone="error")
         fill(
             self,
-            Text(summary_of(self._before)),
+            Label(summary_of(self._before)),
             self.search,
             self.table,
             row(
-                Text("Set the", wrap=False),
+                Label("Set the", wrap=False),
                 self.column,
-                Text("of the selected rows, or of all listed, to", wrap=False),
+                Label("of the selected rows, or of all listed, to", wrap=False),
                 self.value,
                 button("Set", self.set_rows),
             ),
@@ -74,7 +78,7 @@ class LayoutDialog(QDialog):
         present = (self._before["file"] != "") & (self._before["role"] != "missing")
         edited = after["role"] != self._before["role"]
         for role in set(after["role"][edited].str.strip()) - set(ROLES):
-            self.problem.say(f"{role!r} is no role: choose from {', '.join(ROLES)}.")
+            self.problem.set_text(f"{role!r} is no role: choose from {', '.join(ROLES)}.")
             return
         earlier = self._session.recipe.step("open").parameters.get("layout")
         rows = present | (edited & (self._before["file"] != ""))
@@ -89,7 +93,7 @@ class LayoutDialog(QDialog):
         self.accept()
 
     def _offer_values(self, column: str) -> None:
-        self.value.offer(ROLES if column == "role" else self._before[column].unique()[:200])
+        self.value.set_items(ROLES if column == "role" else self._before[column].unique()[:200])
 
 
 def summary_of(layout: pd.DataFrame) -> str:
@@ -109,30 +113,34 @@ class LayersDialog(QDialog):
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self.resize(720, min(560, 170 + 32 * len(layers)))
         self._session = session
-        self.rows: list[tuple[Layer, Choice, QLineEdit, QLineEdit, Choice]] = []
+        self.rows: list[tuple[Layer, ComboBox, QLineEdit, QLineEdit, ComboBox]] = []
         holder = QWidget()
         grid = QGridLayout(holder)
         for place, title in enumerate(("Layer", "Role", "Round", "Channel", "Axes")):
-            grid.addWidget(Text(title, "heading", wrap=False), 0, place)
-        for line, use in enumerate(map(inputs.guess, layers), 1):
-            role, axes = Choice(), Choice()
-            role.offer(ROLES)
-            role.setCurrentText(use.role)
-            axes.offer(", ".join((*order, "y, x")) for order in inputs.axis_orders(use.layer))
+            grid.addWidget(Label(title, "heading", wrap=False), 0, place)
+        for line, assignment in enumerate(map(inputs.guess, layers), 1):
+            role, axes = ComboBox(), ComboBox()
+            role.set_items(ROLES)
+            role.setCurrentText(assignment.role)
+            axes.set_items(
+                ", ".join((*order, "y, x")) for order in inputs.axis_orders(assignment.layer)
+            )
             axes.setMinimumContentsLength(16)
-            fields = role, QLineEdit(use.round), QLineEdit(use.channel), axes
-            for place, widget in enumerate((Text(use.layer.name[:40], wrap=False), *fields)):
+            fields = role, QLineEdit(assignment.round), QLineEdit(assignment.channel), axes
+            for place, widget in enumerate(
+                (Label(assignment.layer.name[:40], wrap=False), *fields)
+            ):
                 grid.addWidget(widget, line, place)
-            self.rows.append((use.layer, *fields))
+            self.rows.append((assignment.layer, *fields))
         grid.setRowStretch(len(layers) + 1, 1)
-        self.problem = Text(tone="error")
+        self.problem = Label(tone="error")
         note = "The pixels are copied into the project. A scale without a unit is taken as µm."
         buttons = row(None, button("Cancel", self.reject), button("Use", self.apply, name="main"))
-        fill(self, scrolling(holder), Text(note, "quiet"), self.problem, buttons, margin=10)
+        fill(self, scrolling(holder), Label(note, "quiet"), self.problem, buttons, margin=10)
 
     def apply(self) -> None:
-        uses = [
-            inputs.Use(
+        assignments = [
+            inputs.LayerRole(
                 layer,
                 role.currentText(),
                 cycle.text().strip() or "1",
@@ -142,14 +150,16 @@ class LayersDialog(QDialog):
             for layer, role, cycle, channel, axes in self.rows
         ]
         try:
-            taken = inputs.LayerImport(uses)
+            taken = inputs.LayerImport(assignments)
         except InputError as error:
-            self.problem.say(str(error))
+            self.problem.set_text(str(error))
             return
-        for use in taken.uses:
-            use.layer.visible = False
+        for assignment in taken.assignments:
+            assignment.layer.visible = False
             # One layer without units would void those of all.
-            if taken.is_physical and not use.layer.units[-1].is_compatible_with("um"):
-                use.layer.units = ["um" if a == "z" else "pixel" for a in use.axes] + ["um", "um"]
+            if taken.is_physical and not assignment.layer.units[-1].is_compatible_with("um"):
+                assignment.layer.units = [
+                    "um" if a == "z" else "pixel" for a in assignment.axes
+                ] + ["um", "um"]
         self._session.create(taken.write)
         self.accept()

@@ -25,7 +25,7 @@ Draw = Callable[[Callable[[np.ndarray], None]], None]
 _NAMING = (Hint.GENE, Hint.LABELS, Hint.RESULT)
 
 
-class Field:
+class ParameterField:
     """Shows a value, and gives it back as it would stand in a recipe."""
 
     def __init__(self, parameter: Parameter, on_edit: Callable[[], None], draw: Draw) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from qtpy.QtWidgets import QFormLayout, QWidget
 
-from napari_stx.gui.widgets import Text, button, fill, tip
-from napari_stx.gui.workflow.fields import Draw, Field
+from napari_stx.gui.widgets import Label, button, fill, tooltip
+from napari_stx.gui.workflow.fields import Draw, ParameterField
 from napari_stx.methods.registry import REQUIRED, Method, Parameter
 from napari_stx.model.parameters import Hint
 from napari_stx.pipeline.plan import FILE_INPUTS
@@ -19,17 +19,17 @@ _UNITS = {"um": "µm", "um2": "µm²", "px": "px", "deg": "°"}
 _ELSEWHERE = ("layout",)  # edited as a table
 
 
-class Form(QWidget):
+class MethodForm(QWidget):
     """A field for each parameter and each input that is a file. Advanced ones are folded away."""
 
     def __init__(self, method: Method, on_edit: Callable[[], None], draw: Draw) -> None:
         super().__init__()
         self.setObjectName("plain")
         self.method = method
-        self.fields: dict[str, Field] = {}
-        self._labels: dict[str, Text] = {}
+        self.fields: dict[str, ParameterField] = {}
+        self._labels: dict[str, Label] = {}
         self._others: dict[str, Any] = {}
-        self._quiet = True
+        self._is_updating = True
         plain, self._advanced = _rows(), _rows()
         files = [
             Parameter(name, Path, REQUIRED if required else None, method.help(name))
@@ -39,10 +39,12 @@ class Form(QWidget):
         for parameter in (*files, *method.parameters.values()):
             if parameter.name in _ELSEWHERE and method.stage == "open":
                 continue
-            field = Field(parameter, lambda: None if self._quiet else on_edit(), draw)
-            label = Text(parameter.name, wrap=False)
+            field = ParameterField(
+                parameter, lambda: None if self._is_updating else on_edit(), draw
+            )
+            label = Label(parameter.name, wrap=False)
             for widget in (label, field.native):
-                widget.setToolTip(tip(f"{parameter.name}: {parameter.help}"))
+                widget.setToolTip(tooltip(f"{parameter.name}: {parameter.help}"))
             folded = Hint.ADVANCED in parameter.hints and parameter.default is not REQUIRED
             rows: Any = (self._advanced if folded else plain).layout()
             rows.addRow(label, field.native)
@@ -53,7 +55,7 @@ class Form(QWidget):
             part.setVisible(bool(rows.count()))
         self.unfold(False)
         self.hint({}, {}, "um")
-        self._quiet = False
+        self._is_updating = False
 
     def values(self) -> dict[str, Any]:
         """The parameters that are not default."""
@@ -62,12 +64,12 @@ class Form(QWidget):
         return changed | self._others
 
     def set_values(self, values: Mapping[str, Any]) -> None:
-        self._quiet = True
+        self._is_updating = True
         self._others = {name: value for name, value in values.items() if name not in self.fields}
         for name, field in self.fields.items():
             if not field.is_being_typed:
                 field.set(values.get(name, field.default))
-        self._quiet = False
+        self._is_updating = False
         self.unfold(not self._advanced.isHidden())
 
     def hint(

@@ -10,10 +10,10 @@ from qtpy.QtCore import QEvent, QTimer, Signal
 from qtpy.QtWidgets import QApplication, QLineEdit, QWidget
 
 from napari_stx.gui.layers import colouring
-from napari_stx.gui.layers.scene import Scene
+from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.snapshot import Snapshot
 from napari_stx.gui.widgets import (
-    Text,
+    Label,
     button,
     column,
     discard,
@@ -23,8 +23,8 @@ from napari_stx.gui.widgets import (
     row,
     scrolling,
 )
-from napari_stx.gui.workflow.card import Card, method_menu
-from napari_stx.gui.workflow.source import Source
+from napari_stx.gui.workflow.card import StepCard, method_menu
+from napari_stx.gui.workflow.project_bar import ProjectBar
 from napari_stx.methods.registry import STAGES, Method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint
@@ -46,13 +46,13 @@ class WorkflowPage(QWidget):
         super().__init__()
         self._scene, self._session = scene, scene.session
         self._names: dict[Hint, list[str]] = {}
-        self.source = Source(scene)
-        self.cards = {name: Card(name, scene, self._toggle) for name in STAGES[:-1]}
-        self.cards["open"].add(row(self.source.layout_button, self.source.masks_button))
+        self.project_bar = ProjectBar(scene)
+        self.cards = {name: StepCard(name, scene, self._toggle) for name in STAGES[:-1]}
+        self.cards["open"].add(row(self.project_bar.layout_button, self.project_bar.masks_button))
         self._analyses = column(spacing=4)
         self.add_menu = menu_button("Add an analysis", {})
         self.add_menu.menu().aboutToShow.connect(self._offer_analyses)
-        self._region, self.estimate = Text(wrap=False), Text(tone="quiet")
+        self._region, self.estimate = Label(wrap=False), Label(tone="quiet")
         self.whole = button("Whole slide", lambda: self._set_region(None))
         self._draw = button("Draw a region", self.draw_region, "Tune on a part of the slide")
         self.limits = {name: QLineEdit() for name in ("Workers", "Memory", "Scheduler")}
@@ -69,7 +69,7 @@ class WorkflowPage(QWidget):
                 self.cards["open"],
                 self.skipped,
                 *(self.cards[name] for name in _MIDDLE),
-                row(Text("Analyse", "heading", wrap=False), None, self.add_menu),
+                row(Label("Analyse", "heading", wrap=False), None, self.add_menu),
                 self._analyses,
                 self._fold,
                 self._limits,
@@ -83,7 +83,7 @@ class WorkflowPage(QWidget):
         self._reveal.timeout.connect(self._scroll_to_open_card)
         self.run_all = button("Run all", self._run_all, "Run whatever is not done", "main")
         self.regions = row(self._region, None, self.whole, self._draw)
-        fill(self, self.source, self._scroll, self.regions, self.estimate, self.run_all)
+        fill(self, self.project_bar, self._scroll, self.regions, self.estimate, self.run_all)
         self._session.opened.connect(self._on_opened)
         self._session.planned.connect(self.refresh)
         self._session.loaded.connect(self._on_loaded)
@@ -92,7 +92,7 @@ class WorkflowPage(QWidget):
     def refresh(self) -> None:
         session = self._session
         self._list_analyses()
-        self.source.refresh()
+        self.project_bar.refresh()
         for card in self.cards.values():
             card.refresh(self._names)
         self._fold_skipped()
@@ -113,7 +113,7 @@ class WorkflowPage(QWidget):
 
             session.ask(guess, self._show_estimate, "estimate")
 
-    def add_analysis(self, method: Method) -> Card:
+    def add_analysis(self, method: Method) -> StepCard:
         """Add an analysis under a name that is free, and unfold it."""
         taken = {name.lower() for name in self._session.recipe.analyses}
         names = (f"{method.name}{n if n > 1 else ''}" for n in itertools.count(1))
@@ -123,7 +123,7 @@ class WorkflowPage(QWidget):
         return self.cards[name]
 
     def draw_region(self) -> None:
-        self._scene.pen.draw("rectangle", "around the part to work on", self._set_region)
+        self._scene.shape_tool.draw("rectangle", "around the part to work on", self._set_region)
 
     def _set_region(self, corners: np.ndarray | None) -> None:
         region = None if corners is None else (*corners.min(0).round(2), *corners.max(0).round(2))
@@ -140,20 +140,20 @@ class WorkflowPage(QWidget):
         matters = any(step and step.state != "skipped" for step in limited)
         self.regions.setVisible(matters or region is not None)
         if region is None:
-            self._region.say("On the whole slide", "quiet")
+            self._region.set_text("On the whole slide", "quiet")
         else:
             size = f"{region[3] - region[1]:,.0f} x {region[2] - region[0]:,.0f}"
-            self._region.say(f"Only on {size} {unit.replace('u', 'µ')}", "warning")
+            self._region.set_text(f"Only on {size} {unit.replace('u', 'µ')}", "warning")
 
     def _show_estimate(self, found: object) -> None:
-        self.estimate.say(str(found) if getattr(found, "seconds", 0) else "")
+        self.estimate.set_text(str(found) if getattr(found, "seconds", 0) else "")
 
     def _run_all(self) -> None:
         for card in list(self.cards.values()):
             card.commit()
         self._session.run()
 
-    def _toggle(self, chosen: Card) -> None:
+    def _toggle(self, chosen: StepCard) -> None:
         unfold = not chosen.is_open
         for card in list(self.cards.values()):
             card.commit()
@@ -193,7 +193,7 @@ class WorkflowPage(QWidget):
             if workers and not workers.isdecimal():
                 raise InputError(f"There cannot be {workers!r} workers: give a whole number.")
             self._session.limits = resources(int(workers) if workers else None, memory, scheduler)
-            self._session.told.emit("", False)
+            self._session.notified.emit("", False)
         except InputError as error:
             self._session.fail(error)
 
@@ -205,7 +205,7 @@ class WorkflowPage(QWidget):
         before = {name: self.cards.pop(name) for name in listed}
         for name in wanted:
             kept = before.pop(name, None)
-            self.cards[name] = kept or Card(name, self._scene, self._toggle)
+            self.cards[name] = kept or StepCard(name, self._scene, self._toggle)
             if kept is None:
                 self.cards[name].result_wanted.connect(self.result_wanted)
             layout.removeWidget(self.cards[name])
@@ -220,7 +220,7 @@ class WorkflowPage(QWidget):
 
     def _on_opened(self) -> None:
         self._names = {}
-        self.estimate.say("")
+        self.estimate.set_text("")
         for card in self.cards.values():
             card.set_open(False)
         self.refresh()

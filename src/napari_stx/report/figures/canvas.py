@@ -19,7 +19,7 @@ from napari_stx.report.palette import DISTINCT
 P = ParamSpec("P")
 
 MAIN, SECOND, MUTED = DISTINCT[0], DISTINCT[6], "#999999"
-OWN_INK = "own-ink"
+FIXED_COLOUR = "own-ink"
 """The gid of text on a coloured ground, which no theme may recolour."""
 _LONGEST_NAME = 22
 
@@ -29,11 +29,11 @@ def figure(draw: Callable[P, Figure]) -> Callable[P, Figure]:
 
     @functools.wraps(draw)
     def finished(*args: P.args, **kwargs: P.kwargs) -> Figure:
-        drawn = draw(*args, **kwargs)
-        for text in drawn.findobj(Text):
+        fig = draw(*args, **kwargs)
+        for text in fig.findobj(Text):
             text.set_parse_math(False)
             text.set_fontsize(min(float(text.get_fontsize()), 9))
-        return drawn
+        return fig
 
     return finished
 
@@ -44,7 +44,7 @@ def short(name: Any) -> str:
     return text if len(text) <= _LONGEST_NAME + 1 else f"{text[:half]}…{text[-half:]}"
 
 
-class Names(Formatter):
+class NameFormatter(Formatter):
     """Labels the whole numbers of an axis, and tells which name lies under a click."""
 
     def __init__(self, names: Iterable[Any]) -> None:
@@ -59,20 +59,20 @@ class Names(Formatter):
 
 def new_axes(rows: int = 1, columns: int = 1, height: float = 3.0) -> tuple[Figure, list[Axes]]:
     """A figure that fits a dock. It belongs to no window, so any thread may make one."""
-    drawn = Figure((4.6, height), layout="constrained")
-    axes = list(drawn.subplots(rows, columns, squeeze=False).flat)
+    fig = Figure((4.6, height), layout="constrained")
+    axes = list(fig.subplots(rows, columns, squeeze=False).flat)
     for one in axes:
         one.spines[["top", "right"]].set_visible(False)
         one.tick_params(labelsize=8)
-    return drawn, axes
+    return fig, axes
 
 
 def message(text: str) -> Figure:
     """A figure that says why there is nothing to plot."""
-    drawn, (axes,) = new_axes(height=1)
+    fig, (axes,) = new_axes(height=1)
     axes.set_axis_off()
     axes.text(0.5, 0.5, text, ha="center", va="center", wrap=True)
-    return drawn
+    return fig
 
 
 def legend(axes: Axes, names: Iterable[Any], colours: Iterable[Any], most: int = 16) -> None:
@@ -97,7 +97,7 @@ def bars(axes: Axes, names: Any, values: np.ndarray, label: str, colour: Any = M
 def name_rows(axes: Axes, names: Any) -> None:
     """Name the heights 0, 1 and so on, from the top."""
     axes.set_yticks(range(len(names)))
-    axes.yaxis.set_major_formatter(Names(names))
+    axes.yaxis.set_major_formatter(NameFormatter(names))
     axes.set_ylim(max(len(names), 1) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
 
@@ -119,7 +119,7 @@ def heat_map(
     for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
         step = -(-len(names) // 40)
         axis.set_ticks(range(0, len(names), step))
-        axis.set_major_formatter(Names(names))
+        axis.set_major_formatter(NameFormatter(names))
     axes.tick_params(length=0, labelsize=7)
     if len(columns) * max(map(len, columns), default=0) > 36:
         axes.tick_params(axis="x", labelrotation=90)

@@ -21,8 +21,8 @@ def overview_figure(
     images: Experiment | None, calls: pd.DataFrame | None, outlines: pd.Series | None, unit: str
 ) -> Figure:
     """Whichever of the three exist. A whole slide's molecules are thinned, and say so."""
-    drawn, (axes,) = new_axes()
-    drawn.set_size_inches(9, 7)
+    fig, (axes,) = new_axes()
+    fig.set_size_inches(9, 7)
     axes.set(facecolor="black", xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})")
     if images and (stains := images.with_role("nuclei")):
         side = max(part.stop - part.start for part in bounds(images))
@@ -63,4 +63,4 @@ def overview_figure(
     axes.set_aspect("equal")
     axes.autoscale(tight=True)
     axes.yaxis.set_inverted(True)
-    return drawn
+    return fig

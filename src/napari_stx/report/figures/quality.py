@@ -15,9 +15,9 @@ from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import gene_names, passing
 from napari_stx.model.mosaic import boxes, owner
 from napari_stx.report.figures.canvas import (
+    FIXED_COLOUR,
     MAIN,
     MUTED,
-    OWN_INK,
     SECOND,
     bars,
     figure,
@@ -52,16 +52,18 @@ def residuals_figure(images: Experiment) -> Figure:
     table = residual_table(images)
     if not table.notna().any(axis=None):
         return message("No residuals were measured.")
-    drawn, (axes,) = new_axes(height=float(np.clip(1.5 + 0.15 * len(table), 2.2, 5)))
+    fig, (axes,) = new_axes(height=float(np.clip(1.5 + 0.15 * len(table), 2.2, 5)))
     values = table.to_numpy(float)
     scale: dict[str, Any] = {"cmap": SEQUENTIAL, "vmin": 0, "vmax": max(1.0, np.nanmax(values))}
     heat_map(axes, values, list(table.index), list(table.columns), "residual (px)", **scale)
     axes.set(xlabel="round", ylabel="tile")
     for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 10 else ():
-        ink = "white" if value < 0.6 * scale["vmax"] else "black"
+        text_colour = "white" if value < 0.6 * scale["vmax"] else "black"
         text = f"{value:.2f}" if np.isfinite(value) else ""
-        axes.text(column, row, text, color=ink, size=7, ha="center", va="center", gid=OWN_INK)
-    return drawn
+        axes.text(
+            column, row, text, color=text_colour, size=7, ha="center", va="center", gid=FIXED_COLOUR
+        )
+    return fig
 
 
 @figure
@@ -69,18 +71,18 @@ def calibration_figure(measured: Mapping[str, Any], images: Experiment | None = 
     """The gains and the crosstalk that the decoder recorded."""
     if measured.get("gains") is None or measured.get("crosstalk") is None:
         return message("This method measures no gains or crosstalk.")
-    leak = np.array(measured["crosstalk"], float)
-    gains = np.array(measured["gains"], float).reshape(-1, len(leak))
+    crosstalk = np.array(measured["crosstalk"], float)
+    gains = np.array(measured["gains"], float).reshape(-1, len(crosstalk))
     rounds, channels = ([str(i + 1) for i in range(n)] for n in gains.shape)
     if images:
         rounds, channels = list(images.rounds), list(images.channels)
-    drawn, (left, right) = new_axes(1, 2, height=2.6)
+    fig, (left, right) = new_axes(1, 2, height=2.6)
     relative = gains / (np.nanmax(gains) or 1)
     heat_map(left, relative, rounds, channels, "", cmap=SEQUENTIAL, vmin=0)
     left.set(title="Gain, against the highest", xlabel="channel", ylabel="round")
-    heat_map(right, leak, channels, channels, "", cmap=SEQUENTIAL, vmin=0)
+    heat_map(right, crosstalk, channels, channels, "", cmap=SEQUENTIAL, vmin=0)
     right.set(title="Crosstalk", xlabel="seen in", ylabel="dye")
-    return drawn
+    return fig
 
 
 @figure
@@ -89,7 +91,7 @@ def error_curve_figure(calls: pd.DataFrame, target: float | None = None) -> Figu
     curve = error_curve(calls)
     if curve.empty or curve["error_rate"].isna().all():
         return message("With no blank codewords, the error rate cannot be measured.")
-    drawn, (axes,) = new_axes(height=2.6)
+    fig, (axes,) = new_axes(height=2.6)
     # A target beyond the last threshold admits no more calls.
     targets = np.append(curve["target"], max(curve["target"].max(), target or 0))
     axes.plot(targets, np.pad(curve["calls"], (0, 1), "edge"), color=MAIN, label="target")
@@ -100,7 +102,7 @@ def error_curve_figure(calls: pd.DataFrame, target: float | None = None) -> Figu
     axes.set(xlabel="calls per blank / calls per gene", ylabel="gene calls")
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False, loc="lower right", fontsize=8)
-    return drawn
+    return fig
 
 
 @figure
@@ -110,14 +112,14 @@ def gene_counts_figure(calls: pd.DataFrame) -> Figure:
     if not counts.sum():
         return message("There are no calls.")
     colour = np.where(counts.index.isin(gene_names(calls)), MAIN, SECOND)
-    drawn, (axes,) = new_axes(height=2.6)
+    fig, (axes,) = new_axes(height=2.6)
     axes.scatter(np.arange(len(counts)) + 1, counts.to_numpy(), c=colour, s=10, lw=0)
     axes.set_yscale("symlog", linthresh=1, linscale=0.3)
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="rank", ylabel="calls", ylim=(-0.5, 2 * counts.max()))
     axes.set_title("Commonest: " + ", ".join(str(name)[:14] for name in counts.index[:3]))
     legend(axes, ["gene", "control"], [MAIN, SECOND])
-    return drawn
+    return fig
 
 
 def _genes(calls: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
@@ -128,14 +130,14 @@ def _genes(calls: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
 def tile_counts_figure(calls: pd.DataFrame) -> Figure:
     """The gene calls of each tile."""
     counts = _genes(calls, ["tile"])["tile"].value_counts(sort=False)
-    drawn, (axes,) = new_axes(height=2.6)
+    fig, (axes,) = new_axes(height=2.6)
     if len(counts) <= 16:
         bars(axes, counts.index, counts.to_numpy(), "gene calls")
         axes.set_ylabel("tile")
     else:
         axes.bar(np.arange(len(counts)) + 1, counts.to_numpy(), width=1, color=MAIN)
         axes.set(xlabel="tile, in order", ylabel="gene calls")
-    return drawn
+    return fig
 
 
 @figure
@@ -175,12 +177,12 @@ def seams_figure(calls: pd.DataFrame, images: Experiment) -> Figure:
     area = np.histogram(distance, bins)[0] * (step * images.pixel_um) ** 2
     count = np.histogram(distance, bins, weights=found)[0]
     middle, area = (bins[1:] + bins[:-1]) / 2 * step * images.pixel_um, np.where(area, area, np.nan)
-    drawn, (axes,) = new_axes(height=2.6)
+    fig, (axes,) = new_axes(height=2.6)
     axes.errorbar(middle, count / area, np.sqrt(count) / area, color=MAIN, marker="o", ms=3)
     unit = length(images.unit)
     axes.set(xlabel=f"distance to a seam ({unit})", ylabel=f"gene calls per {unit}²")
     axes.set_ylim(bottom=0)
-    return drawn
+    return fig
 
 
 def cell_measures(cells: AnnData) -> pd.DataFrame:
@@ -205,9 +207,9 @@ def _bins(values: np.ndarray) -> Any:
 def cell_histograms(cells: AnnData, unit: str = "um") -> Figure:
     """One histogram for each of `cell_measures`."""
     table = cell_measures(cells)
-    drawn, panels = new_axes(table.shape[1], 1, height=1.25 * table.shape[1])
+    fig, panels = new_axes(table.shape[1], 1, height=1.25 * table.shape[1])
     for axes, name in zip(panels, table, strict=True):
         values = table[name].dropna().to_numpy(float)
         axes.hist(values, bins=_bins(values), color=MAIN)
         axes.set(xlabel=f"area ({length(unit)}²)" if name == "area" else name, ylabel="cells")
-    return drawn
+    return fig

@@ -55,10 +55,10 @@ def result_figure(result: Result, cells: AnnData | None = None, unit: str = "um"
 
 def _genes(result: GeneTable) -> Figure:
     top = result.table.head(_TOP_GENES)
-    drawn, (axes,) = new_axes(height=1 + 0.15 * len(top))
+    fig, (axes,) = new_axes(height=1 + 0.15 * len(top))
     label, colour = significance(top, result.label or "statistic")
     bars(axes, top["gene"], top["statistic"].to_numpy(float), label, colour)
-    return drawn
+    return fig
 
 
 def _genes_by_group(result: GeneTable) -> Figure:
@@ -85,14 +85,14 @@ def _pairs(result: PairMatrix) -> Figure:
 
 def _shares(values: np.ndarray, rows: list[str], columns: list[str], label: str) -> Figure:
     """Shares of domains, as stacked bars in the colours that the domains have on the tissue."""
-    drawn, (axes,) = new_axes(height=0.8 + 0.2 * max(len(rows), min(len(columns), 16)))
+    fig, (axes,) = new_axes(height=0.8 + 0.2 * max(len(rows), min(len(columns), 16)))
     values, palette = np.nan_to_num(values), colours(len(columns))
     for share, end, colour in zip(values.T, values.cumsum(axis=1).T, palette, strict=True):
         axes.barh(range(len(rows)), share, left=end - share, color=colour)
     name_rows(axes, rows)
     axes.set(xlabel=label, xlim=(0, 1))
     legend(axes, columns, palette)
-    return drawn
+    return fig
 
 
 def _grid(
@@ -110,18 +110,18 @@ def _matrix(
     rows, columns = rows[:_MOST_NAMES], columns[:_MOST_NAMES]
     values = _grid(table, down, across, rows, columns)
     turned = 0.055 * max(len(short(name)) for name in columns)
-    drawn, (axes,) = new_axes(height=max(2.8, 0.8 + 0.12 * len(rows)) + turned)
+    fig, (axes,) = new_axes(height=max(2.8, 0.8 + 0.12 * len(rows)) + turned)
     scale: dict[str, Any] = {"cmap": SEQUENTIAL}
     if (values < 0).any():
         low, high = limits(values, diverging=True)
         scale = {"cmap": DIVERGING, "vmin": low, "vmax": high}
     heat_map(axes, values, rows, columns, label or "statistic", **scale)
     axes.set_title(f"The first {_MOST_NAMES} of {whole:,}" * (whole > _MOST_NAMES))
-    return drawn
+    return fig
 
 
 def _curves(result: Curves) -> Figure:
-    drawn, (axes,) = new_axes()
+    fig, (axes,) = new_axes()
     names = list(result.table["curve"].unique())
     for name, colour in zip(names, colours(_MOST_CURVES), strict=False):
         curve = result.table[result.table["curve"] == name]
@@ -137,4 +137,4 @@ def _curves(result: Curves) -> Figure:
         axes.set_title(str(names[0]))
     if result.table["x"].dtype.kind in "iu":
         axes.locator_params(axis="x", integer=True)
-    return drawn
+    return fig

@@ -44,10 +44,10 @@ def table_figure(table: pd.DataFrame, label: str) -> Figure:
     top = table.head(_MOST_BARS)
     keys = top.iloc[:, : top.columns.get_loc(measures[0])].iloc[:, :2]
     names = [" · ".join(map(str, row)) for row in keys.to_numpy()] if keys.size else top.index
-    drawn, (axes,) = new_axes(height=1 + 0.15 * len(top))
+    fig, (axes,) = new_axes(height=1 + 0.15 * len(top))
     bars(axes, names, top[measures[0]].to_numpy(float), *significance(top, str(measures[0])))
-    drawn.suptitle(label, wrap=True)
-    return drawn
+    fig.suptitle(label, wrap=True)
+    return fig
 
 
 def _intervals(table: pd.DataFrame, measure: str, label: str) -> Figure:
@@ -55,7 +55,7 @@ def _intervals(table: pd.DataFrame, measure: str, label: str) -> Figure:
     kinds = kinds_of(top)
     parts = [("", top)] if kinds is None else list(top.groupby(kinds, sort=False, observed=True))
     heights = [0.35 + 0.15 * len(rows) for _, rows in parts]
-    drawn, panels = new_axes(len(parts), height=0.9 + sum(heights))
+    fig, panels = new_axes(len(parts), height=0.9 + sum(heights))
     panels[0].get_gridspec().set_height_ratios([len(rows) + 1 for _, rows in parts])  # type: ignore[union-attr]
     keys = [
         key
@@ -63,17 +63,17 @@ def _intervals(table: pd.DataFrame, measure: str, label: str) -> Figure:
         if kinds is None or key != kinds.name
     ]
     for axes, (kind, rows) in zip(panels, parts, strict=True):
-        _whiskers(axes, rows, measure)
+        _error_bars(axes, rows, measure)
         name_rows(axes, [_name(row) for _, row in rows[keys].iterrows()] if keys else rows.index)
         axes.set_title(str(kind).replace("_", " "))
     unsure = "changed" in top and not top["changed"].all()
     panels[-1].set_xlabel(measure.replace("_", " ") + " (hollow: the interval holds 0)" * unsure)
     cut = f" (the first {len(top)} of {len(table):,})" * (len(top) < len(table))
-    drawn.suptitle(label + cut, wrap=True)
-    return drawn
+    fig.suptitle(label + cut, wrap=True)
+    return fig
 
 
-def _whiskers(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
+def _error_bars(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
     """Domains have the colours that they have on the tissue."""
     places, colour = np.arange(len(rows)), to_rgba_array([MAIN] * len(rows))
     if "domain" in rows:

@@ -35,18 +35,18 @@ _MOST_PANELS = 6
 def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> Figure:
     table = result.table
     if result.embedding:
-        drawn, (axes,) = new_axes(height=3.8)
+        fig, (axes,) = new_axes(height=3.8)
         shown = table.iloc[thinned(len(table))]
         x, y = shown.to_numpy(float).T[:2]
         axes.scatter(x, y, s=_dot(len(shown)), c=MAIN, lw=0, rasterized=True)
         axes.set(xlabel=str(table.columns[0]), ylabel=str(table.columns[1]))
-        return drawn
+        return fig
     if cells is None:
         return _distribution(table.iloc[:, 0], result.label)
     columns = table.columns[:_MOST_PANELS]
     across = min(len(columns), 2)
     down = -(-len(columns) // across)
-    drawn, panels = new_axes(down, across, height=3.6 if len(columns) == 1 else 1.6 * down)
+    fig, panels = new_axes(down, across, height=3.6 if len(columns) == 1 else 1.6 * down)
     rows, spread = thinned(cells.n_obs), Spread.of_tables(None, cells)
     places = (spread.places(cells) if spread else np.asarray(cells.obsm["spatial"]))[rows, :2]
     for axes, column in zip(panels, columns, strict=False):
@@ -64,8 +64,8 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
     for axes in panels[len(columns) :]:
         axes.set_axis_off()
     if table.shape[1] > len(columns):
-        drawn.suptitle(f"{result.label}: the first {len(columns)} of {table.shape[1]:,}")
-    return drawn
+        fig.suptitle(f"{result.label}: the first {len(columns)} of {table.shape[1]:,}")
+    return fig
 
 
 def _dot(count: int) -> float:
@@ -95,7 +95,7 @@ def _scatter(
 
 
 def _distribution(values: pd.Series, label: str) -> Figure:
-    drawn, (axes,) = new_axes()
+    fig, (axes,) = new_axes()
     if pd.api.types.is_numeric_dtype(values):
         numbers = values.to_numpy(float)
         axes.hist(numbers[np.isfinite(numbers)], bins=40, color=MAIN)
@@ -103,7 +103,7 @@ def _distribution(values: pd.Series, label: str) -> Figure:
     else:
         counts = values.astype("category").value_counts(sort=False).iloc[:_MOST_CLASSES]
         bars(axes, counts.index, counts.to_numpy(), "cells", colours(len(counts)))
-    return drawn
+    return fig
 
 
 def map_figure(result: Map, unit: str) -> Figure:
@@ -115,7 +115,7 @@ def map_figure(result: Map, unit: str) -> Figure:
         return message("The map is empty.")
     top, left = np.subtract(raster.origin_um, pixel / 2)
     extent = (left, left + pixel * pixels.shape[1], top + pixel * pixels.shape[0], top)
-    drawn, (axes,) = new_axes(height=3.6)
+    fig, (axes,) = new_axes(height=3.6)
     if result.classes:
         palette = colours(len(result.classes))
         classes, shades = np.ma.masked_equal(pixels, 0), ListedColormap(palette)
@@ -125,6 +125,6 @@ def map_figure(result: Map, unit: str) -> Figure:
     else:
         picture = axes.imshow(pixels, SEQUENTIAL, extent=extent)
         if not raster.rgb:
-            drawn.colorbar(picture, ax=axes, label=result.label, shrink=0.7)
+            fig.colorbar(picture, ax=axes, label=result.label, shrink=0.7)
     axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})")
-    return drawn
+    return fig

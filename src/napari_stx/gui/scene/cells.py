@@ -10,8 +10,8 @@ from psygnal import Signal
 from napari_stx.gui.layers import colouring
 from napari_stx.gui.layers.cell_shapes import CellShapes
 from napari_stx.gui.layers.colouring import Legend, Source
-from napari_stx.gui.layers.drawn import Patch, pyramid
-from napari_stx.gui.layers.shelf import Shelf
+from napari_stx.gui.layers.rendered import Patch, pyramid
+from napari_stx.gui.scene.manager import LayerManager
 from napari_stx.gui.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ class CellLayer:
 
     changed = Signal()
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, manager: LayerManager) -> None:
+        self._manager = manager
         self.cells: AnnData | None = None
         self.shapes: CellShapes | None = None
         self.source: Source | None = None
@@ -38,7 +38,7 @@ class CellLayer:
         self._diverging: set[str] = set()
         self._drawn: CellShapes | None = None
         self._z: float | None = None
-        self._paints = np.zeros((3, 1), np.uint32)
+        self._rgba = np.zeros((3, 1), np.uint32)
 
     def load(self, snapshot: Snapshot) -> None:
         if snapshot.shapes is not self.shapes:
@@ -47,7 +47,7 @@ class CellLayer:
         self._diverging = {k for k, v in snapshot.results.items() if getattr(v, "diverging", False)}
         if self.cells is None:
             self.legend = None
-            self._shelf.remove(NAME)
+            self._manager.remove(NAME)
             self.changed.emit()
         else:
             self._recolour()
@@ -56,7 +56,7 @@ class CellLayer:
         """Fill the cells by a gene or a result, or with None leave them as outlines."""
         self.source = source
         self._recolour()
-        self._shelf.reveal(NAME)
+        self._manager.set_visible(NAME)
 
     def select(self, selected: np.ndarray | None) -> None:
         """Light these cells up."""
@@ -78,7 +78,7 @@ class CellLayer:
     def cut(self, z: float | None) -> None:
         """Show the cells of one plane, if they have planes."""
         moved, self._z = z != self._z, z
-        if moved and self.shapes and self.shapes.is_deep and self._shelf.get(NAME) is not None:
+        if moved and self.shapes and self.shapes.is_deep and self._manager.get(NAME) is not None:
             self._repaint()
 
     def at(self, y: float, x: float) -> int | None:
@@ -101,8 +101,8 @@ class CellLayer:
         if self.shapes is None:
             return
         # Inside, rim, and the whole of a cell that is too small for a rim. The last row is no cell.
-        paints = np.zeros((3, len(self.colours) + 1, 4), np.float32)
-        cells = paints[:, :-1]
+        rgba = np.zeros((3, len(self.colours) + 1, 4), np.float32)
+        cells = rgba[:, :-1]
         cells[:] = self.colours
         filled = self.fill if self.legend else 0
         cells[:, :, 3] = np.array([filled, 0.9, max(0.85 if self.legend else 0.25, filled)])[
@@ -117,16 +117,16 @@ class CellLayer:
                 cells[1, self.selected] = 1
         if self.kept is not None:
             cells[:, ~self.kept] = 0
-        self._paints = (255 * paints).astype(np.uint8).view(np.uint32)[..., 0]
-        if self._drawn is not self.shapes or not self._shelf.redraw(NAME):
+        self._rgba = (255 * rgba).astype(np.uint8).view(np.uint32)[..., 0]
+        if self._drawn is not self.shapes or not self._manager.redraw(NAME):
             self._drawn, finest = self.shapes, self.shapes.typical_radius / 150
-            options = pyramid(self._drawer(self.shapes), self.shapes.extent, finest)
-            self._shelf.put(NAME, "image", "shapes", options)
+            options = pyramid(self._renderer(self.shapes), self.shapes.extent, finest)
+            self._manager.put(NAME, "image", "shapes", options)
         self.changed.emit()
 
-    def _drawer(self, shapes: CellShapes) -> Any:
+    def _renderer(self, shapes: CellShapes) -> Any:
         def draw(patch: Patch) -> np.ndarray:
-            inside, rim, whole = self._paints
+            inside, rim, whole = self._rgba
             rows, radius = shapes.rows(patch, self._z), shapes.typical_radius / patch.step
             picture = (whole if radius < (12 if self.legend else 5) else inside)[rows]
             if radius >= 5:

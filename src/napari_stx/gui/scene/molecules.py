@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from psygnal import Signal
 
-from napari_stx.gui.layers.drawn import Patch, pyramid
 from napari_stx.gui.layers.molecule_index import MOST_DOTS, MoleculeIndex
-from napari_stx.gui.layers.shelf import Shelf
+from napari_stx.gui.layers.rendered import Patch, pyramid
+from napari_stx.gui.scene.manager import LayerManager
 from napari_stx.gui.snapshot import Snapshot
 from napari_stx.model.experiment import Region
 
@@ -20,7 +20,7 @@ NAME = "Molecules"
 POINTS = "Molecules as points"
 _MOST_POINTS = 100_000
 _MOST_RINGS = 3000
-_CROWD = 40_000
+_DENSE_COUNT = 40_000
 _WHITE = (255,) * 4
 
 
@@ -29,8 +29,8 @@ class MoleculeLayer:
 
     changed = Signal()
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, manager: LayerManager) -> None:
+        self._manager = manager
         self.index: MoleculeIndex | None = None
         self.calls: pd.DataFrame | None = None
         self.chosen: set[str] | None = None
@@ -39,7 +39,7 @@ class MoleculeLayer:
         self._depths: tuple[float, float] | None = None
         self._marked: tuple[float, float] | None = None
         self._members: Any = ()
-        self._gives_way = False
+        self._fades = False
         self._pixel = 1.0
 
     @property
@@ -53,9 +53,9 @@ class MoleculeLayer:
     def load(self, snapshot: Snapshot) -> None:
         self.index, self.calls, self._marked = snapshot.index, snapshot.calls, None
         self._members = ()
-        self._shelf.remove(POINTS)
+        self._manager.remove(POINTS)
         if self.index is None:
-            self._shelf.remove(NAME)
+            self._manager.remove(NAME)
             self.changed.emit()
             return
         if self.chosen and self.chosen.isdisjoint(self.index.genes):
@@ -68,17 +68,17 @@ class MoleculeLayer:
         """Show only these genes."""
         self.chosen = None if genes is None else set(genes)
         self._update()
-        self._shelf.reveal(NAME)
+        self._manager.set_visible(NAME)
 
     def resize(self, size: float) -> None:
         self.size = size
-        self._shelf.redraw(NAME)
+        self._manager.redraw(NAME)
 
     def cut(self, depths: tuple[float, float] | None) -> None:
         """Show only the molecules in a range of z."""
         if depths != self._depths:
             self._depths = depths
-            if self.index is not None and self._shelf.get(NAME) is not None:
+            if self.index is not None and self._manager.get(NAME) is not None:
                 self._update()
 
     def keep(self, passing: tuple[np.ndarray, np.ndarray]) -> None:
@@ -87,16 +87,16 @@ class MoleculeLayer:
             self.index.keep(passing)
             self._update()
 
-    def give_way(self, to_cells: bool) -> None:
+    def fade_when_dense(self, to_cells: bool) -> None:
         """Fade where molecules are so many that they would hide the cells' colours."""
-        if to_cells != self._gives_way:
-            self._gives_way = to_cells
-            self._shelf.redraw(NAME)
+        if to_cells != self._fades:
+            self._fades = to_cells
+            self._manager.redraw(NAME)
 
     def mark(self, place: tuple[float, float] | None) -> None:
         """Ring a place."""
         self._marked = place
-        self._shelf.redraw(NAME)
+        self._manager.redraw(NAME)
 
     def mark_cell(self, cell_id: int | None, around: Region = (0, 0, 0, 0)) -> None:
         """Ring the shown molecules of a cell, which lie within a region."""
@@ -107,11 +107,11 @@ class MoleculeLayer:
                 :_MOST_RINGS
             ]
         if had or len(self._members):
-            self._shelf.redraw(NAME)
+            self._manager.redraw(NAME)
 
     def caption(self, view: Region) -> str:
         """How many molecules are drawn in the view."""
-        layer = self._shelf.get(NAME)
+        layer = self._manager.get(NAME)
         if self.index is None or layer is None or not layer.visible:
             return ""
         count = self.index.count(view)
@@ -132,22 +132,22 @@ class MoleculeLayer:
             "border_width": 0,
             "size": 3 * self._pixel * self.size,
         }
-        self._shelf.remove(POINTS)
-        self._shelf.put(POINTS, "points", "dots", options)
+        self._manager.remove(POINTS)
+        self._manager.put(POINTS, "points", "dots", options)
         return f"{len(table):,} of {self.index.count(view):,} molecules drawn"
 
     def _update(self, *, anew: bool = False) -> None:
         if self.index is not None:
             self.index.show(self.shown, self._depths)
-            if anew or not self._shelf.redraw(NAME):
-                options = pyramid(self._drawer(self.index), self.index.extent, self._pixel / 8)
-                self._shelf.put(NAME, "image", "dots", options)
+            if anew or not self._manager.redraw(NAME):
+                options = pyramid(self._renderer(self.index), self.index.extent, self._pixel / 8)
+                self._manager.put(NAME, "image", "dots", options)
             self.changed.emit()
 
-    def _drawer(self, index: MoleculeIndex) -> Any:
+    def _renderer(self, index: MoleculeIndex) -> Any:
         def draw(patch: Patch) -> np.ndarray:
             picture = np.ascontiguousarray(index.draw(patch, self.size, 1.5 * self._pixel))
-            if self._gives_way and self.chosen is None and index.count(patch.grown()) > _CROWD:
+            if self._fades and self.chosen is None and index.count(patch.grown()) > _DENSE_COUNT:
                 picture[..., 3] //= 4
             rings = [(self._marked, 18, 2)] if self._marked else []
             if patch.step < 0.75 * self._pixel:

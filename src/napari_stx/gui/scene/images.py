@@ -8,24 +8,24 @@ from functools import partial
 from napari.layers import Layer
 from qtpy.QtCore import QObject, QTimer
 
-from napari_stx.gui.jobs import Lane
 from napari_stx.gui.layers.pictures import Picture
 from napari_stx.gui.layers.pyramid import Key, Level, Pyramid
-from napari_stx.gui.layers.shelf import Shelf
+from napari_stx.gui.scene.manager import LayerManager
+from napari_stx.gui.worker import SerialWorker
 
 
 class PictureLayers:
     """Groups of pictures, such as the raw images or the maps, each replaced as a whole."""
 
     def __init__(
-        self, shelf: Shelf, parent: QObject, on_error: Callable[[BaseException], None]
+        self, manager: LayerManager, parent: QObject, on_error: Callable[[BaseException], None]
     ) -> None:
-        self._shelf, self._on_error = shelf, on_error
+        self._manager, self._on_error = manager, on_error
         self._groups: dict[str, list[str]] = {}
         self._pyramids: dict[str, Pyramid] = {}
         self._unreadable: set[tuple[Pyramid, Key]] = set()
         self._arrived: set[str] = set()
-        self._lane = Lane(on_error)
+        self._worker = SerialWorker(on_error)
         self._fetch, self._redraw = QTimer(parent), QTimer(parent)
         for timer, slot, wait in ((self._fetch, self._next, 0), (self._redraw, self._refresh, 150)):
             timer.setSingleShot(True)
@@ -34,7 +34,7 @@ class PictureLayers:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._lane.pending or self._fetch.isActive() or self._redraw.isActive())
+        return not (self._worker.pending or self._fetch.isActive() or self._redraw.isActive())
 
     def names(self, group: str) -> list[str]:
         return self._groups.get(group, [])
@@ -43,7 +43,7 @@ class PictureLayers:
         """Make a group's layers those of these pictures."""
         wanted = {picture.name: picture for picture in pictures}
         gone = set(self.names(group)) - set(wanted)
-        self._shelf.remove(*gone)
+        self._manager.remove(*gone)
         for name in gone:
             self._pyramids.pop(name, None)
         self._groups[group] = list(wanted)
@@ -53,7 +53,7 @@ class PictureLayers:
             if isinstance(finest, Level):
                 self._pyramids[name] = finest.pyramid
                 finest.pyramid.on_want = self._fetch.start
-            self._shelf.put(name, picture.kind, picture.role, picture.options)
+            self._manager.put(name, picture.kind, picture.role, picture.options)
 
     def close(self) -> None:
         """Stop fetching. Layers that are left read their own pixels from now on."""
@@ -62,7 +62,7 @@ class PictureLayers:
         self._groups, self._pyramids, self._unreadable = {}, {}, set()
 
     def _shown(self) -> list[tuple[str, Layer, Pyramid]]:
-        layers = self._shelf.layers()
+        layers = self._manager.layers()
         return [
             (name, layers[name], pyramid)
             for name, pyramid in self._pyramids.items()
@@ -70,7 +70,7 @@ class PictureLayers:
         ]
 
     def _next(self) -> None:
-        if self._lane.pending:
+        if self._worker.pending:
             return
         shown = self._shown()
         queues = [(n, p, p.wanted.get(layer.data_level, [])) for n, layer, p in shown]
@@ -80,7 +80,7 @@ class PictureLayers:
             while keys:
                 key = keys.pop(0)
                 if (pyramid, key) not in self._unreadable:
-                    self._lane.submit(
+                    self._worker.submit(
                         partial(pyramid.fetch, key),
                         partial(self._fetched, name),
                         failed=partial(self._failed, pyramid, key),
@@ -104,7 +104,7 @@ class PictureLayers:
 
     def _refresh(self) -> None:
         arrived, self._arrived = self._arrived, set()
-        for name, layer in self._shelf.layers().items():
+        for name, layer in self._manager.layers().items():
             pyramid = self._pyramids.get(name)
             if name not in arrived or pyramid is None:
                 continue

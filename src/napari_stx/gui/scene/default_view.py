@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from napari_stx.gui.layers import cells
 from napari_stx.gui.layers.colouring import Source, label_columns
-from napari_stx.gui.layers.links import source_of
 from napari_stx.gui.layers.pictures import Picture, labels_picture
+from napari_stx.gui.scene import cells
+from napari_stx.gui.scene.links import source_of
 from napari_stx.gui.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import pandas as pd
     from anndata import AnnData
 
-    from napari_stx.gui.layers.scene import Scene
+    from napari_stx.gui.scene.scene import Scene
 
 SAMPLES = "Sample names"
 
@@ -44,18 +44,18 @@ def choose_colours(scene: Scene, before: Snapshot, now: Snapshot) -> None:
         scene.cells.fill = 0.3 if now.calls is not None else 0.85
 
 
-def make_room(scene: Scene, before: Snapshot, now: Snapshot) -> None:
+def hide_superseded(scene: Scene, before: Snapshot, now: Snapshot) -> None:
     """Hide what a new result supersedes."""
     if now.calls is not None and before.calls is None:
         stained = any(picture.role == "nuclei" for picture in now.pictures)
         for picture in now.pictures if stained else ():
             if picture.role == "signal":
-                scene.shelf.reveal(picture.name, False)
+                scene.manager.set_visible(picture.name, False)
     if now.cells is not None and before.cells is None:
         for name in scene.pictures.names("masks"):
-            scene.shelf.reveal(name, False)
-            if scene.viewer.layers.selection.active is scene.shelf.get(name):
-                scene.viewer.layers.selection.active = scene.shelf.get(cells.NAME)
+            scene.manager.set_visible(name, False)
+            if scene.viewer.layers.selection.active is scene.manager.get(name):
+                scene.viewer.layers.selection.active = scene.manager.get(cells.NAME)
     old = {picture.name for picture in before.maps}
     if new := [picture.name for picture in now.maps if picture.name not in old]:
         scene.show_map(new[0])
@@ -63,7 +63,7 @@ def make_room(scene: Scene, before: Snapshot, now: Snapshot) -> None:
 
 def name_samples(scene: Scene, now: Snapshot) -> None:
     """Write each sample's name above it, if they are side by side."""
-    scene.shelf.remove(SAMPLES)
+    scene.manager.remove(SAMPLES)
     if spread := now.spread:
         left, top, right, bottom = spread.boxes.T
         text = {"string": "name", "color": "white", "size": 10, "anchor": "center"}
@@ -74,7 +74,7 @@ def name_samples(scene: Scene, now: Snapshot) -> None:
             "face_color": "transparent",
             "border_width": 0,
         }
-        scene.shelf.put(SAMPLES, "points", "marks", options | {"text": text}).editable = False
+        scene.manager.put(SAMPLES, "points", "marks", options | {"text": text}).editable = False
 
 
 def _captions(samples: pd.Index, cells: AnnData | None) -> list[str]:

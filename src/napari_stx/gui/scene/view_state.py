@@ -15,12 +15,12 @@ from napari_stx.gui.layers.colouring import Source
 from napari_stx.model.atomic import replacing
 
 if TYPE_CHECKING:
-    from napari_stx.gui.layers.scene import Scene
+    from napari_stx.gui.scene.scene import Scene
 
 FILE = "view.json"
 
 
-class _Look(BaseModel):
+class _Style(BaseModel):
     visible: bool = True
     opacity: float = Field(default=1, ge=0, le=1)
     contrast_limits: tuple[FiniteFloat, FiniteFloat] | None = None
@@ -32,7 +32,7 @@ class _View(BaseModel):
     centre: tuple[FiniteFloat, FiniteFloat] | None = None
     zoom: float = Field(default=1, gt=0, allow_inf_nan=False)
     sliders: list[FiniteFloat] = []
-    layers: dict[str, _Look] = {}
+    layers: dict[str, _Style] = {}
     genes: list[str] | None = None
     dot_size: float = Field(default=1, gt=0, le=10)
     colour_by: Source | None = None
@@ -42,13 +42,13 @@ class _View(BaseModel):
 def save(folder: Path, scene: Scene) -> None:
     """Write the view. A project that cannot be written to can still be looked at."""
     camera, chosen = scene.viewer.scene.camera, scene.molecules.chosen
-    z, y, x = scene.shelf.offset.tolist()
+    z, y, x = scene.manager.offset.tolist()
     view = _View(
         offset=(z, y, x),
         centre=camera.center[-2:],
         zoom=camera.zoom,
         sliders=list(scene.viewer.dims.point[:-2]),
-        layers={name: _look(layer) for name, layer in scene.shelf.layers().items()},
+        layers={name: _style(layer) for name, layer in scene.manager.layers().items()},
         genes=None if chosen is None else sorted(chosen),
         dot_size=scene.molecules.size,
         colour_by=scene.cells.source,
@@ -70,8 +70,8 @@ def restore_choices(folder: Path | None, scene: Scene) -> dict[str, Any]:
     if folder:
         with contextlib.suppress(OSError, ValidationError):
             view = _View.model_validate_json((folder / FILE).read_bytes())
-    scene.shelf.offset = np.array(view.offset, float)
-    scene.shelf.looks = {name: _usable(look) for name, look in view.layers.items()}
+    scene.manager.offset = np.array(view.offset, float)
+    scene.manager.saved_styles = {name: _usable(style) for name, style in view.layers.items()}
     scene.molecules.chosen = None if view.genes is None else set(view.genes)
     scene.molecules.size = view.dot_size
     scene.cells.source, scene.cells.fill = view.colour_by, view.fill
@@ -94,18 +94,18 @@ def _write(folder: Path, view: _View) -> None:
         target.write_text(view.model_dump_json(indent=1, exclude_none=True), "utf-8")
 
 
-def _look(layer: Layer) -> _Look:
-    look = _Look(visible=layer.visible, opacity=layer.opacity)
+def _style(layer: Layer) -> _Style:
+    style = _Style(visible=layer.visible, opacity=layer.opacity)
     if isinstance(layer, Image) and not layer.rgb:
         low, high = map(float, layer.contrast_limits)
-        look.contrast_limits, look.colormap = (low, high), layer.colormap.name
-    return look
+        style.contrast_limits, style.colormap = (low, high), layer.colormap.name
+    return style
 
 
-def _usable(look: _Look) -> dict[str, Any]:
-    found = look.model_dump(exclude_none=True)
-    if look.colormap not in AVAILABLE_COLORMAPS:
+def _usable(style: _Style) -> dict[str, Any]:
+    found = style.model_dump(exclude_none=True)
+    if style.colormap not in AVAILABLE_COLORMAPS:
         found.pop("colormap", None)
-    if look.contrast_limits and look.contrast_limits[0] >= look.contrast_limits[1]:
+    if style.contrast_limits and style.contrast_limits[0] >= style.contrast_limits[1]:
         del found["contrast_limits"]
     return found

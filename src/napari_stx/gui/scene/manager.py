@@ -9,13 +9,13 @@ import numpy as np
 from napari import Viewer
 from napari.layers import Layer
 
-OURS = "napari_stx"
+METADATA_KEY = "napari_stx"
 """The key in the metadata of our layers, whose value is the name that we know them by."""
 
 _ORDER = ("other", "cells", "nuclei", "stain", "signal", "map", "masks", "shapes", "dots", "marks")
 
 
-class Shelf:
+class LayerManager:
     """Makes and finds layers. The user may rename or delete any of them at any time."""
 
     def __init__(self, viewer: Viewer, before_removal: Callable[[], None]) -> None:
@@ -24,12 +24,16 @@ class Shelf:
         self.project: str | None = None
         self.offset = np.zeros(3)
         """The (z, y, x) of the viewer's world at which the common frame starts."""
-        self.looks: dict[str, dict[str, Any]] = {}
+        self.saved_styles: dict[str, dict[str, Any]] = {}
         """By name, what a layer should look like when it is next made."""
         self._before_removal = before_removal
 
     def layers(self) -> dict[str, Layer]:
-        return {one.metadata[OURS]: one for one in self.viewer.layers if OURS in one.metadata}
+        return {
+            one.metadata[METADATA_KEY]: one
+            for one in self.viewer.layers
+            if METADATA_KEY in one.metadata
+        }
 
     def get(self, name: str) -> Layer | None:
         return self.layers().get(name)
@@ -58,16 +62,21 @@ class Shelf:
         after = {key: options.pop(key) for key in ("contour",) if key in options}
         rank = _ORDER.index(role if role in _ORDER else "stain")
         options |= {"name": name, "units": units, "axis_labels": axes}
-        options["metadata"] = {OURS: name, "form": form, "rank": rank, "project": self.project}
+        options["metadata"] = {
+            METADATA_KEY: name,
+            "form": form,
+            "rank": rank,
+            "project": self.project,
+        }
         if kind in ("image", "labels"):
             options["cache"] = False  # napari's dask cache would also catch a run's own tasks
-        look = self.looks.pop(name, {})
-        options["visible"] = look.pop("visible", options.get("visible", True))
+        style = self.saved_styles.pop(name, {})
+        options["visible"] = style.pop("visible", options.get("visible", True))
         layer = Layer.create(options.pop("data"), options, kind)
         if "contrast_limits" in options:
             low, high = options["contrast_limits"]
             layer.contrast_limits_range = min(low, 0), high + 2 * (high - low)
-        for key, value in (after | look).items():
+        for key, value in (after | style).items():
             setattr(layer, key, value)
         layers = self.viewer.layers
         above = [i for i, one in enumerate(layers) if one.metadata.get("rank", -1) > rank]
@@ -89,7 +98,7 @@ class Shelf:
             layer.refresh(extent=False, thumbnail=False)
         return layer is not None
 
-    def reveal(self, name: str, visible: bool = True) -> None:
+    def set_visible(self, name: str, visible: bool = True) -> None:
         if (layer := self.get(name)) is not None and layer.visible != visible:
             layer.visible = visible
 

@@ -9,10 +9,10 @@ from napari.layers import Image, Labels, Shapes
 from qtpy.QtWidgets import QApplication, QDialog, QMenu, QWidget
 
 from napari_stx.gui import inputs, widgets
-from napari_stx.gui.layers.scene import Scene
-from napari_stx.gui.layers.shelf import OURS
 from napari_stx.gui.panels import plot
-from napari_stx.gui.widgets import Text, button, fill, menu_button, row, tip
+from napari_stx.gui.scene.manager import METADATA_KEY
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.widgets import Label, button, fill, menu_button, row, tooltip
 from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_of
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline.project import Project
@@ -33,14 +33,14 @@ def demo() -> Project:
     return demo_project(Path.home() / "napari-stx" / "demo")
 
 
-class Source(QWidget):
+class ProjectBar(QWidget):
     """Opens data, and saves, exports and reports."""
 
     def __init__(self, scene: Scene) -> None:
         super().__init__()
         self._scene, self._session = scene, scene.session
         self.dialog: QDialog | None = None
-        self.title, self.where = Text(tone="heading"), Text(tone="quiet")
+        self.title, self.where = Label(tone="heading"), Label(tone="quiet")
         self.title.setStyleSheet("padding-top: 0")
         opening = {
             "Folder or project…": lambda: self._open(widgets.ask_folder(self, "Open a folder")),
@@ -71,10 +71,12 @@ class Source(QWidget):
     def refresh(self) -> None:
         session = self._session
         data, folder = session.recipe.data, session.folder
-        self.title.say(f"{len(data)} samples" if data[1:] else data[0].name if data else "No data")
-        self.title.setToolTip(tip("\n".join(map(str, data))))
-        self.where.say(f"Results in {_short(folder, data)}" if folder else _WELCOME)
-        self.where.setToolTip(tip(str(folder or "")))
+        self.title.set_text(
+            f"{len(data)} samples" if data[1:] else data[0].name if data else "No data"
+        )
+        self.title.setToolTip(tooltip("\n".join(map(str, data))))
+        self.where.set_text(f"Results in {_short(folder, data)}" if folder else _WELCOME)
+        self.where.setToolTip(tooltip(str(folder or "")))
         self.project_menu.setEnabled(folder is not None)
         self.masks_button.setEnabled(len(data) == 1)
         known = session.layout is not None and len(session.layout) > 0
@@ -86,7 +88,7 @@ class Source(QWidget):
         if layers:
             self._show(LayersDialog(self._session, layers, self))
         else:
-            self._session.told.emit("No image layer is open: open some with File > Open.", True)
+            self._session.notified.emit("No image layer is open: open some with File > Open.", True)
 
     def correct_layout(self) -> None:
         colours = widgets.theme_colours(self._scene.viewer.theme)
@@ -96,14 +98,14 @@ class Source(QWidget):
         """Take a layer's labels or shapes as the nuclei or cells."""
         session = self._session
         try:
-            taken = inputs.MaskImport(layer, self._scene.shelf.offset)
+            taken = inputs.MaskImport(layer, self._scene.manager.offset)
         except InputError as error:
             session.fail(error)
             return
 
         def use(parameters: dict[str, Any]) -> None:
             session.set_recipe(session.recipe.with_parameters("open", **parameters))
-            session.told.emit(f"{layer.name} is copied into the project. Run to use it.", False)
+            session.notified.emit(f"{layer.name} is copied into the project. Run to use it.", False)
 
         session.call(taken.write, use)
 
@@ -120,7 +122,7 @@ class Source(QWidget):
         if folder := widgets.ask_folder(self, "Export to", self._session.folder):
             self._session.call(
                 lambda project: project.export(folder, spatialdata=spatialdata),
-                lambda files: self._tell(f"Exported {len(files)} files to {folder}."),
+                lambda files: self._notify(f"Exported {len(files)} files to {folder}."),
             )
 
     def report(self) -> None:
@@ -129,7 +131,7 @@ class Source(QWidget):
 
             return write_report(project)
 
-        self._session.call(write, lambda path: self._tell(f"The report is {path}."))
+        self._session.call(write, lambda path: self._notify(f"The report is {path}."))
 
     def save_view(self) -> None:
         from napari_stx.gui.panels.view_figure import view_figure
@@ -141,7 +143,7 @@ class Source(QWidget):
         if path := widgets.ask_new_file(self, "Save the recipe", "recipe.yaml", _RECIPES):
             try:
                 self._session.recipe.save(path)
-                self._tell(f"Saved {path}.")
+                self._notify(f"Saved {path}.")
             except (InputError, OSError) as error:
                 self._session.fail(error)
 
@@ -154,12 +156,12 @@ class Source(QWidget):
                 self._session.fail(error)
             else:
                 self._session.set_recipe(recipe)
-                self._tell(f"Loaded {path.name}.")
+                self._notify(f"Loaded {path.name}.")
 
     def copy_script(self) -> None:
         def copy(script: str) -> None:
             QApplication.clipboard().setText(script)
-            self._tell("A script that repeats this work is on the clipboard.")
+            self._notify("A script that repeats this work is on the clipboard.")
 
         self._session.ask(as_python, copy, "script")
 
@@ -167,8 +169,8 @@ class Source(QWidget):
         if path:
             self._session.open([path])
 
-    def _tell(self, text: str) -> None:
-        self._session.told.emit(text, False)
+    def _notify(self, text: str) -> None:
+        self._session.notified.emit(text, False)
 
     def _show(self, dialog: QDialog) -> None:
         self.dialog = dialog
@@ -176,7 +178,9 @@ class Source(QWidget):
 
     def _own_layers(self, *kinds: type) -> list[Any]:
         layers: list[Any] = list(self._scene.viewer.layers)
-        return [one for one in layers if OURS not in one.metadata and isinstance(one, kinds)]
+        return [
+            one for one in layers if METADATA_KEY not in one.metadata and isinstance(one, kinds)
+        ]
 
     def _offer_masks(self) -> None:
         menu: QMenu = self.masks_button.menu()

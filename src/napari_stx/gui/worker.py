@@ -41,7 +41,7 @@ def explain(error: BaseException) -> str:
     return f"Unexpected {type(error).__name__}: {error}"
 
 
-class Lane:
+class SerialWorker:
     """One background thread. Its jobs run in order, and are answered on the GUI thread."""
 
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
@@ -58,34 +58,34 @@ class Lane:
         *,
         key: Hashable = None,
         failed: Callable[[BaseException], Any] | None = None,
-        binding: bool = False,
+        must_run: bool = False,
     ) -> None:
         """Queue a job. A later one with the same key takes its place, and it goes unanswered.
 
-        A `binding` job is done even after `forget`.
+        A `must_run` job is done even after `discard_pending`.
         """
-        ticket = object()
-        key = ticket if key is None else key
-        self._latest[key] = ticket
+        token = object()
+        key = token if key is None else key
+        self._latest[key] = token
         self.pending += 1
 
         def answer(callback: Callable[[Any], Any], value: Any) -> None:
             self.pending -= 1
-            if self._latest.get(key) is ticket:
+            if self._latest.get(key) is token:
                 del self._latest[key]
                 callback(value)
 
         def work() -> None:
             try:
-                outcome = done, job() if binding or self._latest.get(key) is ticket else None
+                outcome = done, job() if must_run or self._latest.get(key) is token else None
             except (Exception, Cancelled) as error:
                 outcome = failed or self._on_error, error
             self._relay.arrived.emit(functools.partial(answer, *outcome))
 
         self._pool.submit(work)
 
-    def reporter(self, callback: Callable[..., Any]) -> Callable[..., None]:
-        """`callback`, made safe to call from a job. It falls silent after `forget`."""
+    def on_gui_thread(self, callback: Callable[..., Any]) -> Callable[..., None]:
+        """`callback`, made safe to call from a job. It falls silent after `discard_pending`."""
         latest = self._latest
 
         def deliver(*values: Any) -> None:
@@ -94,6 +94,6 @@ class Lane:
 
         return lambda *values: self._relay.arrived.emit(functools.partial(deliver, *values))
 
-    def forget(self) -> None:
+    def discard_pending(self) -> None:
         """Skip the jobs that wait, and ignore whatever the running one says."""
         self._latest = {}

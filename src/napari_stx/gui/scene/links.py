@@ -11,7 +11,7 @@ from napari_stx.model.results import CellValues, Map, Result, families
 if TYPE_CHECKING:
     import pandas as pd
 
-    from napari_stx.gui.layers.scene import Scene
+    from napari_stx.gui.scene.scene import Scene
 
 NAMING = ("gene", "ligand", "receptor", "first", "second", "curve")
 """The columns of a table that may name genes or groups of cells."""

@@ -1,0 +1,1 @@
+"""The layers in the viewer, kept in step with the session."""
