@@ -219,7 +219,7 @@ def test_corrections_are_drawn_counted_saved_and_undone(user, project):
     user.drag((2, 2), (2, 25), (2, 45), (25, 45), (48, 45), (48, 2), (20, 2))
     assert (now().cells.obs["region"] == "Region 1").sum() > 3
     for tool in ("new", "paint", "erase", "exclude"):
-        panel.take(tool)
+        panel.toggle_tool(tool)
         panel.drawn(centre(project, count - 3) + np.array([(0, 0), (0, 6), (6, 6), (6, 0)]))
         user.wait()
     call = now().calls.query("rejected == '' and not is_control").iloc[0]

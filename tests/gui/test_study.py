@@ -2,7 +2,7 @@ import numpy as np
 from domain_tissues import study
 
 from napari_stx.gui.layers.colouring import Source
-from napari_stx.gui.scene.default_view import SAMPLES
+from napari_stx.gui.scene.updater import SAMPLES
 
 
 def test_domains_of_a_study_are_compared_and_traced_back_to_the_tissue(user, tmp_path):

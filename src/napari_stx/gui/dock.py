@@ -15,6 +15,7 @@ from napari_stx.gui.panels.registration import RegistrationPanel
 from napari_stx.gui.panels.results import ResultsPanel
 from napari_stx.gui.scene.cells import NAME as CELLS
 from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.scene.updater import SceneUpdater
 from napari_stx.gui.session import Session
 from napari_stx.gui.widgets import ComboBox, Label, button, column, fill, labelled, row, style_sheet
 from napari_stx.gui.workflow.page import WorkflowPage
@@ -32,6 +33,7 @@ class Dock(QWidget):
         self.viewer = getattr(napari_viewer, "__wrapped__", napari_viewer)
         self.session = Session()
         self.scene = Scene(self.viewer, self.session, self)
+        self._updater = SceneUpdater(self.scene, self)
         self.workflow = WorkflowPage(self.scene)
         self.tabs = QTabWidget()
         self.tabs.setUsesScrollButtons(False)
@@ -86,7 +88,8 @@ class Dock(QWidget):
     @property
     def is_idle(self) -> bool:
         """Whether nothing is being run, loaded or drawn."""
-        return self.session.is_idle and self.scene.pictures.is_idle
+        sliced = all(layer.loaded or not layer.visible for layer in self.viewer.layers)
+        return self.session.is_idle and self.scene.pictures.is_idle and sliced
 
     def sizeHint(self) -> QSize:
         return QSize(WIDTH, 700)
@@ -103,7 +106,7 @@ class Dock(QWidget):
         if event.type() == QEvent.Type.ParentChange and self.parent() is None:
             self.shut_down()
         if event.type() == QEvent.Type.Hide:
-            self.scene.save()
+            self._updater.save()
         return super().event(event)
 
     def _on_tab(self) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -91,10 +92,18 @@ class Session:
     def fail(self, error: BaseException) -> None:
         self.notified.emit(explain(error), not isinstance(error, Cancelled))
 
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """Leave a block at a user's mistake or a disk's refusal, and say what it was."""
+        try:
+            yield
+        except (InputError, OSError) as error:
+            self.fail(error)
+
     def open(self, paths: Sequence[str | Path], recipe: Recipe | None = None) -> None:
         """Open a project, or data (one path for each sample). Nothing is written before a run."""
         data = [Path(path).expanduser().resolve() for path in paths]
-        try:
+        with self.reporting_errors():
             if len(data) == 1 and (folder := folders.project_at(data[0])):
                 project = Project(folder)
             else:
@@ -102,18 +111,12 @@ class Session:
                 project.recipe = (recipe or project.recipe).for_data(data)
                 if len(data) > 1:
                     samples.sample_names(data)
-        except (InputError, OSError) as error:
-            self.fail(error)
-        else:
             self.adopt(project)
 
     def move_to(self, folder: Path) -> None:
         """Keep the results of this data and recipe in another folder from now on."""
-        try:
+        with self.reporting_errors():
             project = folders.chosen_project(folder, self.recipe.data)
-        except (InputError, OSError) as error:
-            self.fail(error)
-        else:
             project.recipe = self.recipe
             self.adopt(project)
 
@@ -133,12 +136,12 @@ class Session:
         self._worker.submit(make, self.adopt)
 
     def close(self) -> None:
-        """Stop all work. Nothing that it still says is heard."""
+        """Stop all work. What it still reports is ignored."""
         self.switching.emit()
         self.abandon()
 
     def abandon(self) -> None:
-        """`close`, for when the widgets that would be told are already gone."""
+        """`close`, for when the widgets that would be notified are already gone."""
         self.cancel()
         self._worker.discard_pending()
         self.side_worker.discard_pending()
@@ -243,14 +246,14 @@ class Session:
         self.planned.emit()
         self._worker.submit(job, finish, failed=self._on_failure)
 
-    def ask(self, question: Task, done: Callable[[Any], Any], key: str) -> None:
+    def ask(self, query: Task, done: Callable[[Any], Any], key: str) -> None:
         """Read something from the project, once no run is using it."""
         project, recipe = self._project, self.recipe
 
         def job() -> Any:
             assert project is not None
             project.recipe = recipe
-            return question(project)
+            return query(project)
 
         if project:
             self._worker.submit(job, done, key=key)
@@ -294,17 +297,17 @@ class Session:
             self._failures[step.name] = step
         self.planned.emit()
 
-    def _on_snapshot(self, taken: Snapshot) -> None:
-        if taken.stamps != self.snapshot.stamps:
-            self.snapshot, self.layout = taken, taken.layout
-            self.loaded.emit(taken)
-            if taken.problem:
-                self.notified.emit(f"The raw images cannot be shown. {taken.problem}", True)
+    def _on_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.stamps != self.snapshot.stamps:
+            self.snapshot, self.layout = snapshot, snapshot.layout
+            self.loaded.emit(snapshot)
+            if snapshot.problem:
+                self.notified.emit(f"The raw images cannot be shown. {snapshot.problem}", True)
 
-    def _on_preview(self, step: Planned, taken: Snapshot) -> None:
+    def _on_preview(self, step: Planned, snapshot: Snapshot) -> None:
         self._preview = step
-        self._on_snapshot(taken)
-        self.layout = taken.layout
+        self._on_snapshot(snapshot)
+        self.layout = snapshot.layout
         self.planned.emit()
 
     def _on_failure(self, error: BaseException) -> None:

@@ -13,6 +13,7 @@ from qtpy.QtGui import QColor
 from qtpy.QtWidgets import QAbstractItemView, QTableView
 
 from napari_stx.gui.widgets import tooltip
+from napari_stx.report.figures.canvas import number
 
 _Role = Qt.ItemDataRole
 _ROOT = QModelIndex()
@@ -111,6 +112,10 @@ class TableView(QTableView):
         """The rows on show, in order."""
         return self._model.order.tolist()
 
+    def record(self, row: int) -> dict[str, Any]:
+        """A row's values by column, each of its own type."""
+        return self.frame.iloc[[row]].to_dict("records")[0]
+
     def show_frame(
         self,
         frame: pd.DataFrame,
@@ -121,7 +126,7 @@ class TableView(QTableView):
         hidden: Collection[str] = (),
         headers: Mapping[str, str] = {},
     ) -> None:
-        """Show a table, with a colour beside each row or an ink for some."""
+        """Show a table, with a colour beside each row or coloured text for some."""
         model = self._model
         if list(frame.columns) != list(model.frame.columns):
             self.horizontalHeader().setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
@@ -190,8 +195,7 @@ class TableView(QTableView):
 
 def _text(value: Any) -> str:
     if isinstance(value, float | np.floating):
-        value = float(value)
-        return "" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return "" if np.isnan(value) else number(value)
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return f"{value:,}"
     return "" if value is None or value is pd.NA else str(value)

@@ -19,13 +19,14 @@ from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import passing
-from napari_stx.model.results import CellValues, Curves, Map, families
+from napari_stx.model.results import CellValues, Curves, FittedModel, Table, families
 from napari_stx.model.work import progress
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.store import plain_disk_errors
 from napari_stx.pipeline.summaries import error_rate_text
 from napari_stx.report.figures import quality
+from napari_stx.report.figures.canvas import number
 from napari_stx.report.figures.overview import overview_figure
 from napari_stx.report.figures.results import result_figure
 
@@ -134,27 +135,27 @@ def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
         for name in names:
             progress(f"Drawing {name}")
             result, record = results[name], records.get(name)
-            text, table = record.summary if record else result.label, None
-            if not isinstance(result, Map | CellValues | Curves):
-                table, count = _excerpt(result.table), len(result.table)
-                if len(table) < count:
-                    text += f"{'. ' * bool(text)}The table shows {len(table)} of {count:,} rows."
-            yield Section(
-                name,
-                text,
-                {"": result_figure(result, cells, project.unit)},
-                table,
-                warnings=record.warnings if record else (),
-                is_extra=name != head,
+            text, table = (
+                (result.summary or result.label) * (name != head) or result.describe(),
+                None,
             )
+            if isinstance(result, Table) and not isinstance(result, CellValues | Curves):
+                table, count = _excerpt(result), len(result.table)
+                if len(table) < count:
+                    text += f". The table shows {len(table)} of {count:,} rows."
+            plotted = not isinstance(result, FittedModel)
+            figures = {"": result_figure(result, cells, project.unit)} if plotted else {}
+            warnings = record.warnings if record else ()
+            yield Section(name, text, figures, table, warnings=warnings, is_extra=name != head)
 
 
-def _excerpt(table: pd.DataFrame) -> pd.DataFrame:
-    """The first rows; of a table in groups, such as marker genes, the first of each group."""
-    if "group" not in table:
+def _excerpt(result: Table) -> pd.DataFrame:
+    """The first rows; of a table with facets, such as marker genes, the first of each."""
+    table, facet = result.table, result.roles.facet
+    if not facet:
         return table.head(_ROWS)
-    each = max(1, _ROWS // max(table["group"].nunique(), 1))
-    return table.groupby("group", observed=True).head(each).head(3 * _ROWS)
+    each = max(1, _ROWS // max(table[facet].nunique(), 1))
+    return table.groupby(facet, observed=True).head(each).head(3 * _ROWS)
 
 
 def _png(figure: Figure) -> str:
@@ -166,7 +167,7 @@ def _png(figure: Figure) -> str:
 def _brief(value: Any) -> str:
     """A value short enough for a table's cell."""
     if isinstance(value, float):
-        return f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}"
+        return number(value)
     if isinstance(value, list):
         shown = ", ".join(map(_brief, value[:8]))
         return f"[{shown}{', …' * (len(value) > 8)}]"

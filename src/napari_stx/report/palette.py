@@ -15,7 +15,7 @@ DISTINCT = (
 )  # fmt: skip
 """Okabe and Ito's seven, then five that stay apart from them without red or green cones."""
 
-MISSING = "#808080"
+MISSING, HIGHLIGHT = "#808080", DISTINCT[3]
 SEQUENTIAL = "viridis"
 DIVERGING = "RdBu_r"
 
@@ -27,9 +27,9 @@ def colours(count: int) -> np.ndarray:
     """
     base = np.array([[int(c[i : i + 2], 16) / 255 for i in (1, 3, 5)] for c in DISTINCT])
     place = np.arange(count)
-    lap = (place // len(base))[:, None]
-    shade = np.where(lap, 0.2 + 0.3 * (lap * 0.618 % 1), 0)
-    rgb = base[place % len(base)] * (1 - shade) + shade * (lap % 2)
+    cycle = (place // len(base))[:, None]
+    shade = np.where(cycle, 0.2 + 0.3 * (cycle * 0.618 % 1), 0)
+    rgb = base[place % len(base)] * (1 - shade) + shade * (cycle % 2)
     return np.c_[rgb, np.ones(count)]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import matplotlib
 import numpy as np
 import pandas as pd
 
@@ -78,8 +79,6 @@ def values_of(cells: AnnData, source: Source) -> pd.Series | None:
 
 def colour(values: pd.Series, title: str, diverging: bool = False) -> tuple[np.ndarray, Legend]:
     """RGBA from 0 to 1 for each value."""
-    import matplotlib
-
     missing = matplotlib.colors.to_rgba(palette.MISSING)
     if not pd.api.types.is_numeric_dtype(values):
         classes = pd.Categorical(values)

@@ -17,6 +17,7 @@ from napari_stx.model.experiment import Experiment, Image
 from napari_stx.model.mosaic import MosaicStack, bounds
 from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.results import Map
+from napari_stx.numerics.windows import central_window
 from napari_stx.report import palette
 
 _COLORMAPS = ("green", "magenta", "cyan", "yellow", "bop orange", "red", "bop purple")
@@ -51,11 +52,11 @@ def pictures_of(dataset: Dataset, images: Experiment | None) -> Iterator[Picture
             stains.setdefault((image.role, image.channel), image)
     for (role, channel), image in stains.items():
         name = channel if role.startswith(channel.lower()) else f"{channel} ({role})"
-        hue, shown = _STAIN_COLORMAPS.get(role, "gray"), role == "nuclei"
-        yield mosaic_picture(name, images, [image], colormap=hue, visible=shown)
-    for channel, hue in zip(images.channels, itertools.cycle(_COLORMAPS), strict=False):
+        colormap, shown = _STAIN_COLORMAPS.get(role, "gray"), role == "nuclei"
+        yield mosaic_picture(name, images, [image], colormap=colormap, visible=shown)
+    for channel, colormap in zip(images.channels, itertools.cycle(_COLORMAPS), strict=False):
         rounds = [Image(one, channel) for one in images.rounds]
-        yield mosaic_picture(f"Channel {channel}", images, rounds, colormap=hue)
+        yield mosaic_picture(f"Channel {channel}", images, rounds, colormap=colormap)
 
 
 def mosaic_picture(
@@ -68,20 +69,20 @@ def mosaic_picture(
 ) -> Picture:
     """Images over the whole slide. Several lie along a first axis, or merge into their maximum."""
     window = bounds(replace(experiment, region=None))
-    having = [tuple(tile for tile in experiment.tiles if one in tile.stacks) for one in images]
-    depths = [t[0].stacks[one].shape[0] for one, t in zip(images, having, strict=True) if t]
+    tiles_of = [tuple(tile for tile in experiment.tiles if one in tile.stacks) for one in images]
+    depths = [t[0].stacks[one].shape[0] for one, t in zip(images, tiles_of, strict=True) if t]
     planes = experiment.planes if len(images) > 1 else max(depths, default=1)
 
     def read(frame: int, level: int, rows: slice, columns: slice) -> np.ndarray:
-        if not having[frame]:
+        if not tiles_of[frame]:
             return np.zeros((1, 0, 0))
-        return MosaicStack(having[frame], images[frame], window, 2**level)[:, rows, columns]
+        return MosaicStack(tiles_of[frame], images[frame], window, 2**level)[:, rows, columns]
 
     def samples(frames: Iterable[int]) -> Iterator[np.ndarray]:
         for frame in frames:
-            tiles = having[frame]
+            tiles = tiles_of[frame]
             for k in range(1, 4) if len(tiles) > 3 else [0] if tiles else []:
-                yield _middle(tiles[len(tiles) * k // 4].stacks[images[frame]])
+                yield _central_pixels(tiles[len(tiles) * k // 4].stacks[images[frame]])
 
     def read_merged(frame: int, level: int, rows: slice, columns: slice) -> np.ndarray:
         stacks = ((read(k, level, rows, columns) - low) / span for k, (low, span) in levels.items())
@@ -90,7 +91,7 @@ def mosaic_picture(
     role = images[0].role
     # Each image is brought to one brightness, or a dim dye would pass for a misaligned one.
     levels = _brightness(
-        {k: samples([k]) for k in range(len(images)) if merged and having[k]}, role
+        {k: samples([k]) for k in range(len(images)) if merged and tiles_of[k]}, role
     )
 
     frames = 1 if merged else len(images)
@@ -139,7 +140,7 @@ def map_picture(name: str, result: Map) -> Picture:
 
 def _raster_picture(name: str, raster: Raster, role: str, **options: Any) -> Picture:
     stored, shape = (raster.data, *raster.coarser), raster.data.shape
-    if len(shape) == 3 and shape[-1] == 3 and raster.data.dtype == np.uint8:
+    if raster.rgb or (shape[2:] == (3,) and raster.data.dtype == np.uint8):
         place = {"scale": (raster.pixel_um,) * 2, "translate": raster.origin_um}
         return Picture(name, "image", role, _levels(stored) | place | {"rgb": True} | options)
     # Stored levels may shrink by more than half, and then only those before them are of use.
@@ -153,19 +154,18 @@ def _raster_picture(name: str, raster: Raster, role: str, **options: Any) -> Pic
     pyramid = Pyramid(read, whole, deepest=[*halving, False].index(False) - 1)
     options = {"blending": "additive"} | options | _levels(pyramid.levels(False, len(shape) == 3))
     options |= {"scale": raster.scale, "translate": raster.translate}
-    return Picture(name, "image", role, options | _contrast([_middle(stored[-1])], role))
+    return Picture(name, "image", role, options | _contrast([_central_pixels(stored[-1])], role))
 
 
 def _levels(levels: Sequence[Array]) -> dict[str, Any]:
     return {"data": list(levels) if len(levels) > 1 else levels[0], "multiscale": len(levels) > 1}
 
 
-def _middle(stack: Array) -> np.ndarray:
+def _central_pixels(stack: Array) -> np.ndarray:
     """Some pixels from the middle of a stack. A damaged file is left for the run to name."""
-    rows, columns = (slice(max(0, n // 2 - 512), n // 2 + 512) for n in stack.shape[-2:])
     try:
         plane = (stack.shape[0] // 2,) if stack.ndim == 3 else ()
-        return load(stack[(*plane, rows, columns)])[::2, ::2].ravel()
+        return load(stack[(*plane, *central_window(stack.shape, 1024))])[::2, ::2].ravel()
     except InputError:
         return np.zeros(0)
 

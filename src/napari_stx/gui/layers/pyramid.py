@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from napari_stx.gui.layers.rendered import split_key
+from napari_stx.gui.layers.lazy_array import LazyArray
 
 Read = Callable[[int, int, slice, slice], np.ndarray]
 """Gives the (z, y, x) pixels of a frame and a level, in rows and columns of that level."""
 
 BLOCK = 512
-_NEAR = 5
+_NEAR_PLANES = 5
 _CACHE_BYTES = 600 * 2**20
 
 
@@ -33,7 +33,7 @@ class Key(NamedTuple):
     j: int
 
 
-class _Cache:
+class _LruCache:
     def __init__(self) -> None:
         self._blocks: OrderedDict[Any, np.ndarray] = OrderedDict()
         self._bytes = 0
@@ -54,15 +54,15 @@ class _Cache:
         return block
 
 
-_cache = _Cache()
+_cache = _LruCache()
 _serial = itertools.count()
 
 
 class Pyramid:
     """(frame, z, y, x) pixels, read block by block into a cache of bounded size.
 
-    Levels up to `deepest` are read, and coarser ones are made from those. napari's own slicing
-    never waits: it gets a draft, and the blocks that it lacked go into `wanted`.
+    Levels up to `deepest` are read, and coarser ones are made from those. A draft never waits:
+    it uses what is in the cache, and the blocks that it lacked go into `wanted`.
     """
 
     def __init__(self, read: Read, shape: tuple[int, int, int, int], deepest: int) -> None:
@@ -72,10 +72,8 @@ class Pyramid:
         """By level, the blocks that the last draft lacked."""
         self.ahead: list[Key] = []
         """The same blocks in the frames before and after, for a slider that does not flicker."""
-        self.was_drafted = False
-        """Whether the coarsest level has been handed out unfinished."""
         self.on_want: Callable[[], None] | None = None
-        """Until this is set, nobody would fetch what is wanted, and so every reader waits."""
+        """Called after a draft, on any thread. Unset, nobody would fetch, so drafts wait too."""
         self._read, self._deepest, self._name = read, deepest, next(_serial)
 
     def levels(self, frames: bool, planes: bool) -> list[Level]:
@@ -96,7 +94,8 @@ class Pyramid:
         """The (z, y, x) pixels in three spans."""
         planes, rows, columns = spans
         out = np.zeros([len(span) for span in spans], np.float32)
-        missing: list[Key] | None = None if wait or self.on_want is None else []
+        on_want = None if wait else self.on_want
+        missing: list[Key] | None = [] if on_want else None
         for (i, down, into_rows), (j, across, into_columns), (k, plane) in itertools.product(
             _pieces(rows), _pieces(columns), enumerate(planes)
         ):
@@ -108,10 +107,9 @@ class Pyramid:
             if missing is not None and level <= self._deepest:
                 others = (other for other in (frame - 1, frame + 1) if 0 <= other < self.shape[0])
                 self.ahead = [*self.ahead[-40:], *(key._replace(frame=one) for one in others)]
-        if missing is not None and self.on_want:
-            self.wanted[level] = missing
-            self.was_drafted |= bool(missing) and level == self.count - 1
-            self.on_want()
+        if on_want:
+            self.wanted[level] = missing or []
+            on_want()
         return out
 
     def _block(self, key: Key, missing: list[Key] | None) -> np.ndarray | None:
@@ -128,7 +126,9 @@ class Pyramid:
             return None
         stack = self._read(key.frame, key.level, rows, columns)
         # A whole stack is read either way, but a deep one would crowd the view out of the cache.
-        near = range(max(0, key.plane - _NEAR), min(self.shape[1], key.plane + _NEAR + 1))
+        near = range(
+            max(0, key.plane - _NEAR_PLANES), min(self.shape[1], key.plane + _NEAR_PLANES + 1)
+        )
         for plane in sorted(near, key=lambda plane: -abs(plane - key.plane)):
             pixels, block = np.nan_to_num(stack[min(plane, len(stack) - 1)]), _blank(rows, columns)
             block[: pixels.shape[0], : pixels.shape[1]] = pixels
@@ -162,32 +162,25 @@ def _blank(rows: slice, columns: slice) -> np.ndarray:
     return np.zeros((rows.stop - rows.start, columns.stop - columns.start), np.float32)
 
 
-class Level:
-    """One level as a lazy array. Any caller but napari's slicing gets the true pixels."""
-
-    dtype = np.dtype(np.float32)
+class Level(LazyArray):
+    """One level's true pixels, and as `draft`, what can be shown of them without waiting."""
 
     def __init__(self, pyramid: Pyramid, level: int, axes: tuple[bool, bool]) -> None:
-        self.pyramid, self._level, self._axes = pyramid, level, axes
-        self.shape = (*itertools.compress(pyramid.shape, axes), *pyramid.sides(level))
-        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        def read(box: list[range], wait: bool = True) -> np.ndarray:
+            frames = box[0] if axes[0] else range(1)
+            spans = [box[-3] if axes[1] else range(1), *box[-2:]]
+            pixels = [pyramid.window(frame, level, spans, wait=wait) for frame in frames]
+            return np.reshape(pixels, list(map(len, box)))
 
-    def __getitem__(self, key: Any) -> np.ndarray:
-        return self._pixels(key, _may_wait())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._pixels(..., _may_wait()), dtype)
-
-    def _pixels(self, key: Any, wait: bool) -> np.ndarray:
-        spans, rest = split_key(key, self.shape)
-        frames = spans[0] if self._axes[0] else range(1)
-        box = [spans[-3] if self._axes[1] else range(1), *spans[-2:]]
-        pixels = [self.pyramid.window(frame, self._level, box, wait=wait) for frame in frames]
-        return np.reshape(pixels, [len(span) for span in spans])[rest]
+        shape = (*itertools.compress(pyramid.shape, axes), *pyramid.sides(level))
+        super().__init__(read, shape, np.float32)
+        self.pyramid, self.draft = pyramid, LazyArray(partial(read, wait=False), shape, np.float32)
 
 
-def _may_wait() -> bool:
-    return not sys._getframe(2).f_globals["__name__"].startswith("napari.layers.")
+def pyramid_of(data: Any) -> Pyramid | None:
+    """The pyramid behind a layer's data, if there is one."""
+    finest = data[0] if isinstance(data, list) and data else data
+    return finest.pyramid if isinstance(finest, Level) else None
 
 
 def _pieces(span: range) -> Iterator[tuple[int, slice, slice]]:

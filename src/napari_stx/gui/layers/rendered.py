@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from napari_stx.gui.layers.lazy_array import LazyArray
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
 
@@ -31,51 +32,18 @@ class Patch(NamedTuple):
         return self.top - margin, self.left - margin, bottom + margin, right + margin
 
 
-class Level:
-    """One level of the pyramid: a (y, x, RGBA) array that holds no pixels."""
+def _level(draw: Callable[[Patch], np.ndarray], whole: Patch) -> LazyArray:
+    """A (y, x, RGBA) array over a patch."""
 
-    dtype = np.dtype(np.uint8)
-    ndim = 3
-
-    def __init__(self, draw: Callable[[Patch], np.ndarray], whole: Patch) -> None:
-        self._draw, self._whole = draw, whole
-        self.shape = whole.rows, whole.columns, 4
-        self.size = math.prod(self.shape)
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        spans, rest = split_key(key, self.shape)
-        (rows, columns, _), (top, left, step, *_) = spans, self._whole
+    def read(box: list[range]) -> np.ndarray:
+        rows, columns, channels = box
         if len(rows) * len(columns) > _MOST_PIXELS:
             raise InputError("This layer is drawn for the view: leave its resolution on auto.")
-        top, left = top + rows.start * step, left + columns.start * step
-        if not (rows and columns):
-            return np.zeros((len(rows), len(columns), 4), np.uint8)[rest]
-        picture = self._draw(Patch(top, left, step, len(rows), len(columns)))
-        return picture[..., spans[2].start : spans[2].stop][rest]
+        top, left = whole.top + rows.start * whole.step, whole.left + columns.start * whole.step
+        picture = draw(Patch(top, left, whole.step, len(rows), len(columns)))
+        return picture[..., channels.start : channels.stop]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[:], dtype)
-
-
-def split_key(key: Any, shape: tuple[int, ...]) -> tuple[list[range], tuple[Any, ...]]:
-    """The box that an index of integers and slices reads, and the index to apply to that box."""
-    key = list(key) if isinstance(key, tuple) else [key]
-    if ... not in key:
-        key.append(...)
-    at = key.index(...)
-    key[at : at + 1] = [slice(None)] * (len(shape) - len(key) + 1)
-    spans: list[range] = []
-    rest: list[Any] = []
-    for part, size in zip(key, shape, strict=True):
-        picked = range(size)[part]
-        if isinstance(picked, range):
-            ends = sorted((picked[0], picked[-1])) if picked else (0, -1)
-            spans.append(range(ends[0], ends[1] + 1))
-            rest.append(slice(None, None, picked.step))
-        else:
-            spans.append(range(picked, picked + 1))
-            rest.append(0)
-    return spans, tuple(rest)
+    return LazyArray(read, (whole.rows, whole.columns, 4), np.uint8)
 
 
 def pyramid(draw: Callable[[Patch], np.ndarray], extent: Region, finest: float) -> dict[str, Any]:
@@ -85,7 +53,7 @@ def pyramid(draw: Callable[[Patch], np.ndarray], extent: Region, finest: float) 
     rows, columns = (math.ceil(side / step) + 1 for side in (bottom - top, right - left))
     top, left = top - step / 2, left - step / 2
     factors = [2**k for k in range(math.ceil(math.log2(max(step / finest, 2))), -1, -1)]
-    levels = [Level(draw, Patch(top, left, step / f, rows * f, columns * f)) for f in factors]
+    levels = [_level(draw, Patch(top, left, step / f, rows * f, columns * f)) for f in factors]
     step /= factors[0]
     return {
         "data": levels,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.backend_bases import MouseButton
+from matplotlib.widgets import SpanSelector
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QGridLayout, QWidget
 from superqt import QRangeSlider
@@ -15,10 +17,8 @@ from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, fill, row
 from napari_stx.model.edits import Edit
+from napari_stx.report.figures.quality import cell_histograms, cell_measures
 from napari_stx.report.palette import DISTINCT
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _STEPS = 1000
 
@@ -64,19 +64,9 @@ class CellFilters(QWidget):
             return
         cells, unit, shapes = layer.cells, self._scene.session.snapshot.unit, layer.shapes
         self._shapes, self._measures = shapes, pd.DataFrame()
-
-        def measure() -> pd.DataFrame:
-            from napari_stx.report.figures.quality import cell_measures
-
-            return cell_measures(cells)
-
-        def make() -> Figure:
-            from napari_stx.report.figures.quality import cell_histograms
-
-            return cell_histograms(cells, unit)
-
-        self._scene.session.side_worker.submit(measure, self._on_measured, key="cell measures")
-        self.plot.show_figure(make)
+        worker = self._scene.session.side_worker
+        worker.submit(lambda: cell_measures(cells), self._on_measured, key="cell measures")
+        self.plot.show_figure(lambda: cell_histograms(cells, unit))
 
     def brush(self, name: str, low: float, high: float) -> None:
         """Select the cells whose measure lies in a range."""
@@ -119,9 +109,6 @@ class CellFilters(QWidget):
             self._scene.session.edit(Edit("delete", layer.shapes.inner_points(~layer.kept)))
 
     def _on_drawn(self) -> None:
-        from matplotlib.backend_bases import MouseButton
-        from matplotlib.widgets import SpanSelector
-
         assert self.plot.figure is not None
         self._marks = []
         self._brushes = []

@@ -15,6 +15,7 @@ from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
 from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, row, scrolling
+from napari_stx.report.figures.canvas import length
 
 
 class CellsPanel(Panel):
@@ -32,29 +33,16 @@ class CellsPanel(Panel):
         self.legend, self.filters = LegendView(scene), CellFilters(scene)
         self.facts, self.counts = Label(), TableView()
         self.counts.setFixedHeight(140)
-        self.counts.chosen.connect(
-            lambda rows: scene.molecules.choose(
-                self.counts.frame["Gene"].iloc[rows] if rows else None
-            )
-        )
+        self.counts.chosen.connect(self._choose_genes)
         self._clear = button("Clear", lambda: scene.cells.select(None))
         lasso = button(
             "Lasso", lambda: scene.shape_tool.draw("polygon_lasso", "around cells", self.lasso)
         )
-        self.set_content(
-            scrolling(
-                column(
-                    labelled("Colour by", self.colour, Label("Fill", wrap=False), self.fill),
-                    self.legend,
-                    row(Label("Selection", "heading", wrap=False), None, lasso, self._clear),
-                    self.facts,
-                    self.counts,
-                    Label("Filters", "heading"),
-                    self.filters,
-                    None,
-                )
-            )
-        )
+        colours = labelled("Colour by", self.colour, Label("Fill", wrap=False), self.fill)
+        heading = row(Label("Selection", "heading", wrap=False), None, lasso, self._clear)
+        selection = column(heading, self.facts, self.counts)
+        filters = column(Label("Filters", "heading"), self.filters)
+        self.set_content(scrolling(column(colours, self.legend, selection, filters, None)))
         scene.cells.changed.connect(self._invalidate)
 
     def placeholder(self) -> str:
@@ -71,9 +59,7 @@ class CellsPanel(Panel):
         self.fill.setValue(round(20 * layer.fill))
         self.legend.refresh()
         self.filters.refresh()
-        if any(
-            a is not b for a, b in zip(self._described, (layer.cells, layer.selected), strict=True)
-        ):
+        if self._described[0] is not layer.cells or self._described[1] is not layer.selected:
             self._described = layer.cells, layer.selected
             self._describe()
 
@@ -83,6 +69,9 @@ class CellsPanel(Panel):
         if shapes is not None and len(corners) > 2:
             area = shapely.Polygon(corners[:, ::-1])
             self.scene.cells.select(shapely.contains_xy(area, shapes.x, shapes.y))
+
+    def _choose_genes(self, rows: list[int]) -> None:
+        self.scene.molecules.choose(self.counts.frame["Gene"].iloc[rows] if rows else None)
 
     def _set_fill(self, twentieths: int) -> None:
         if twentieths != round(20 * self.scene.cells.fill):
@@ -112,6 +101,6 @@ class CellsPanel(Panel):
         cell = cells.obs.iloc[rows[0]]
         # Later columns are the results of analyses, which matter more than what the data gave.
         groups = [f"{name}: {cell[name]}" for name in colouring.label_columns(cells)[-6:]]
-        unit = self.snapshot.unit.replace("u", "µ")
+        unit = length(self.snapshot.unit)
         size = [f"{cell['area']:,.0f} {unit}²"] if "area" in cell else []
         self.facts.set_text("  ·  ".join([f"Cell {cell.name}", total, *size, *groups]), "")

@@ -46,10 +46,10 @@ class CorrectionsPanel(Panel):
         grid = QGridLayout(holder)
         grid.setContentsMargins(0, 0, 0, 0)
         for place, (name, (title, instruction)) in enumerate(_TOOLS.items()):
-            self.tools[name] = button(title, partial(self.take, name), instruction)
+            self.tools[name] = button(title, partial(self.toggle_tool, name), instruction)
             self.tools[name].setCheckable(True)
             grid.addWidget(self.tools[name], *divmod(place, 3))
-        self._instruction, self._lost = Label(_IDLE, "quiet"), Label(tone="warning")
+        self._instruction, self._unmatched = Label(_IDLE, "quiet"), Label(tone="warning")
         self.name = QLineEdit("Region 1")
         self.undo = button("Undo", lambda: self.session.correct(lambda project: project.undo()))
         self.redo = button("Redo", lambda: self.session.correct(lambda project: project.redo()))
@@ -59,15 +59,9 @@ class CorrectionsPanel(Panel):
         self.table = TableView()
         self.table.chosen.connect(self._visit)
         history = row(Label("Corrections", "heading", wrap=False), None, self.undo, self.redo)
+        naming = labelled("Region name", self.name)
         self.set_content(
-            column(
-                holder,
-                labelled("Region name", self.name),
-                self._instruction,
-                history,
-                self._lost,
-                self.table,
-            )
+            column(holder, naming, self._instruction, history, self._unmatched, self.table)
         )
         self.session.loaded.connect(self._show_regions)
         self.session.opened.connect(self._show_regions)
@@ -83,23 +77,23 @@ class CorrectionsPanel(Panel):
         needs |= dict.fromkeys(_RESHAPING, counted and now.shapes and now.shapes.has_outlines)
         for name, tool in self.tools.items():
             tool.setEnabled(bool(needs.get(name, now.shapes)))
-        lost = [edit in now.unmatched for edit in now.edits]
-        states = ["finds nothing now" if one else "applied" for one in lost]
+        unmatched = [edit in now.unmatched for edit in now.edits]
+        states = ["finds nothing now" if one else "applied" for one in unmatched]
         frame = pd.DataFrame({"Correction": [str(edit) for edit in now.edits], "State": states})
         warning = theme_colours(self.scene.viewer.theme)["warning"]
         self.table.show_frame(
-            frame, text_colours={at: warning for at, one in enumerate(lost) if one}
+            frame, text_colours={at: warning for at, one in enumerate(unmatched) if one}
         )
         self.table.scrollToBottom()
         self.undo.setEnabled(bool(now.edits))
         self.redo.setEnabled(now.can_redo)
-        self._lost.set_text(
-            f"⚠ {sum(lost)} corrections find no molecule or cell since a step ran again. They are "
-            "kept, and apply again if it comes back." * any(lost)
+        self._unmatched.set_text(
+            f"⚠ {sum(unmatched)} corrections find no molecule or cell since a step ran again. They are "
+            "kept, and apply again if it comes back." * any(unmatched)
         )
 
-    def take(self, tool: str) -> None:
-        """Pick a tool up, or put the one in hand down."""
+    def toggle_tool(self, tool: str) -> None:
+        """Activate a tool, or deactivate the active one."""
         self.tool, self._first = "" if tool == self.tool else tool, ()
         for name, one in self.tools.items():
             one.setChecked(name == self.tool)
@@ -112,7 +106,7 @@ class CorrectionsPanel(Panel):
             self.scene.shape_tool.draw(shape, f"to {_TOOLS[self.tool][0].lower()}", self.drawn)
 
     def click(self, y: float, x: float) -> None:
-        """Use the tool in hand at a place."""
+        """Use the active tool at a place."""
         if self.tool == "reject":
             found = self.scene.molecule_at(y, x)
             if found is not None and self.snapshot.calls is not None:
@@ -125,9 +119,9 @@ class CorrectionsPanel(Panel):
                 self.session.edit(Edit(self.tool, first + anchor))  # type: ignore[arg-type]
 
     def drawn(self, corners: np.ndarray) -> None:
-        """Use the tool in hand on a shape of (y, x) corners."""
+        """Use the active tool on a shape of (y, x) corners."""
         tool: Any = self.tool
-        self.take("")
+        self.toggle_tool("")
         outline = shapely.Polygon(corners[:, ::-1] if len(corners) > 2 else None)
         area = shapely.make_valid(outline).buffer(0)
         if tool != "split" and area.is_empty:
@@ -143,7 +137,7 @@ class CorrectionsPanel(Panel):
     def hideEvent(self, event: Any) -> None:
         super().hideEvent(event)
         if self.tool and self.scene.is_attached and not event.spontaneous():
-            self.take("")
+            self.toggle_tool("")
 
     def _anchor(self, row: int) -> tuple[tuple[float, float], ...]:
         shapes = self.scene.cells.shapes
@@ -181,8 +175,6 @@ class CorrectionsPanel(Panel):
             return
         rings = [np.array(part.exterior.coords)[:-1, ::-1] for _, part in parts]
         options: dict[str, Any] = {
-            "data": rings,
-            "scale": (1.0, 1.0),
             "shape_type": "polygon",
             "face_color": ["transparent" if edit.name else "#80808060" for edit, _ in parts],
             "edge_color": "white",
@@ -190,4 +182,4 @@ class CorrectionsPanel(Panel):
             "features": {"name": [edit.name or "excluded" for edit, _ in parts]},
             "text": {"string": "name", "color": "white", "anchor": "upper_left"},
         }
-        self.scene.manager.put(REGIONS, "shapes", "marks", options).editable = False
+        self.scene.manager.annotate(REGIONS, "shapes", rings, **options)

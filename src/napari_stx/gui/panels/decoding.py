@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from qtpy.QtCore import Qt, QTimer
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QSlider
 
 from napari_stx.gui.layers.molecule_index import MoleculeIndex
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
-from napari_stx.gui.widgets import Label, button, column, labelled, row, scrolling
+from napari_stx.gui.widgets import Label, button, column, debounce, labelled, row, scrolling
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import passing
 from napari_stx.model.mosaic import bounds
@@ -23,6 +23,7 @@ from napari_stx.model.work import Work
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Step
 from napari_stx.pipeline.summaries import error_rate_text
+from napari_stx.report.figures import quality
 
 PREVIEW = "Decoding preview"
 RATES = tuple(
@@ -31,12 +32,6 @@ RATES = tuple(
     for digits in (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 )[:-2]
 _MOST_PREVIEW_PIXELS = 2048**2
-
-
-def _figures() -> Any:
-    from napari_stx.report.figures import quality
-
-    return quality
 
 
 class DecodingPanel(Panel):
@@ -56,15 +51,13 @@ class DecodingPanel(Panel):
         )
         self._target = labelled("Target error rate", self.slider, self._rate, self.keep)
         self.curve, self.counts, self.calibration, self.tiles = (Plot(scene) for _ in range(4))
-        self._replot = QTimer(self)
-        self._replot.setSingleShot(True)
-        self._replot.timeout.connect(self._plot_calls)
+        self._replot = debounce(self, self._plot_calls, 300)
         self.preview_button = button("Preview in view", self.preview)
         note = Label("Try the settings in the Decode step on what is on screen.", "quiet")
         preview = self._previewing = row(note, self.preview_button)
         preview.box.setStretch(0, 1)
         plots = column(self.curve, self.counts, self.calibration, self.tiles, None)
-        self.session.loaded.connect(self._drop_preview)
+        self.session.loaded.connect(lambda: scene.manager.remove(PREVIEW))
         self.set_content(column(self._target, self.summary, scrolling(plots), preview))
 
     @property
@@ -92,10 +85,10 @@ class DecodingPanel(Panel):
         self._plot_calls()
         self._previewing.setVisible(bool(images))
         self.calibration.setVisible(bool(record))
-        self.calibration.show_figure(lambda: _figures().calibration_figure(measured, images))
+        self.calibration.show_figure(lambda: quality.calibration_figure(measured, images))
         self.tiles.setVisible(bool(images and len(images.tiles) > 1))
         if images and len(images.tiles) > 1:
-            self.tiles.show_figure(lambda: _figures().tile_counts_figure(calls))
+            self.tiles.show_figure(lambda: quality.tile_counts_figure(calls))
 
     def try_rate(self, rate: float) -> None:
         """Show the calls that pass at another target."""
@@ -118,7 +111,7 @@ class DecodingPanel(Panel):
                 self.scene.molecules.keep(answer[1])
                 self.keep.setEnabled(rate != self._record.parameters["error_rate"])
                 self._summarise(answer[2])
-                self._replot.start(300)
+                self._replot.start()
 
         self.session.side_worker.submit(select, show, key="error rate")
 
@@ -159,20 +152,15 @@ class DecodingPanel(Panel):
                 self.scene.molecules.keep(self._stored)
             self._trial, self._stored, self._stale = None, None, True
 
-    def _drop_preview(self) -> None:
-        self.scene.manager.remove(PREVIEW)
-
     def _show_preview(self, calls: pd.DataFrame, view: Any) -> None:
         index, images = self.snapshot.index, self.snapshot.images
         colours: Any = "white"
         if index and len(calls):
             at = pd.Index(index.genes).get_indexer(calls["gene"])
             colours = np.vstack([index.colours, np.ones(4)])[at]
-        options = {"data": calls[["y", "x"]].to_numpy(), "scale": (1.0, 1.0), "symbol": "disc"}
-        options |= {"face_color": "transparent", "border_color": colours, "border_width": 0.1}
-        options |= {"size": 6 * (images.pixel_um if images else 1), "features": calls[["gene"]]}
-        self._drop_preview()
-        self.scene.manager.put(PREVIEW, "points", "marks", options)
+        style = {"face_color": "transparent", "border_color": colours, "border_width": 0.1}
+        style |= {"size": 6 * (images.pixel_um if images else 1), "features": calls[["gene"]]}
+        self.scene.manager.annotate(PREVIEW, "points", calls[["y", "x"]].to_numpy(), **style)
         now = f", where {index.count(view):,} dots are now shown" if index else ""
         self.session.notified.emit(f"The preview rings {len(calls):,} gene calls{now}.", False)
 
@@ -193,5 +181,5 @@ class DecodingPanel(Panel):
             return
         self.curve.setVisible(target is not None)
         if target is not None:
-            self.curve.show_figure(lambda: _figures().error_curve_figure(calls, target))
-        self.counts.show_figure(lambda: _figures().gene_counts_figure(calls))
+            self.curve.show_figure(lambda: quality.error_curve_figure(calls, target))
+        self.counts.show_figure(lambda: quality.gene_counts_figure(calls))

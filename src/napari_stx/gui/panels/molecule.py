@@ -9,11 +9,13 @@ import pandas as pd
 from qtpy.QtCore import Signal
 from qtpy.QtGui import QKeySequence, QShortcut
 
+from napari_stx.gui.panels.evidence import evidence_figure, gather
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, row, scrolling
 from napari_stx.model.edits import Edit
+from napari_stx.report.figures.canvas import length
 
 AMONG = ("this gene", "all genes", "blanks and controls", "rejected calls")
 _ORDERS = ("worst first", "best first")
@@ -43,19 +45,11 @@ class MoleculePanel(Panel):
         self._reject = button("Reject", self.reject, "Stop counting this call. Undo is under Edit.")
         for key, by in (("N", 1), ("B", -1)):
             QShortcut(QKeySequence(key), self).activated.connect(lambda by=by: self.step(by))
-        self.set_content(
-            column(
-                labelled("Step through", self.among, self.order),
-                row(
-                    button("◂ Back (B)", lambda: self.step(-1)),
-                    button("Next (N) ▸", lambda: self.step(1)),
-                    self._position,
-                    None,
-                ),
-                scrolling(column(self.title, self.facts, self.plot, None)),
-                row(self._cell, self._reject),
-            )
-        )
+        back = button("◂ Back (B)", lambda: self.step(-1))
+        steps = row(back, button("Next (N) ▸", lambda: self.step(1)), self._position, None)
+        evidence = scrolling(column(self.title, self.facts, self.plot, None))
+        choices = labelled("Step through", self.among, self.order)
+        self.set_content(column(choices, steps, evidence, row(self._cell, self._reject)))
 
     @property
     def _call(self) -> pd.Series:
@@ -100,8 +94,6 @@ class MoleculePanel(Panel):
         record = getattr(self.session.step("decode"), "record", None)
 
         def make() -> Any:
-            from napari_stx.gui.panels.evidence import evidence_figure, gather
-
             evidence = gather(call, images, codebook, record.measured if record else {})
             return evidence_figure(evidence, images, str(call.get("runner_up", "")))
 
@@ -151,7 +143,7 @@ class MoleculePanel(Panel):
         self.scene.go_to(call["y"], call["x"], call["z"], width=width)
 
     def _describe(self, call: pd.Series) -> str:
-        unit, index = self.snapshot.unit.replace("u", "µ"), self.snapshot.index
+        unit, index = length(self.snapshot.unit), self.snapshot.index
         axes = "xyz" if index and index.is_deep else "xy"
         verdict = [f"Rejected: {call['rejected']}" if call["rejected"] else "Passes"]
         if pd.notna(quality := call["quality"]):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from matplotlib.backends.backend_qtagg import FigureCanvasQTAgg
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QMenu, QWidget
 
 from napari_stx.gui import widgets
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.atomic import replacing
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from napari_stx.report.figures.canvas import FIXED_COLOUR
 
 KINDS = "PNG picture (*.png);;SVG drawing (*.svg)"
 _DPI = 88  # at which a figure's own width is about the dock's
@@ -67,8 +68,6 @@ class Plot(QWidget):
         self.figure = self.canvas = None
         if figure is None or self._make is None:
             return
-        from matplotlib.backends.backend_qtagg import FigureCanvasQTAgg
-
         self.figure, self.canvas = figure, FigureCanvasQTAgg(figure)
         self.canvas.setFixedHeight(round(figure.get_figheight() * _DPI))
         self.canvas.setMinimumWidth(200)
@@ -101,10 +100,6 @@ def save_figure(scene: Scene, make: Callable[[], Figure], path: Path) -> None:
 
 
 def _themed(figure: Figure, colours: dict[str, str]) -> Figure:
-    from matplotlib.text import Text
-
-    from napari_stx.report.figures.canvas import FIXED_COLOUR
-
     text_colour = colours["text"]
     figure.set_dpi(_DPI)
     figure.set_facecolor(colours["background"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from qtpy.QtWidgets import QCheckBox
@@ -14,9 +14,8 @@ from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import ComboBox, Label, column, labelled, row, scrolling
 from napari_stx.model.experiment import Experiment
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from napari_stx.report.figures.quality import residuals_figure, seams_figure
+from napari_stx.report.palette import HIGHLIGHT
 
 ARROWS = "Residuals"
 GREEN, MAGENTA = "Overlay, green", "Overlay, magenta"
@@ -41,23 +40,10 @@ class RegistrationPanel(Panel):
             choice.activated.connect(lambda _: self.update_layers(overlay=True))
         for box in (self.overlay, self.arrows):
             box.clicked.connect(lambda _: self.update_layers())
-        self.set_content(
-            scrolling(
-                column(
-                    self.plot,
-                    self.facts,
-                    self.overlay,
-                    row(
-                        labelled("Green", self.first),
-                        labelled("Magenta", self.second),
-                    ),
-                    labelled("Show", self.channel, self.when),
-                    self.arrows,
-                    self.seams,
-                    None,
-                )
-            )
-        )
+        rounds = row(labelled("Green", self.first), labelled("Magenta", self.second))
+        overlay = column(self.overlay, rounds, labelled("Show", self.channel, self.when))
+        page = column(self.plot, self.facts, overlay, self.arrows, self.seams, None)
+        self.set_content(scrolling(page))
         self.session.switching.connect(self._remove_overlays)
 
     def placeholder(self) -> str:
@@ -66,15 +52,9 @@ class RegistrationPanel(Panel):
     def refresh(self) -> None:
         images, calls = self.snapshot.images, self.snapshot.calls
         assert images is not None
-
-        def make(seams: bool) -> Figure:
-            from napari_stx.report.figures.quality import residuals_figure, seams_figure
-
-            return seams_figure(calls, images) if seams else residuals_figure(images)
-
         self.seams.setVisible(calls is not None and len(images.tiles) > 1)
         if not self.seams.isHidden():
-            self.seams.show_figure(lambda: make(True))
+            self.seams.show_figure(lambda: seams_figure(calls, images))
         if images is self._images:
             return
         self._images = images
@@ -85,7 +65,7 @@ class RegistrationPanel(Panel):
             self.second.setCurrentIndex(min(1, len(rounds) - 1))
         self.channel.set_items(dict.fromkeys([_SPOTS, *(image.channel for image in images.images)]))
         self.facts.set_text("Click a square to go to that tile and round.", "quiet")
-        self.plot.show_figure(lambda: make(False))
+        self.plot.show_figure(lambda: residuals_figure(images))
         self.update_layers()
 
     def visit(self, tile_at: int, round_at: int) -> None:
@@ -113,16 +93,16 @@ class RegistrationPanel(Panel):
         self.overlay.setChecked(overlay or self.overlay.isChecked())
         manager.remove(ARROWS)
         if images is not None and self.arrows.isChecked():
-            manager.put(ARROWS, "vectors", "marks", _arrows(images, self.second.currentText()))
+            width = max(images.tiles[0].shape) * images.pixel_um / 250
+            style = {"edge_color": HIGHLIGHT, "edge_width": width, "vector_style": "arrow"}
+            manager.annotate(ARROWS, "vectors", _arrows(images, self.second.currentText()), **style)
         if images is None or not self.overlay.isChecked():
             self._show_overlay([])
             return
         if self.when.currentIndex() == 1:
             images = replace(images, tiles=tuple(replace(t, warps={}) for t in images.tiles))
-        rounds, channel = (
-            (self.first.currentText(), self.second.currentText()),
-            self.channel.currentText(),
-        )
+        rounds = self.first.currentText(), self.second.currentText()
+        channel = self.channel.currentText()
         self.session.side_worker.submit(
             lambda: _overlay(images, rounds, channel),
             lambda pictures: self._show_overlay(pictures if self.overlay.isChecked() else []),
@@ -163,30 +143,20 @@ class RegistrationPanel(Panel):
 
 def _overlay(images: Experiment, rounds: tuple[str, str], channel: str) -> list[Picture]:
     pictures = []
-    for name, cycle, hue in zip((GREEN, MAGENTA), rounds, ("green", "magenta"), strict=True):
-        wanted = [
-            image
-            for image in images.images
-            if image.round == cycle
-            and (
-                image.role in ("signal", "anchor")
-                if channel == _SPOTS
-                else image.channel == channel
-            )
-        ]
+    for name, cycle, colormap in zip((GREEN, MAGENTA), rounds, ("green", "magenta"), strict=True):
+        spots = (image for image in images.images if image.role in ("signal", "anchor"))
+        chosen = spots if channel == _SPOTS else (i for i in images.images if i.channel == channel)
+        wanted = [image for image in chosen if image.round == cycle]
         if wanted:
-            pictures.append(mosaic_picture(name, images, wanted, merged=True, colormap=hue))
+            pictures.append(mosaic_picture(name, images, wanted, merged=True, colormap=colormap))
     return pictures
 
 
-def _arrows(images: Experiment, cycle: str) -> dict[str, Any]:
+def _arrows(images: Experiment, cycle: str) -> np.ndarray:
     found = [np.zeros((0, 4))]
     for tile in images.tiles:
         for image, warp in tile.warps.items():
             if image.round == cycle:
                 found.append(warp.arrows * (1, 1, _MAGNIFIED, _MAGNIFIED) + (*tile.origin, 0, 0))
     vectors = np.concatenate(found)
-    vectors = vectors[np.isfinite(vectors).all(1)].reshape(-1, 2, 2) * images.pixel_um
-    width = max(images.tiles[0].shape) * images.pixel_um / 250
-    return {"data": vectors, "scale": (1.0, 1.0), "edge_color": "#f0e442", "edge_width": width,
-            "vector_style": "arrow"}  # fmt: skip
+    return vectors[np.isfinite(vectors).all(1)].reshape(-1, 2, 2) * images.pixel_um

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import shapely
+from matplotlib.backend_bases import MouseButton
+from matplotlib.widgets import LassoSelector
 from qtpy.QtWidgets import QLineEdit
 
 from napari_stx.gui.panels.panel import Panel
@@ -17,20 +18,9 @@ from napari_stx.gui.scene import links
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
 from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, scrolling
-from napari_stx.model.results import (
-    CellValues,
-    Curves,
-    GeneTable,
-    Map,
-    PairMatrix,
-    Result,
-    families,
-)
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_DOTS = 50_000
+from napari_stx.model.results import CellValues, Curves, FittedModel, Result, Table, families
+from napari_stx.report.figures.canvas import MOST_MARKS, NameFormatter
+from napari_stx.report.figures.results import result_figure
 
 
 class ResultsPanel(Panel):
@@ -78,7 +68,7 @@ class ResultsPanel(Panel):
         self._draw()
         self._list()
         if isinstance(self.result, Curves) and at:
-            links.show_row(self.scene, self.picker.current, self.table.frame.iloc[0])
+            links.show_row(self.scene, self.picker.current, self.table.record(0))
         elif isinstance(self.result, CellValues):
             links.show_result(self.scene, self.picker.current, self._part)
 
@@ -95,6 +85,7 @@ class ResultsPanel(Panel):
 
     def _show(self, result: Result) -> None:
         self._warn()
+        self.summary.set_text(result.describe())
         if result is not self.result:
             self.result, parts = result, _parts_of(result)
             self.part.set_items([f"all {len(parts):,}", *parts])
@@ -111,32 +102,25 @@ class ResultsPanel(Panel):
         if result is None or ((result, part) == self._drawn and self.plot.figure is not None):
             return
         self._drawn = result, part
-
-        def make() -> Figure:
-            from napari_stx.report.figures.results import result_figure
-
-            return result_figure(_only(result, part), cells, unit)
-
-        self.plot.show_figure(make)
+        if not isinstance(result, FittedModel):
+            self.plot.show_figure(lambda: result_figure(_only(result, part), cells, unit))
 
     def _list(self) -> None:
         result = self.result and _only(self.result, self._part)
-        listed = result is not None and not isinstance(result, Map) and not result.table.empty
-        self.table.setVisible(listed)
-        self.search.setVisible(listed)
-        if result is None or isinstance(result, Map):
+        for widget in (self.table, self.search):
+            widget.setVisible(isinstance(result, Table) and not result.table.empty)
+        if not isinstance(result, Table):
             return
-        table, hint = result.table, "Search"
+        table, roles, hint = result.table, result.roles, "Search"
         if isinstance(result, CellValues):
             table = table.rename_axis("cell").reset_index(allow_duplicates=True)
             hint += ". Drag around dots, or click a row" if result.embedding else ". Click a cell"
-        elif table.columns.isin([*links.NAMING, "domain"]).any():
+        elif roles.genes or roles.groups or roles.cell_values:
             hint += ". Click a row to see it on the tissue"
-        # The plot's title names a lone curve or kind, and the numbers need the room.
-        key = None if isinstance(result, GeneTable) else _key(result)
-        lone = [str(key.name)] if key is not None and key.nunique() == 1 else []
+        # The plot's title names a lone curve or panel, and the numbers need the room.
+        titled = (roles.interval or isinstance(result, Curves)) and len(_parts_of(result)) == 1
         axes = {"x": result.x_label, "y": result.label} if isinstance(result, Curves) else {}
-        self.table.show_frame(table, hidden=lone, headers=axes)
+        self.table.show_frame(table, hidden=[roles.facet] if titled else [], headers=axes)
         self.table.filter(self.search.text(), columns=6)
         self.search.setPlaceholderText(hint)
 
@@ -149,15 +133,16 @@ class ResultsPanel(Panel):
         if step and step.state == "out of date":
             lines.insert(0, "↻ Out of date: run it again to take in the latest changes.")
         self.warnings.set_text("\n".join(lines))
-        self.summary.set_text(record.summary if record and name == self.picker.current else "")
 
     def _on_rows(self, rows: list[int]) -> None:
         layer = self.scene.cells
         if not rows:
             return
-        row = self.table.frame.iloc[rows[0]]
+        row = self.table.record(rows[0])
         if isinstance(self.result, Curves):
-            self.part.setCurrentIndex(max(0, self.part.findText(str(row["curve"]))))
+            self.part.setCurrentIndex(
+                max(0, self.part.findText(str(row.get(self.result.roles.facet))))
+            )
             self._draw()
         if not isinstance(self.result, CellValues):
             links.show_row(self.scene, self.picker.current, row)
@@ -167,21 +152,15 @@ class ResultsPanel(Panel):
                 self.scene.show_cell(int(found[0]))
 
     def _on_plot_click(self, event: Any) -> None:
-        axes, result, table = event.inaxes, self.result, self.table.frame
-        y, x = _name_at(axes.yaxis, event.ydata), _name_at(axes.xaxis, event.xdata)
-        row: Any = None
-        if isinstance(result, GeneTable) and y:
-            row = {"gene": y}
-        elif isinstance(result, PairMatrix) and y and x:
-            found = table[(table["first"].astype(str) == y) & (table["second"].astype(str) == x)]
-            row = found.iloc[0] if len(found) else {"first": y, "second": x}
-        elif isinstance(result, CellValues) and axes.get_title() and not self._part:
-            self.choose_part(1 + axes.figure.axes.index(axes))
-        elif y and {"low", "second"} & set(table):
-            row = {"first": y.partition(" · ")[0]}
-        elif y and not isinstance(result, CellValues):
-            row = table.iloc[round(event.ydata)]
-        if row is not None:
+        axes, table = event.inaxes, self.table.frame
+        y, x = _key_at(axes.yaxis, event.ydata), _key_at(axes.xaxis, event.xdata)
+        if isinstance(self.result, CellValues):
+            if axes.get_title() and not self._part:
+                self.choose_part(1 + axes.figure.axes.index(axes))
+        elif row := y | x:
+            # A square of a matrix stands for the first row that has its pair.
+            found = np.flatnonzero(table[list(row)].astype(str).eq(row).all(axis=1)) if x else []
+            row = self.table.record(found[0]) if len(found) else row
             links.show_row(self.scene, self.picker.current, row)
 
     def _embedding(self) -> np.ndarray | None:
@@ -192,9 +171,6 @@ class ResultsPanel(Panel):
         return result.table.iloc[:, :2].reindex(cells.obs_names).to_numpy(float)
 
     def _on_drawn(self) -> None:
-        from matplotlib.backend_bases import MouseButton
-        from matplotlib.widgets import LassoSelector
-
         if self.plot.figure is not None and self._embedding() is not None:
             axes = self.plot.figure.axes[0]
             self._lasso = LassoSelector(
@@ -211,8 +187,8 @@ class ResultsPanel(Panel):
         colours = layer.colours.copy()
         if layer.selected is not None:
             colours[~layer.selected, 3] = 0.12
-        drawn = np.arange(len(places)) % -(-len(places) // _MOST_DOTS) == 0
-        if layer.selected is not None and layer.selected.sum() < _MOST_DOTS:
+        drawn = np.arange(len(places)) % -(-len(places) // MOST_MARKS) == 0
+        if layer.selected is not None and layer.selected.sum() < MOST_MARKS:
             drawn |= layer.selected
         dots: Any = figure.axes[0].collections[0]
         dots.set_offsets(places[drawn])
@@ -220,30 +196,26 @@ class ResultsPanel(Panel):
         self.plot.canvas.draw_idle()
 
 
-def _name_at(axis: Any, place: float) -> str:
+def _key_at(axis: Any, place: float) -> dict[str, Any]:
     names = axis.get_major_formatter()
-    return names.at(place) if hasattr(names, "at") else ""
-
-
-def _key(result: Result) -> pd.Series | None:
-    """For each row, the curve, the group or the kind of estimate that it belongs to."""
-    from napari_stx.report.figures.tables import kinds_of
-
-    if isinstance(result, Curves | GeneTable):
-        return result.table.get("curve" if isinstance(result, Curves) else "group")
-    return None if isinstance(result, Map) else kinds_of(result.table)
+    return names.key_at(place) if isinstance(names, NameFormatter) else {}
 
 
 def _parts_of(result: Result) -> list[str]:
-    if isinstance(result, CellValues) and not result.embedding:
-        return [str(name) for name in result.table.columns]
-    return [] if (key := _key(result)) is None else [str(name) for name in key.unique()]
+    """The columns of values per cell, or a table's facets."""
+    if isinstance(result, CellValues):
+        return [] if result.embedding else [str(name) for name in result.table.columns]
+    if isinstance(result, Table) and result.roles.facet:
+        return list(result.table[result.roles.facet].astype(str).unique())
+    return []
 
 
 def _only(result: Result, part: str) -> Result:
-    if not part or isinstance(result, Map):
+    if not part or not isinstance(result, Table):
         return result
-    if (key := _key(result)) is not None:
-        return replace(result, table=result.table[key.astype(str) == part])
+    if not isinstance(result, CellValues):
+        return replace(
+            result, table=result.table[result.table[result.roles.facet].astype(str) == part]
+        )
     table = result.table.loc[:, result.table.columns.astype(str) == part]
     return replace(result, table=table, label=f"{result.label}: {part}")

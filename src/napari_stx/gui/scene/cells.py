@@ -1,4 +1,4 @@
-"""The layer of cells: outlines, filled by a gene or a result, with a selection lit."""
+"""The layer of cells: outlines, filled by a gene or a result, with a selection highlighted."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class CellLayer:
         self._manager.set_visible(NAME)
 
     def select(self, selected: np.ndarray | None) -> None:
-        """Light these cells up."""
+        """Highlight these cells."""
         self.selected = selected if selected is not None and selected.any() else None
         self._repaint()
 
@@ -105,28 +105,31 @@ class CellLayer:
         cells = rgba[:, :-1]
         cells[:] = self.colours
         filled = self.fill if self.legend else 0
-        cells[:, :, 3] = np.array([filled, 0.9, max(0.85 if self.legend else 0.25, filled)])[
-            :, None
-        ]
+        cells[:, :, 3] = np.c_[[filled, 0.9, max(0.85 if self.legend else 0.25, filled)]]
         if self.selected is not None:
-            alone = self.selected.sum() == 1
-            cells[:, ~self.selected, 3] *= 0.35 if alone else 0.2
-            cells[0, self.selected, 3] = max(filled, 0.15 if alone else 0.6)
+            is_single = self.selected.sum() == 1
+            cells[:, ~self.selected, 3] *= 0.35 if is_single else 0.2
+            cells[0, self.selected, 3] = max(filled, 0.15 if is_single else 0.6)
             cells[1:, self.selected, 3] = 1
-            if alone:
+            if is_single:
                 cells[1, self.selected] = 1
         if self.kept is not None:
             cells[:, ~self.kept] = 0
-        self._rgba = (255 * rgba).astype(np.uint8).view(np.uint32)[..., 0]
-        if self._drawn is not self.shapes or not self._manager.redraw(NAME):
-            self._drawn, finest = self.shapes, self.shapes.typical_radius / 150
-            options = pyramid(self._renderer(self.shapes), self.shapes.extent, finest)
+        packed = (255 * rgba).astype(np.uint8).view(np.uint32)[..., 0]
+        if self._drawn is self.shapes and self._manager.get(NAME) is not None:
+            self._rgba[:] = packed
+            self._manager.redraw(NAME)
+        else:
+            self._drawn, self._rgba, finest = self.shapes, packed, self.shapes.typical_radius / 150
+            options = pyramid(self._renderer(self.shapes, packed), self.shapes.extent, finest)
             self._manager.put(NAME, "image", "shapes", options)
         self.changed.emit()
 
-    def _renderer(self, shapes: CellShapes) -> Any:
+    def _renderer(self, shapes: CellShapes, rgba: np.ndarray) -> Any:
+        # napari may still be drawing on its own thread when other cells have been loaded.
+        inside, rim, whole = rgba
+
         def draw(patch: Patch) -> np.ndarray:
-            inside, rim, whole = self._rgba
             rows, radius = shapes.rows(patch, self._z), shapes.typical_radius / patch.step
             picture = (whole if radius < (12 if self.legend else 5) else inside)[rows]
             if radius >= 5:

@@ -1,16 +1,16 @@
-"""Putting pictures on the shelf, and fetching their pixels in the background."""
+"""The layers of pictures, whose pixels are fetched in the background."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from napari.layers import Layer
-from qtpy.QtCore import QObject, QTimer
+from qtpy.QtCore import QObject
 
 from napari_stx.gui.layers.pictures import Picture
-from napari_stx.gui.layers.pyramid import Key, Level, Pyramid
+from napari_stx.gui.layers.pyramid import Key, Pyramid, pyramid_of
 from napari_stx.gui.scene.manager import LayerManager
+from napari_stx.gui.widgets import debounce
 from napari_stx.gui.worker import SerialWorker
 
 
@@ -26,15 +26,12 @@ class PictureLayers:
         self._unreadable: set[tuple[Pyramid, Key]] = set()
         self._arrived: set[str] = set()
         self._worker = SerialWorker(on_error)
-        self._fetch, self._redraw = QTimer(parent), QTimer(parent)
-        for timer, slot, wait in ((self._fetch, self._next, 0), (self._redraw, self._refresh, 150)):
-            timer.setSingleShot(True)
-            timer.setInterval(wait)
-            timer.timeout.connect(slot)
+        self._redraw = debounce(parent, self._refresh, 150)
 
     @property
     def is_idle(self) -> bool:
-        return not (self._worker.pending or self._fetch.isActive() or self._redraw.isActive())
+        wanted = any(keys for _, _, keys in self._queues())
+        return not (wanted or self._worker.pending or self._redraw.isActive())
 
     def names(self, group: str) -> list[str]:
         return self._groups.get(group, [])
@@ -48,11 +45,10 @@ class PictureLayers:
             self._pyramids.pop(name, None)
         self._groups[group] = list(wanted)
         for name, picture in wanted.items():
-            data = picture.options["data"]
-            finest = data[0] if isinstance(data, list) else data
-            if isinstance(finest, Level):
-                self._pyramids[name] = finest.pyramid
-                finest.pyramid.on_want = self._fetch.start
+            if pyramid := pyramid_of(picture.options["data"]):
+                self._pyramids[name] = pyramid
+                # With asynchronous slicing, drafts are made on a thread of napari's.
+                pyramid.on_want = self._worker.on_gui_thread(self._fetch_next)
             self._manager.put(name, picture.kind, picture.role, picture.options)
 
     def close(self) -> None:
@@ -61,22 +57,20 @@ class PictureLayers:
             pyramid.on_want = None
         self._groups, self._pyramids, self._unreadable = {}, {}, set()
 
-    def _shown(self) -> list[tuple[str, Layer, Pyramid]]:
-        layers = self._manager.layers()
+    def _queues(self) -> list[tuple[str, Pyramid, list[Key]]]:
+        """The blocks that visible layers want: the view, then thumbnails, then other rounds."""
+        layers = self._manager.layers() if self._pyramids else {}
+        shown = [(n, p) for n, p in self._pyramids.items() if n in layers and layers[n].visible]
         return [
-            (name, layers[name], pyramid)
-            for name, pyramid in self._pyramids.items()
-            if name in layers and layers[name].visible
+            *((name, p, p.wanted.get(layers[name].data_level, [])) for name, p in shown),
+            *((name, p, p.wanted.get(p.count - 1, [])) for name, p in shown),
+            *(("", p, p.ahead) for _, p in shown),
         ]
 
-    def _next(self) -> None:
+    def _fetch_next(self) -> None:
         if self._worker.pending:
             return
-        shown = self._shown()
-        queues = [(n, p, p.wanted.get(layer.data_level, [])) for n, layer, p in shown]
-        queues += [(n, p, p.wanted.get(p.count - 1, [])) for n, _, p in shown]
-        queues += [("", p, p.ahead) for _, _, p in shown]
-        for name, pyramid, keys in queues:
+        for name, pyramid, keys in self._queues():
             while keys:
                 key = keys.pop(0)
                 if (pyramid, key) not in self._unreadable:
@@ -88,29 +82,20 @@ class PictureLayers:
                     return
 
     def _fetched(self, name: str, _: None) -> None:
-        if not self._pyramids:
-            return
-        if name:
+        if name in self._pyramids:
             self._arrived.add(name)
             if not self._redraw.isActive():
                 self._redraw.start()
-        self._next()
+        self._fetch_next()
 
     def _failed(self, pyramid: Pyramid, key: Key, error: BaseException) -> None:
         if pyramid in self._pyramids.values():
             self._unreadable.add((pyramid, key))
             self._on_error(error)
-            self._next()
+        self._fetch_next()
 
     def _refresh(self) -> None:
         arrived, self._arrived = self._arrived, set()
-        for name, layer in self._manager.layers().items():
-            pyramid = self._pyramids.get(name)
-            if name not in arrived or pyramid is None:
-                continue
-            # napari keeps the coarsest level of a flat image until it is given data anew.
-            if layer.ndim == 2 and layer.multiscale and pyramid.was_drafted:
-                pyramid.was_drafted = False
-                layer.data = list(layer.data)
-            else:
+        for name in arrived:
+            if (layer := self._manager.get(name)) is not None:
                 layer.refresh(extent=False)

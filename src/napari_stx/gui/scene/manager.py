@@ -9,10 +9,16 @@ import numpy as np
 from napari import Viewer
 from napari.layers import Layer
 
+from napari_stx.gui.layers.pyramid import pyramid_of
+from napari_stx.gui.scene.draft_image import DraftImage
+
 METADATA_KEY = "napari_stx"
 """The key in the metadata of our layers, whose value is the name that we know them by."""
 
-_ORDER = ("other", "cells", "nuclei", "stain", "signal", "map", "masks", "shapes", "dots", "marks")
+_ORDER = (
+    *("other", "cells", "nuclei", "stain", "signal", "map"),
+    *("masks", "shapes", "edges", "dots", "marks"),
+)
 
 
 class LayerManager:
@@ -39,17 +45,17 @@ class LayerManager:
         return self.layers().get(name)
 
     def put(self, name: str, kind: str, role: str, options: Mapping[str, Any]) -> Layer:
-        """Give the layer of this name new data, keeping its look; or else make it."""
+        """Give the layer of this name new data, keeping its style; or else make it."""
         options = dict(options)
         ndim = len(options["scale"])
         offset = np.r_[np.zeros(2), self.offset][-ndim:]
         axes = options.get("axis_labels", ("z", "y", "x")[-ndim:])
-        counted = np.array([axis == "round" for axis in axes])
-        options["translate"] = options.get("translate", 0) + np.where(counted, 0, offset)
-        units = ["pixel" if one or self.unit == "px" else "um" for one in counted]
-        form = (kind, axes, options.get("multiscale"), options.get("rgb"), self.unit)
+        is_round = np.array([axis == "round" for axis in axes])
+        options["translate"] = options.get("translate", 0) + np.where(is_round, 0, offset)
+        units = ["pixel" if one or self.unit == "px" else "um" for one in is_round]
+        signature = (kind, axes, options.get("multiscale"), options.get("rgb"), self.unit)
         layer = self.get(name)
-        if layer is not None and layer.metadata.get("form") == form:
+        if layer is not None and layer.metadata.get("signature") == signature:
             layer.data = options["data"]
             for key in ("scale", "translate"):
                 if not np.array_equal(getattr(layer, key), options[key]):
@@ -62,17 +68,16 @@ class LayerManager:
         after = {key: options.pop(key) for key in ("contour",) if key in options}
         rank = _ORDER.index(role if role in _ORDER else "stain")
         options |= {"name": name, "units": units, "axis_labels": axes}
-        options["metadata"] = {
-            METADATA_KEY: name,
-            "form": form,
-            "rank": rank,
-            "project": self.project,
-        }
+        options["metadata"] = {METADATA_KEY: name, "signature": signature, "rank": rank}
+        options["metadata"]["project"] = self.project
         if kind in ("image", "labels"):
             options["cache"] = False  # napari's dask cache would also catch a run's own tasks
         style = self.saved_styles.pop(name, {})
         options["visible"] = style.pop("visible", options.get("visible", True))
-        layer = Layer.create(options.pop("data"), options, kind)
+        data = options.pop("data")
+        layer = (
+            DraftImage(data, **options) if pyramid_of(data) else Layer.create(data, options, kind)
+        )
         if "contrast_limits" in options:
             low, high = options["contrast_limits"]
             layer.contrast_limits_range = min(low, 0), high + 2 * (high - low)
@@ -91,6 +96,16 @@ class LayerManager:
             # The stain stays active, since napari gives a new Labels layer the active one's grid.
             layers.selection.active = active
         return layer
+
+    def annotate(self, name: str, kind: str, data: Any, **options: Any) -> Layer:
+        """Make a layer of points, shapes or vectors anew, over all else. It cannot be edited."""
+        self.remove(name)
+        layer = self.put(name, kind, "marks", {"data": data, "scale": (1.0, 1.0), **options})
+        layer.editable = False
+        return layer
+
+    def is_visible(self, name: str) -> bool:
+        return getattr(self.get(name), "visible", False)
 
     def redraw(self, name: str) -> bool:
         """Have a drawn layer drawn again. False if there is no such layer."""

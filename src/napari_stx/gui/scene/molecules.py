@@ -15,6 +15,7 @@ from napari_stx.gui.layers.rendered import Patch, pyramid
 from napari_stx.gui.scene.manager import LayerManager
 from napari_stx.gui.snapshot import Snapshot
 from napari_stx.model.experiment import Region
+from napari_stx.model.results import counted
 
 NAME = "Molecules"
 POINTS = "Molecules as points"
@@ -60,8 +61,8 @@ class MoleculeLayer:
             return
         if self.chosen and self.chosen.isdisjoint(self.index.genes):
             self.chosen = None
-        plain = 0.15 if snapshot.unit == "um" else 1.0
-        self._pixel = snapshot.images.pixel_um if snapshot.images else plain
+        usual_pixel = 0.15 if snapshot.unit == "um" else 1.0
+        self._pixel = snapshot.images.pixel_um if snapshot.images else usual_pixel
         self._update(anew=True)
 
     def choose(self, genes: Iterable[str] | None) -> None:
@@ -87,10 +88,10 @@ class MoleculeLayer:
             self.index.keep(passing)
             self._update()
 
-    def fade_when_dense(self, to_cells: bool) -> None:
+    def fade_when_dense(self, fades: bool) -> None:
         """Fade where molecules are so many that they would hide the cells' colours."""
-        if to_cells != self._fades:
-            self._fades = to_cells
+        if fades != self._fades:
+            self._fades = fades
             self._manager.redraw(NAME)
 
     def mark(self, place: tuple[float, float] | None) -> None:
@@ -103,20 +104,18 @@ class MoleculeLayer:
         had, self._members = len(self._members), ()
         if cell_id and self.index and self.calls is not None and "cell_id" in self.calls:
             near = self.calls.iloc[self.index.rows(around, _MOST_POINTS)]
-            self._members = near.loc[near["cell_id"] == cell_id, ["y", "x"]].to_numpy()[
-                :_MOST_RINGS
-            ]
+            near = near[near["cell_id"] == cell_id]
+            self._members = near[["y", "x"]].to_numpy()[:_MOST_RINGS]
         if had or len(self._members):
             self._manager.redraw(NAME)
 
     def caption(self, view: Region) -> str:
         """How many molecules are drawn in the view."""
-        layer = self._manager.get(NAME)
-        if self.index is None or layer is None or not layer.visible:
+        if self.index is None or not self._manager.is_visible(NAME):
             return ""
         count = self.index.count(view)
-        noun = "molecule" if count == 1 else "molecules"
-        return f"Density of {count:,} {noun}" if count > MOST_DOTS else f"{count:,} {noun} drawn"
+        molecules = counted(count, "molecule")
+        return f"Density of {molecules}" if count > MOST_DOTS else f"{molecules} drawn"
 
     def as_points(self, view: Region) -> str:
         """Put the molecules in view into a Points layer, for 3D and other plugins."""
@@ -149,7 +148,7 @@ class MoleculeLayer:
             picture = np.ascontiguousarray(index.draw(patch, self.size, 1.5 * self._pixel))
             if self._fades and self.chosen is None and index.count(patch.grown()) > _DENSE_COUNT:
                 picture[..., 3] //= 4
-            rings = [(self._marked, 18, 2)] if self._marked else []
+            rings = [(marked, 18, 2)] if (marked := self._marked) else []
             if patch.step < 0.75 * self._pixel:
                 rings += [(place, round(7 * self.size), 1) for place in self._members]
             for place, radius, width in rings:

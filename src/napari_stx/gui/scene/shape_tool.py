@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 from psygnal import Signal
-from qtpy.QtCore import QObject, QTimer
+from qtpy.QtCore import QObject
 
 from napari_stx.gui.scene.manager import LayerManager
+from napari_stx.gui.widgets import debounce
 
 NAME = "Drawing"
 _INSTRUCTIONS = {
@@ -29,9 +30,7 @@ class ShapeTool:
         self._manager = manager
         self._done: Callable[[np.ndarray], Any] | None = None
         self._prompt = ""
-        self._timer = QTimer(parent)
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._finish)
+        self._timer = debounce(parent, self._finish, 0)
 
     @property
     def prompt(self) -> str:
@@ -60,7 +59,7 @@ class ShapeTool:
     def _on_data(self, event: Any) -> None:
         if event.action == "added":
             # napari is still inside its mouse handler, where the layer must not be removed.
-            self._timer.start(0)
+            self._timer.start()
 
     def _finish(self) -> None:
         layer, done = self._manager.get(NAME), self._done

@@ -1,10 +1,10 @@
-"""The look of the layers and the place of the camera, kept in the project as ``view.json``."""
+"""The style of the layers and the place of the camera, kept in the project as ``view.json``."""
 
 from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from napari.layers import Image, Layer
@@ -12,10 +12,8 @@ from napari.utils.colormaps import AVAILABLE_COLORMAPS
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.atomic import replacing
-
-if TYPE_CHECKING:
-    from napari_stx.gui.scene.scene import Scene
 
 FILE = "view.json"
 

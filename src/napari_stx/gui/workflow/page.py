@@ -6,23 +6,14 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
-from qtpy.QtCore import QEvent, QTimer, Signal
+from qtpy.QtCore import QEvent, Signal
 from qtpy.QtWidgets import QApplication, QLineEdit, QWidget
 
+from napari_stx.gui import widgets
 from napari_stx.gui.layers import colouring
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.snapshot import Snapshot
-from napari_stx.gui.widgets import (
-    Label,
-    button,
-    column,
-    discard,
-    fill,
-    labelled,
-    menu_button,
-    row,
-    scrolling,
-)
+from napari_stx.gui.widgets import Label, button, column, labelled, row
 from napari_stx.gui.workflow.card import StepCard, method_menu
 from napari_stx.gui.workflow.project_bar import ProjectBar
 from napari_stx.methods.registry import STAGES, Method
@@ -32,6 +23,7 @@ from napari_stx.pipeline.api import resources
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Step
+from napari_stx.report.figures.canvas import length
 
 _MIDDLE = STAGES[1:-1]
 _LAYOUT_DEPTH = 6
@@ -50,7 +42,7 @@ class WorkflowPage(QWidget):
         self.cards = {name: StepCard(name, scene, self._toggle) for name in STAGES[:-1]}
         self.cards["open"].add(row(self.project_bar.layout_button, self.project_bar.masks_button))
         self._analyses = column(spacing=4)
-        self.add_menu = menu_button("Add an analysis", {})
+        self.add_menu = widgets.menu_button("Add an analysis", {})
         self.add_menu.menu().aboutToShow.connect(self._offer_analyses)
         self._region, self.estimate = Label(wrap=False), Label(tone="quiet")
         self.whole = button("Whole slide", lambda: self._set_region(None))
@@ -64,7 +56,7 @@ class WorkflowPage(QWidget):
         self._fold = button("▸ Computer", self._toggle_limits, name="flat")
         self.skipped = button("", self._toggle_skipped, name="flat")
         self._shows_skipped = False
-        self._scroll = scrolling(
+        self._scroll = widgets.scrolling(
             column(
                 self.cards["open"],
                 self.skipped,
@@ -78,12 +70,12 @@ class WorkflowPage(QWidget):
             )
         )
         self._limits.hide()
-        self._reveal = QTimer(self)
-        self._reveal.setSingleShot(True)
-        self._reveal.timeout.connect(self._scroll_to_open_card)
+        self._scroll_later = widgets.debounce(self, self._scroll_to_open_card, 50)
         self.run_all = button("Run all", self._run_all, "Run whatever is not done", "main")
         self.regions = row(self._region, None, self.whole, self._draw)
-        fill(self, self.project_bar, self._scroll, self.regions, self.estimate, self.run_all)
+        widgets.fill(
+            self, self.project_bar, self._scroll, self.regions, self.estimate, self.run_all
+        )
         self._session.opened.connect(self._on_opened)
         self._session.planned.connect(self.refresh)
         self._session.loaded.connect(self._on_loaded)
@@ -127,10 +119,8 @@ class WorkflowPage(QWidget):
 
     def _set_region(self, corners: np.ndarray | None) -> None:
         region = None if corners is None else (*corners.min(0).round(2), *corners.max(0).round(2))
-        try:
+        with self._session.reporting_errors():
             self._session.set_recipe(replace(self._session.recipe, region=region))
-        except InputError as error:
-            self._session.fail(error)
 
     def _show_region(self) -> None:
         region, unit = self._session.recipe.region, self._session.snapshot.unit
@@ -143,7 +133,7 @@ class WorkflowPage(QWidget):
             self._region.set_text("On the whole slide", "quiet")
         else:
             size = f"{region[3] - region[1]:,.0f} x {region[2] - region[0]:,.0f}"
-            self._region.set_text(f"Only on {size} {unit.replace('u', 'µ')}", "warning")
+            self._region.set_text(f"Only on {size} {length(unit)}", "warning")
 
     def _show_estimate(self, found: object) -> None:
         self.estimate.set_text(str(found) if getattr(found, "seconds", 0) else "")
@@ -158,7 +148,7 @@ class WorkflowPage(QWidget):
         for card in list(self.cards.values()):
             card.commit()
             card.set_open(unfold and card is chosen)
-        self._reveal.start(50)
+        self._scroll_later.start()
 
     def _scroll_to_open_card(self) -> None:
         # A card's new size reaches the scroll bar only through one layout after another.
@@ -189,13 +179,11 @@ class WorkflowPage(QWidget):
 
     def _set_limits(self) -> None:
         workers, memory, scheduler = (line.text().strip() or None for line in self.limits.values())
-        try:
+        with self._session.reporting_errors():
             if workers and not workers.isdecimal():
                 raise InputError(f"There cannot be {workers!r} workers: give a whole number.")
             self._session.limits = resources(int(workers) if workers else None, memory, scheduler)
             self._session.notified.emit("", False)
-        except InputError as error:
-            self._session.fail(error)
 
     def _list_analyses(self) -> None:
         wanted, layout = list(self._session.recipe.analyses), self._analyses.box
@@ -211,7 +199,7 @@ class WorkflowPage(QWidget):
             layout.removeWidget(self.cards[name])
             layout.addWidget(self.cards[name])
         for card in before.values():
-            discard(card, layout)
+            widgets.discard(card, layout)
 
     def _offer_analyses(self) -> None:
         menu = self.add_menu.menu()

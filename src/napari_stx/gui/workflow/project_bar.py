@@ -10,14 +10,16 @@ from qtpy.QtWidgets import QApplication, QDialog, QMenu, QWidget
 
 from napari_stx.gui import inputs, widgets
 from napari_stx.gui.panels import plot
+from napari_stx.gui.panels.view_figure import view_figure
 from napari_stx.gui.scene.manager import METADATA_KEY
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, fill, menu_button, row, tooltip
 from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_of
-from napari_stx.model.errors import InputError
+from napari_stx.pipeline.demo import demo_project
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe
 from napari_stx.pipeline.script import as_python
+from napari_stx.report.page import write_report
 
 _WELCOME = (
     "Drop the folder that the microscope wrote onto napari, or choose Open. Tables of molecules, "
@@ -28,8 +30,6 @@ _RECIPES = "Recipe (*.yaml)"
 
 def demo() -> Project:
     """The demo's project, which is made once and kept under the home folder."""
-    from napari_stx.pipeline.demo import demo_project
-
     return demo_project(Path.home() / "napari-stx" / "demo")
 
 
@@ -97,17 +97,13 @@ class ProjectBar(QWidget):
     def use_masks(self, layer: Labels | Shapes) -> None:
         """Take a layer's labels or shapes as the nuclei or cells."""
         session = self._session
-        try:
-            taken = inputs.MaskImport(layer, self._scene.manager.offset)
-        except InputError as error:
-            session.fail(error)
-            return
 
         def use(parameters: dict[str, Any]) -> None:
             session.set_recipe(session.recipe.with_parameters("open", **parameters))
-            session.notified.emit(f"{layer.name} is copied into the project. Run to use it.", False)
+            self._notify(f"{layer.name} is copied into the project. Run to use it.")
 
-        session.call(taken.write, use)
+        with session.reporting_errors():
+            session.call(inputs.MaskImport(layer, self._scene.manager.offset).write, use)
 
     def add_sample(self) -> None:
         recipe = self._session.recipe
@@ -126,35 +122,23 @@ class ProjectBar(QWidget):
             )
 
     def report(self) -> None:
-        def write(project: Project) -> Path:
-            from napari_stx.report.page import write_report
-
-            return write_report(project)
-
-        self._session.call(write, lambda path: self._notify(f"The report is {path}."))
+        self._session.call(write_report, lambda path: self._notify(f"The report is {path}."))
 
     def save_view(self) -> None:
-        from napari_stx.gui.panels.view_figure import view_figure
-
         if path := widgets.ask_new_file(self, "Save the view", "view.png", plot.KINDS):
             plot.save_figure(self._scene, view_figure(self._scene), path)
 
     def save_recipe(self) -> None:
         if path := widgets.ask_new_file(self, "Save the recipe", "recipe.yaml", _RECIPES):
-            try:
+            with self._session.reporting_errors():
                 self._session.recipe.save(path)
                 self._notify(f"Saved {path}.")
-            except (InputError, OSError) as error:
-                self._session.fail(error)
 
     def load_recipe(self) -> None:
         """Take a recipe's methods and parameters for the data that is open."""
         if path := widgets.ask_file(self, "Load a recipe", "Recipe (*.yaml *.yml)"):
-            try:
+            with self._session.reporting_errors():
                 recipe = Recipe.load(path).for_data(self._session.recipe.data)
-            except (InputError, OSError) as error:
-                self._session.fail(error)
-            else:
                 self._session.set_recipe(recipe)
                 self._notify(f"Loaded {path.name}.")
 

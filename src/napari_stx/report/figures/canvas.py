@@ -21,6 +21,8 @@ P = ParamSpec("P")
 MAIN, SECOND, MUTED = DISTINCT[0], DISTINCT[6], "#999999"
 FIXED_COLOUR = "own-ink"
 """The gid of text on a coloured ground, which no theme may recolour."""
+MOST_MARKS = 50_000
+"""Dots or lines, beyond which a sample is drawn."""
 _LONGEST_NAME = 22
 
 
@@ -45,16 +47,18 @@ def short(name: Any) -> str:
 
 
 class NameFormatter(Formatter):
-    """Labels the whole numbers of an axis, and tells which name lies under a click."""
+    """Labels the whole numbers of an axis. `keys` has a row of the plotted table for each."""
 
-    def __init__(self, names: Iterable[Any]) -> None:
+    def __init__(self, names: Iterable[Any], keys: pd.DataFrame | None = None) -> None:
         self._names = dict(enumerate(map(str, names)))
+        self._keys = dict(enumerate(() if keys is None else keys.to_dict("records")))
 
     def __call__(self, x: float, pos: int | None = None) -> str:
-        return short(self.at(x))
+        return short(self._names.get(round(x), ""))
 
-    def at(self, place: float) -> str:
-        return self._names.get(round(place), "")
+    def key_at(self, place: float) -> dict[str, Any]:
+        """By column, the values that lie under a click."""
+        return self._keys.get(round(place), {})
 
 
 def new_axes(rows: int = 1, columns: int = 1, height: float = 3.0) -> tuple[Figure, list[Axes]]:
@@ -87,43 +91,33 @@ def legend(axes: Axes, names: Iterable[Any], colours: Iterable[Any], most: int =
     )  # fmt: skip
 
 
-def bars(axes: Axes, names: Any, values: np.ndarray, label: str, colour: Any = MAIN) -> None:
+def bars(axes: Axes, names: Any, values: Any, label: str, colour: Any = MAIN) -> None:
     """Named bars, the first at the top."""
     axes.barh(range(len(values)), np.where(np.isfinite(values), values, 0), color=colour)
     axes.set_xlabel(label)
     name_rows(axes, names)
 
 
-def name_rows(axes: Axes, names: Any) -> None:
+def name_rows(axes: Axes, names: Any, keys: pd.DataFrame | None = None) -> None:
     """Name the heights 0, 1 and so on, from the top."""
     axes.set_yticks(range(len(names)))
-    axes.yaxis.set_major_formatter(NameFormatter(names))
+    axes.yaxis.set_major_formatter(NameFormatter(names, keys))
     axes.set_ylim(max(len(names), 1) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
 
 
-def significance(top: pd.DataFrame, label: str) -> tuple[str, Any]:
-    """An axis label and the bars' colours."""
-    if "qvalue" not in top or (top["qvalue"] < 0.05).all():
-        return label, MAIN
-    return f"{label} (grey: q ≥ 0.05)", np.where(top["qvalue"] < 0.05, MAIN, MUTED)
-
-
-def heat_map(
-    axes: Axes, values: np.ndarray, rows: list[str], columns: list[str], label: str, **scale: Any
-) -> None:
+def heat_map(axes: Axes, matrix: pd.DataFrame, label: str, **scale: Any) -> None:
     """A matrix with named rows and columns. Undefined entries are crossed."""
-    picture = axes.imshow(
-        np.ma.masked_invalid(values), aspect="auto", interpolation="nearest", **scale
-    )
-    for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
+    values = np.ma.masked_invalid(matrix.to_numpy(float))
+    picture = axes.imshow(values, aspect="auto", interpolation="nearest", **scale)
+    for axis, names in ((axes.yaxis, matrix.index), (axes.xaxis, matrix.columns)):
         step = -(-len(names) // 40)
         axis.set_ticks(range(0, len(names), step))
-        axis.set_major_formatter(NameFormatter(names))
+        axis.set_major_formatter(NameFormatter(names, names.to_frame()))
     axes.tick_params(length=0, labelsize=7)
-    if len(columns) * max(map(len, columns), default=0) > 36:
+    if matrix.shape[1] * max(map(len, matrix.columns), default=0) > 36:
         axes.tick_params(axis="x", labelrotation=90)
-    y, x = np.nonzero(np.isnan(values))
+    y, x = np.nonzero(np.isnan(values.data))
     if len(y):
         axes.scatter(x, y, marker="x", s=10, color=MUTED, linewidths=0.7)
         label += "\n(x: undefined)"
@@ -135,6 +129,11 @@ def length(unit: str) -> str:
     return "µm" if unit == "um" else "px"
 
 
-def thinned(count: int, most: int = 50_000) -> slice:
+def number(value: float) -> str:
+    """Three digits, or a large number whole."""
+    return f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}"
+
+
+def thinned(count: int, most: int = MOST_MARKS) -> slice:
     """Every so many rows, so that no more than `most` are drawn."""
     return slice(None, None, max(1, -(-count // most)))

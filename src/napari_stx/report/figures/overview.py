@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+import shapely
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
@@ -32,16 +33,9 @@ def overview_figure(
         top, left = np.subtract(stain.origin_um, stain.pixel_um / 2)
         bottom, right = np.add((top, left), np.multiply(pixels.shape, stain.pixel_um))
         low, high = np.quantile(pixels, (0.05, 0.999))
-        axes.imshow(
-            pixels,
-            "gray",
-            vmin=low,
-            vmax=low + 1.8 * (high - low),
-            extent=(left, right, bottom, top),
-        )
+        extent = left, right, bottom, top
+        axes.imshow(pixels, "gray", vmin=low, vmax=low + 1.8 * (high - low), extent=extent)
     if outlines is not None and len(outlines) <= _MOST_OUTLINES:
-        import shapely
-
         rings = shapely.get_rings(shapely.get_parts(outlines.to_numpy(object)))
         lines = [shapely.get_coordinates(ring) for ring in rings]
         axes.add_collection(

@@ -55,7 +55,7 @@ def residuals_figure(images: Experiment) -> Figure:
     fig, (axes,) = new_axes(height=float(np.clip(1.5 + 0.15 * len(table), 2.2, 5)))
     values = table.to_numpy(float)
     scale: dict[str, Any] = {"cmap": SEQUENTIAL, "vmin": 0, "vmax": max(1.0, np.nanmax(values))}
-    heat_map(axes, values, list(table.index), list(table.columns), "residual (px)", **scale)
+    heat_map(axes, table, "residual (px)", **scale)
     axes.set(xlabel="round", ylabel="tile")
     for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 10 else ():
         text_colour = "white" if value < 0.6 * scale["vmax"] else "black"
@@ -78,9 +78,9 @@ def calibration_figure(measured: Mapping[str, Any], images: Experiment | None = 
         rounds, channels = list(images.rounds), list(images.channels)
     fig, (left, right) = new_axes(1, 2, height=2.6)
     relative = gains / (np.nanmax(gains) or 1)
-    heat_map(left, relative, rounds, channels, "", cmap=SEQUENTIAL, vmin=0)
+    heat_map(left, pd.DataFrame(relative, rounds, channels), "", cmap=SEQUENTIAL, vmin=0)
     left.set(title="Gain, against the highest", xlabel="channel", ylabel="round")
-    heat_map(right, crosstalk, channels, channels, "", cmap=SEQUENTIAL, vmin=0)
+    heat_map(right, pd.DataFrame(crosstalk, channels, channels), "", cmap=SEQUENTIAL, vmin=0)
     right.set(title="Crosstalk", xlabel="seen in", ylabel="dye")
     return fig
 

@@ -9,130 +9,107 @@ import pandas as pd
 from matplotlib.figure import Figure
 from natsort import natsorted
 
-from napari_stx.model.results import CellValues, Curves, GeneTable, Map, PairMatrix, Result
-from napari_stx.report.figures.canvas import (
-    bars,
-    figure,
-    heat_map,
-    legend,
-    message,
-    name_rows,
-    new_axes,
-    short,
-    significance,
-)
-from napari_stx.report.figures.tables import table_figure
-from napari_stx.report.figures.tissue import cell_values_figure, map_figure
+from napari_stx.model import results
+from napari_stx.report.figures import canvas
+from napari_stx.report.figures.tables import group_colours, table_figure
+from napari_stx.report.figures.tissue import cell_values_figure, graph_figure, map_figure
 from napari_stx.report.palette import DIVERGING, SEQUENTIAL, colours, limits
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_TOP_GENES = 20
 _MOST_NAMES = 40
 _MOST_CURVES = 10
 _MOST_BANDS = 4
 
 
-@figure
-def result_figure(result: Result, cells: AnnData | None = None, unit: str = "um") -> Figure:
+@canvas.figure
+def result_figure(result: results.Result, cells: AnnData | None = None, unit: str = "um") -> Figure:
     """Draw any result. Values per cell are drawn over the tissue if `cells` is given."""
-    if isinstance(result, Map):
+    if isinstance(result, results.Map):
         return map_figure(result, unit)
-    if result.table.empty:
-        return message("Nothing was found.")
-    if isinstance(result, CellValues):
+    if isinstance(result, results.Graph):
+        return graph_figure(result, cells, unit)
+    if not isinstance(result, results.Table):
+        return canvas.message(result.describe())
+    table, facet = result.table, result.roles.facet
+    if table.empty:
+        return canvas.message("Nothing was found.")
+    if isinstance(result, results.CellValues):
         return cell_values_figure(result, cells, unit)
-    if isinstance(result, GeneTable):
-        grouped = "group" in result.table and result.table["group"].nunique() > 1
-        return _genes_by_group(result) if grouped else _genes(result)
-    if isinstance(result, PairMatrix):
-        return _pairs(result)
-    if isinstance(result, Curves):
-        return _curves(result)
-    return table_figure(result.table, result.label)
+    if isinstance(result, results.GeneTable) and facet and table[facet].nunique() > 1:
+        return _genes_by_facet(result)
+    if isinstance(result, results.PairMatrix):
+        return _pairs(result, cells)
+    return _curves(result) if isinstance(result, results.Curves) else table_figure(result, cells)
 
 
-def _genes(result: GeneTable) -> Figure:
-    top = result.table.head(_TOP_GENES)
-    fig, (axes,) = new_axes(height=1 + 0.15 * len(top))
-    label, colour = significance(top, result.label or "statistic")
-    bars(axes, top["gene"], top["statistic"].to_numpy(float), label, colour)
-    return fig
+def _genes_by_facet(result: results.GeneTable) -> Figure:
+    gene, facet = (*result.roles.genes, "gene")[0], result.roles.facet
+    table = result.table.astype({gene: str, facet: str})
+    groups = list(table[facet].unique())
+    table = table[table[facet].isin(groups[:_MOST_NAMES])]
+    best = table.groupby(facet, sort=False).head(max(1, 30 // len(groups)))
+    best = best.iloc[np.argsort(pd.Index(groups).get_indexer(best[facet]), kind="stable")]
+    return _matrix(result, pd.Index(best[gene].unique(), name=gene), pd.Index(groups, name=facet))
 
 
-def _genes_by_group(result: GeneTable) -> Figure:
-    table = result.table.astype({"gene": str, "group": str})
-    groups = list(table["group"].unique())
-    table = table[table["group"].isin(groups[:_MOST_NAMES])]
-    best = table.groupby("group", sort=False).head(max(1, 30 // len(groups)))
-    best = best.iloc[np.argsort(pd.Index(groups).get_indexer(best["group"]), kind="stable")]
-    return _matrix(table, "gene", "group", list(best["gene"].unique()), groups, result.label)
-
-
-def _pairs(result: PairMatrix) -> Figure:
-    table = result.table.astype({"first": str, "second": str})
-    rows, columns = (list(table[side].unique()) for side in ("first", "second"))
-    if result.labels and max(len(rows), len(columns)) <= _MOST_NAMES:
-        rows, columns = natsorted(rows), natsorted(columns)
+def _pairs(result: results.PairMatrix, cells: AnnData | None) -> Figure:
+    first, second = (list(result.table[side].astype(str).unique()) for side in ("first", "second"))
+    if result.labels and max(len(first), len(second)) <= _MOST_NAMES:
+        first, second = natsorted(first), natsorted(second)
     # One order down and across, so that like meets like on the diagonal.
-    columns = rows if set(rows) == set(columns) else columns
-    domains = [f"Domain {i + 1}" for i in range(len(columns))]
-    if columns == domains and not result.labels and len(rows) <= _MOST_NAMES:
-        return _shares(_grid(table, "first", "second", rows, columns), rows, columns, result.label)
-    return _matrix(table, "first", "second", rows, columns, result.label)
-
-
-def _shares(values: np.ndarray, rows: list[str], columns: list[str], label: str) -> Figure:
-    """Shares of domains, as stacked bars in the colours that the domains have on the tissue."""
-    fig, (axes,) = new_axes(height=0.8 + 0.2 * max(len(rows), min(len(columns), 16)))
-    values, palette = np.nan_to_num(values), colours(len(columns))
-    for share, end, colour in zip(values.T, values.cumsum(axis=1).T, palette, strict=True):
+    second = first if set(first) == set(second) else second
+    rows, columns = pd.Index(first, name="first"), pd.Index(second, name="second")
+    if not result.shares or len(rows) > _MOST_NAMES:
+        return _matrix(result, rows, columns)
+    fig, (axes,) = canvas.new_axes(height=0.8 + 0.2 * max(len(rows), min(len(columns), 16)))
+    shares = np.nan_to_num(_pivot(result, rows, columns))
+    palette = group_colours(result, "second", columns, cells)
+    for share, end, colour in zip(shares.T, shares.cumsum(axis=1).T, palette, strict=True):
         axes.barh(range(len(rows)), share, left=end - share, color=colour)
-    name_rows(axes, rows)
-    axes.set(xlabel=label, xlim=(0, 1))
-    legend(axes, columns, palette)
+    canvas.name_rows(axes, rows, rows.to_frame())
+    axes.set(xlabel=result.label, xlim=(0, 1))
+    canvas.legend(axes, columns, palette)
     return fig
 
 
-def _grid(
-    table: pd.DataFrame, down: str, across: str, rows: list[str], columns: list[str]
-) -> np.ndarray:
-    statistic = table.drop_duplicates([down, across]).set_index([down, across])["statistic"]
-    values = statistic.reindex(pd.MultiIndex.from_product([rows, columns])).to_numpy(float)
-    return values.reshape(len(rows), -1)
+def _pivot(result: results.Table, rows: pd.Index, columns: pd.Index) -> pd.DataFrame:
+    """The first value for each pair. `rows` and `columns` are named after the table's columns."""
+    keys = [rows.name, columns.name]
+    table = result.table.astype(dict.fromkeys(keys, str)).drop_duplicates(keys).set_index(keys)
+    values = table[result.roles.value or "statistic"]
+    values = values.reindex(pd.MultiIndex.from_product([rows, columns])).to_numpy(float)
+    return pd.DataFrame(values.reshape(len(rows), -1), rows, columns)
 
 
-def _matrix(
-    table: pd.DataFrame, down: str, across: str, rows: list[str], columns: list[str], label: str
-) -> Figure:
+def _matrix(result: results.Table, rows: pd.Index, columns: pd.Index) -> Figure:
     whole = max(len(rows), len(columns))
     rows, columns = rows[:_MOST_NAMES], columns[:_MOST_NAMES]
-    values = _grid(table, down, across, rows, columns)
-    turned = 0.055 * max(len(short(name)) for name in columns)
-    fig, (axes,) = new_axes(height=max(2.8, 0.8 + 0.12 * len(rows)) + turned)
+    matrix = _pivot(result, rows, columns)
+    label_height = 0.055 * max(len(canvas.short(name)) for name in columns)
+    fig, (axes,) = canvas.new_axes(height=max(2.8, 0.8 + 0.12 * len(rows)) + label_height)
     scale: dict[str, Any] = {"cmap": SEQUENTIAL}
-    if (values < 0).any():
-        low, high = limits(values, diverging=True)
+    if (matrix < 0).any(axis=None):
+        low, high = limits(matrix.to_numpy(), diverging=True)
         scale = {"cmap": DIVERGING, "vmin": low, "vmax": high}
-    heat_map(axes, values, rows, columns, label or "statistic", **scale)
+    canvas.heat_map(axes, matrix, result.label or "statistic", **scale)
     axes.set_title(f"The first {_MOST_NAMES} of {whole:,}" * (whole > _MOST_NAMES))
     return fig
 
 
-def _curves(result: Curves) -> Figure:
-    fig, (axes,) = new_axes()
+def _curves(result: results.Curves) -> Figure:
+    fig, (axes,) = canvas.new_axes()
     names = list(result.table["curve"].unique())
     for name, colour in zip(names, colours(_MOST_CURVES), strict=False):
         curve = result.table[result.table["curve"] == name]
         axes.plot(curve["x"], curve["y"], color=colour, lw=1.3, marker="o" * (len(curve) == 1))
-        if {"low", "high"} <= set(curve) and len(names) <= _MOST_BANDS:
-            axes.fill_between(
-                curve["x"], curve["low"], curve["high"], color=colour, alpha=0.18, lw=0
-            )
+        if result.roles.interval and len(names) <= _MOST_BANDS:
+            low, high = (curve[limit] for limit in result.roles.interval)
+            axes.fill_between(curve["x"], low, high, color=colour, alpha=0.18, lw=0)
     axes.set(xlabel=result.x_label, ylabel=result.label)
     if len(names) > 1:
-        legend(axes, names, colours(len(names)), _MOST_CURVES)
+        canvas.legend(axes, names, colours(len(names)), _MOST_CURVES)
     else:
         axes.set_title(str(names[0]))
     if result.table["x"].dtype.kind in "iu":

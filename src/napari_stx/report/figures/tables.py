@@ -1,93 +1,97 @@
-"""Figures of plain tables: estimates with their intervals, or else bars."""
+"""Figures of tables, by the roles of their columns: estimates with intervals, or else bars."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
+from natsort import natsorted
 
-from napari_stx.report.figures.canvas import (
-    MAIN,
-    MUTED,
-    bars,
-    message,
-    name_rows,
-    new_axes,
-    significance,
-)
+from napari_stx.model.results import CellValues, GeneTable, Result, Table
+from napari_stx.report.figures.canvas import MAIN, MUTED, bars, message, name_rows, new_axes
 from napari_stx.report.palette import colours
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 _MOST_BARS = 20
 _MOST_INTERVALS = 30
 
 
-def has_intervals(table: pd.DataFrame) -> bool:
-    """Whether the first column of measurements comes with a ``low`` and a ``high``."""
-    measures = list(table.select_dtypes("floating"))
-    return {"low", "high"} <= set(measures[1:])
+def groups_of(result: Result, cells: AnnData | None) -> pd.Series | None:
+    """The column of ``obs`` whose groups a table describes: its `labels`, or else its parent."""
+    if cells is None or not isinstance(result, Table) or isinstance(result, CellValues):
+        return None
+    groups = cells.obs.get(result.labels or result.parent)
+    return groups if groups is not None and (result.labels or groups.dtype == "category") else None
 
 
-def kinds_of(table: pd.DataFrame) -> pd.Series | None:
-    """What each row estimates, in a table of intervals. Kinds do not share an axis."""
-    return table.get("parameter", table.get("effect")) if has_intervals(table) else None
+def group_colours(result: Table, column: str, names: Any, cells: AnnData | None) -> np.ndarray:
+    """(names, 4) RGBA for values of a column. Groups of cells have their colours on the tissue."""
+    if column in result.roles.groups and (groups := groups_of(result, cells)) is not None:
+        known = result.roles.group_prefix + pd.Categorical(groups).categories.astype(str)
+    else:
+        known = pd.Index(natsorted(set(result.table[column].astype(str)) - {""}))
+    return colours(len(known) + 1)[known.get_indexer(pd.Index(names).astype(str)).clip(0)]
 
 
-def table_figure(table: pd.DataFrame, label: str) -> Figure:
-    """The first column of measurements, named by the columns before it."""
-    measures = table.select_dtypes("floating").columns
-    if measures.empty:
-        return message(label or "See the table.")
-    if has_intervals(table):
-        return _intervals(table, measures[0], label)
-    top = table.head(_MOST_BARS)
-    keys = top.iloc[:, : top.columns.get_loc(measures[0])].iloc[:, :2]
-    names = [" · ".join(map(str, row)) for row in keys.to_numpy()] if keys.size else top.index
+def table_figure(result: Table, cells: AnnData | None) -> Figure:
+    """The table's value, for rows named by their genes and groups and by the columns before it."""
+    table, roles = result.table, result.roles
+    value = roles.value or next(iter(table.select_dtypes("floating")), None)
+    if value is None:
+        return message(result.label or "See the table.")
+    keys = dict.fromkeys([*roles.genes, *roles.groups, *table.columns[: list(table).index(value)]])
+    if roles.interval:
+        return _intervals(
+            result, value, [k for k in table if k in keys and k != roles.facet], cells
+        )
+    top, is_genes = table.head(_MOST_BARS), isinstance(result, GeneTable)
+    named = top[[key for key in table if key in list(keys)[: 1 if is_genes else 2]]]
+    names = [" · ".join(map(str, row)) for row in named.to_numpy()] if named.size else top.index
+    label, colour = result.label * is_genes or str(value), np.array(MAIN)
+    if "qvalue" in top and not (top["qvalue"] < 0.05).all():
+        label, colour = f"{label} (grey: q ≥ 0.05)", np.where(top["qvalue"] < 0.05, MAIN, MUTED)
     fig, (axes,) = new_axes(height=1 + 0.15 * len(top))
-    bars(axes, names, top[measures[0]].to_numpy(float), *significance(top, str(measures[0])))
-    fig.suptitle(label, wrap=True)
+    bars(axes, names, top[value].to_numpy(float), label, colour.tolist())
+    name_rows(axes, names, top)
+    if not is_genes:
+        fig.suptitle(result.label, wrap=True)
     return fig
 
 
-def _intervals(table: pd.DataFrame, measure: str, label: str) -> Figure:
-    top = table.head(_MOST_INTERVALS)
-    kinds = kinds_of(top)
-    parts = [("", top)] if kinds is None else list(top.groupby(kinds, sort=False, observed=True))
-    heights = [0.35 + 0.15 * len(rows) for _, rows in parts]
-    fig, panels = new_axes(len(parts), height=0.9 + sum(heights))
+def _intervals(result: Table, value: str, keys: list[str], cells: AnnData | None) -> Figure:
+    """A forest plot, with a panel for each facet, since those need not share an axis."""
+    top, roles = result.table.head(_MOST_INTERVALS), result.roles
+    parts = (
+        list(top.groupby(roles.facet, sort=False, observed=True)) if roles.facet else [("", top)]
+    )
+    fig, panels = new_axes(len(parts), height=0.9 + 0.35 * len(parts) + 0.15 * len(top))
     panels[0].get_gridspec().set_height_ratios([len(rows) + 1 for _, rows in parts])  # type: ignore[union-attr]
-    keys = [
-        key
-        for key in top.columns[: top.columns.get_loc(measure)]
-        if kinds is None or key != kinds.name
-    ]
-    for axes, (kind, rows) in zip(panels, parts, strict=True):
-        _error_bars(axes, rows, measure)
-        name_rows(axes, [_name(row) for _, row in rows[keys].iterrows()] if keys else rows.index)
-        axes.set_title(str(kind).replace("_", " "))
-    unsure = "changed" in top and not top["changed"].all()
-    panels[-1].set_xlabel(measure.replace("_", " ") + " (hollow: the interval holds 0)" * unsure)
-    cut = f" (the first {len(top)} of {len(table):,})" * (len(top) < len(table))
-    fig.suptitle(label + cut, wrap=True)
+    for axes, (facet, rows) in zip(panels, parts, strict=True):
+        y, colour = np.arange(len(rows)), colours(1).repeat(len(rows), 0)
+        if roles.groups:
+            colour = group_colours(result, roles.groups[0], rows[roles.groups[0]], cells)
+        significant = np.asarray(rows[roles.significant] if roles.significant else y >= 0, bool)
+        low, high = (rows[limit] for limit in roles.interval or ())
+        axes.hlines(y, low, high, colour.tolist(), lw=np.where(significant, 2, 0.8))
+        filled = np.c_[colour[:, :3], significant]
+        axes.scatter(rows[value], y, 18, facecolors=filled, edgecolors=[*colour], zorder=3)
+        axes.axvline(0, color=MUTED, lw=0.6, ls=":")
+        names = [_name(row) for row in rows[keys].to_dict("records")] if keys else rows.index
+        name_rows(axes, names, rows)
+        axes.set_title(str(facet).replace("_", " "))
+    hollow = bool(roles.significant) and not top[roles.significant].all()
+    panels[-1].set_xlabel(value.replace("_", " ") + " (hollow: the interval holds 0)" * hollow)
+    cut = f" (the first {len(top)} of {len(result.table):,})" * (len(top) < len(result.table))
+    fig.suptitle(result.label + cut, wrap=True)
     return fig
 
 
-def _error_bars(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
-    """Domains have the colours that they have on the tissue."""
-    places, colour = np.arange(len(rows)), to_rgba_array([MAIN] * len(rows))
-    if "domain" in rows:
-        numbers = rows["domain"].astype(str).str.extract(r"^(?:Domain )?([1-9]\d?)$")[0].fillna("1")
-        colour = colours(99)[numbers.astype(int) - 1]
-    sure = np.asarray(rows.get("changed", places >= 0), bool)
-    axes.hlines(places, rows["low"], rows["high"], colour.tolist(), lw=np.where(sure, 2, 0.8))
-    filled = np.c_[colour[:, :3], sure]
-    axes.scatter(rows[measure], places, 18, facecolors=filled, edgecolors=[*colour], zorder=3)
-    axes.axvline(0, color=MUTED, lw=0.6, ls=":")
-
-
-def _name(keys: pd.Series) -> str:
-    """A row's keys. A bare number says what it counts: "Domain 2"."""
+def _name(keys: dict[Any, Any]) -> str:
+    """A row's keys. A bare number follows its column's name."""
     return " · ".join(
         f"{str(key).capitalize()} {text}" if text.isdecimal() else text
         for key, value in keys.items()

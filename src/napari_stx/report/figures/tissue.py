@@ -1,4 +1,4 @@
-"""Figures of values that lie over the tissue: per cell, or as a map."""
+"""Figures of values that lie over the tissue: per cell, as edges, or as a map."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from napari_stx.model.raster import load
-from napari_stx.model.results import CellValues, Map
+from napari_stx.model.results import CellValues, Graph, Map
 from napari_stx.report.figures.canvas import (
     MAIN,
     bars,
@@ -38,7 +39,7 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
         fig, (axes,) = new_axes(height=3.8)
         shown = table.iloc[thinned(len(table))]
         x, y = shown.to_numpy(float).T[:2]
-        axes.scatter(x, y, s=_dot(len(shown)), c=MAIN, lw=0, rasterized=True)
+        axes.scatter(x, y, s=_dot_area(len(shown)), c=MAIN, lw=0, rasterized=True)
         axes.set(xlabel=str(table.columns[0]), ylabel=str(table.columns[1]))
         return fig
     if cells is None:
@@ -47,12 +48,12 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
     across = min(len(columns), 2)
     down = -(-len(columns) // across)
     fig, panels = new_axes(down, across, height=3.6 if len(columns) == 1 else 1.6 * down)
-    rows, spread = thinned(cells.n_obs), Spread.of_tables(None, cells)
-    places = (spread.places(cells) if spread else np.asarray(cells.obsm["spatial"]))[rows, :2]
+    rows, (places, spread) = thinned(cells.n_obs), _places(cells)
+    places = places[rows]
     for axes, column in zip(panels, columns, strict=False):
         values = table[column].reindex(cells.obs_names).iloc[rows]
         label = result.label if len(columns) == 1 else ""
-        _scatter(axes, places, values, label, result.diverging, _dot(len(places)) / across**2)
+        _scatter(axes, places, values, label, result.diverging, _dot_area(len(places)) / across**2)
         if len(columns) > 1 or spread:
             axes.set(title=short(column) * (len(columns) > 1), xticks=[], yticks=[])
             axes.spines[:].set_visible(False)
@@ -68,7 +69,35 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
     return fig
 
 
-def _dot(count: int) -> float:
+def _places(cells: AnnData) -> tuple[np.ndarray, Spread | None]:
+    """(cells, 2) x and y, with samples side by side."""
+    spread = Spread.of_tables(None, cells)
+    return (spread.places(cells) if spread else np.asarray(cells.obsm["spatial"]))[:, :2], spread
+
+
+def undirected_edges(graph: Graph, cells: AnnData) -> np.ndarray:
+    """(edges, 2) rows of `cells`, for each pair of neighbours that both have a place."""
+    linked = graph.among(cells.obs_names) != 0
+    edges = np.transpose((linked + linked.T).nonzero())
+    placed = np.isfinite(np.asarray(cells.obsm["spatial"], float)).all(1)
+    return edges[(edges[:, 0] < edges[:, 1]) & placed[edges].all(1)]
+
+
+def graph_figure(result: Graph, cells: AnnData | None, unit: str) -> Figure:
+    if cells is None:
+        return _distribution(pd.Series(result.adjacency.getnnz(1)), "neighbours")
+    edges = undirected_edges(result, cells)
+    lines = _places(cells)[0][edges[thinned(len(edges))]]
+    fig, (axes,) = new_axes(height=3.6)
+    axes.add_collection(LineCollection(lines, colors=MAIN, lw=0.4, rasterized=True))
+    axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})", aspect="equal")
+    axes.set_title(f"{len(lines):,} of {len(edges):,} edges")
+    axes.autoscale()
+    axes.invert_yaxis()
+    return fig
+
+
+def _dot_area(count: int) -> float:
     return float(np.clip(20_000 / max(count, 1), 0.6, 40))
 
 

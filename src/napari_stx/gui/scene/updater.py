@@ -1,0 +1,204 @@
+"""Keeping the scene in step with the session, and choosing what new results show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from qtpy.QtCore import QObject
+
+from napari_stx.gui.layers.colouring import Legend, Source, label_columns
+from napari_stx.gui.layers.pictures import Picture, labels_picture
+from napari_stx.gui.scene import cells, view_state
+from napari_stx.gui.scene.links import source_of
+from napari_stx.gui.scene.scene import Scene
+from napari_stx.gui.snapshot import Snapshot
+from napari_stx.gui.widgets import debounce
+from napari_stx.model.experiment import Region
+from napari_stx.model.results import Graph
+from napari_stx.report.palette import HIGHLIGHT
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+REGION, SAMPLES = "Region", "Sample names"
+
+
+class SceneUpdater:
+    """Loads each snapshot into the layers, and saves and restores the view."""
+
+    def __init__(self, scene: Scene, parent: QObject) -> None:
+        self._scene, self._session, self._manager = scene, scene.session, scene.manager
+        self._shown = Snapshot()
+        self._saved: dict[str, Any] = {}
+        self._region: Region | None = None
+        self._legend: Legend | None = None
+        self._extent: np.ndarray | None = None
+        autosave = debounce(parent, self.save, 2000)
+        scene.view_changed.connect(lambda: autosave.start())
+        scene.cells.changed.connect(self._hide_maps_under_cells)
+        scene.session.switching.connect(self.save)
+        scene.session.opened.connect(self._on_opened)
+        scene.session.planned.connect(self._show_region)
+        scene.session.loaded.connect(self._on_loaded)
+
+    def save(self) -> None:
+        """Keep the view in the project, for when it is next opened."""
+        scene, folder = self._scene, self._session.folder
+        settled = scene.is_attached and not scene.is_overlaid and self._shown.stamps
+        if settled and self._manager.layers() and folder and self._session.is_saved:
+            view_state.save(folder, scene)
+
+    def _on_opened(self) -> None:
+        scene, folder = self._scene, self._session.folder
+        scene.pictures.close()
+        scene.manager.clear()
+        scene.shape_tool.stop()
+        self._shown, self._region, self._extent = Snapshot(), None, None
+        scene.molecules.load(self._shown)
+        scene.cells.load(self._shown)
+        scene.graph.show("")
+        scene.manager.project = str(folder) if folder else None
+        self._saved = view_state.restore_choices(folder, scene)
+
+    def _on_loaded(self, now: Snapshot) -> None:
+        scene, before, self._shown = self._scene, self._shown, now
+        scene.manager.unit = now.unit
+        if now.pictures is not before.pictures:
+            scene.pictures.show("raw", now.pictures)
+        if now.masks is not before.masks:
+            scene.pictures.show("masks", _mask_pictures(now))
+        if now.maps is not before.maps:
+            scene.pictures.show("maps", now.maps)
+        if now.cells is not before.cells:
+            if not self._saved:
+                self._choose_colours(before, now)
+            scene.cells.load(now)
+        if now.results is not before.results or now.shapes is not before.shapes:
+            new = [k for k in self._new_analyses(before, now) if isinstance(now.results[k], Graph)]
+            scene.graph.show(new[0] if new else scene.graph.name)
+        if now.index is not before.index:
+            scene.molecules.load(now)
+        if now.spread is not before.spread:
+            self._name_samples(now)
+        self._show_region()
+        if not self._saved:
+            self._hide_superseded(before, now)
+        canvas = scene.viewer.canvas
+        canvas.overlays.scale_bar.visible = True
+        if canvas.background_color_override is None:
+            # Fluorescence, and the colours chosen to go with it, want black in either theme.
+            canvas.background_color_override = "black"
+        self._fit_view()
+        scene.follow_plane()
+
+    def _new_analyses(self, before: Snapshot, now: Snapshot) -> list[str]:
+        """The results that have been added to cells that were already on show."""
+        names = self._session.recipe.analyses if before.cells is not None else ()
+        return [name for name in names if name in now.results and name not in before.results]
+
+    def _choose_colours(self, before: Snapshot, now: Snapshot) -> None:
+        """A new grouping of cells, or else a new value for each, is shown as soon as it is made."""
+        if now.cells is None:
+            return
+        layer, known = (
+            self._scene.cells,
+            [] if before.cells is None else label_columns(before.cells),
+        )
+        new = [name for name in label_columns(now.cells) if name not in known]
+        new = (
+            [name for name in self._session.recipe.analyses if name in new][-1:]
+            or [name for name in new if name in now.results]
+            or [name for name in new if now.cells.obs[name].nunique() > 1 and now.calls is None]
+        )
+        if new:
+            layer.source = Source("obs", min(new, key=lambda name: name == "sample"))
+        else:
+            values = (source_of(k, now.results[k]) for k in self._new_analyses(before, now))
+            layer.source = next(filter(None, values), layer.source)
+        if before.cells is None:
+            layer.fill = 0.3 if now.calls is not None else 0.85
+
+    def _hide_superseded(self, before: Snapshot, now: Snapshot) -> None:
+        manager, selection = self._manager, self._scene.viewer.layers.selection
+        stained = any(picture.role == "nuclei" for picture in now.pictures)
+        if stained and now.calls is not None and before.calls is None:
+            for picture in now.pictures:
+                if picture.role == "signal":
+                    manager.set_visible(picture.name, False)
+        if now.cells is not None and before.cells is None:
+            for name in self._scene.pictures.names("masks"):
+                manager.set_visible(name, False)
+                if selection.active is manager.get(name):
+                    selection.active = manager.get(cells.NAME)
+        old = {picture.name for picture in before.maps}
+        if new := [picture.name for picture in now.maps if picture.name not in old]:
+            self._scene.show_map(new[0])
+
+    def _hide_maps_under_cells(self) -> None:
+        before, self._legend = self._legend, self._scene.cells.legend
+        if self._legend and self._legend is not before and not self._saved:
+            for name in self._scene.pictures.names("maps"):
+                self._manager.set_visible(name, False)
+
+    def _fit_view(self) -> None:
+        """Bring the data into view if it is new, or has moved as it does with a new pixel size."""
+        viewer, layers = self._scene.viewer, list(self._manager.layers().values())
+        if not layers:
+            return
+        before, self._extent = self._extent, viewer.layers.get_extent(layers).world[:, -2:]
+        if before is not None and np.allclose(before, self._extent, atol=np.ptp(before, 0) / 3):
+            return
+        if not view_state.restore_camera(self._saved, self._scene):
+            viewer.reset_view(layers=layers)
+            if viewer.dims.axis_labels[0] == "round":
+                viewer.dims.set_current_step(0, 0)
+        self._saved = {}
+
+    def _show_region(self) -> None:
+        region = self._session.recipe.region
+        if region == self._region or not self._shown.stamps:
+            return
+        self._region = region
+        self._manager.remove(REGION)
+        if region:
+            corners = np.reshape(region, (2, 2))
+            style = {
+                "face_color": "transparent",
+                "edge_color": HIGHLIGHT,
+                "shape_type": "rectangle",
+            }
+            width = np.ptp(corners, axis=0).max() / 200
+            self._manager.annotate(REGION, "shapes", [corners], edge_width=width, **style)
+
+    def _name_samples(self, now: Snapshot) -> None:
+        """Write each sample's name above it, if they are side by side."""
+        self._manager.remove(SAMPLES)
+        if spread := now.spread:
+            left, top, right, bottom = spread.boxes.T
+            places = np.c_[top - 0.07 * max(*(right - left), *(bottom - top)), (left + right) / 2]
+            text = {"string": "name", "color": "white", "size": 10, "anchor": "center"}
+            style = {"face_color": "transparent", "border_width": 0, "text": text}
+            names = {"name": _captions(spread.names, now.cells)}
+            self._manager.annotate(SAMPLES, "points", places, features=names, **style)
+
+
+def _captions(samples: pd.Index, cells: AnnData | None) -> list[str]:
+    """Each sample's name, with its group if a column of the cells puts samples into groups."""
+    if cells is not None and "sample" in cells.obs:
+        for name in cells.obs.select_dtypes("category").columns.drop("sample", errors="ignore"):
+            if 1 < len(cells.obs[name].cat.categories) < len(samples):
+                pairs = cells.obs[["sample", name]].drop_duplicates().astype(str).to_numpy()
+                if len(groups := dict(pairs)) == len(pairs) == len(samples):
+                    return [f"{sample}: {groups.get(sample)}" for sample in samples]
+    return list(samples)
+
+
+def _mask_pictures(snapshot: Snapshot) -> Iterator[Picture]:
+    masks = snapshot.masks
+    if masks and masks.cells:
+        yield labels_picture("Cell masks", masks.cells, opacity=0.5, visible=snapshot.cells is None)
+    if masks and masks.nuclei:
+        yield labels_picture("Nucleus masks", masks.nuclei, opacity=1.0, contour=2)
