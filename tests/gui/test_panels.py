@@ -175,7 +175,7 @@ def test_every_other_kind_of_result_is_drawn_and_linked(user, project, monkeypat
         "classes": Map(raster(np.eye(10, dtype="u1"), 5), classes=("one",)),
         "colours": RgbPicture(raster(np.full((10, 10, 3), (255, 0, 0), "u1"), 5)),
     }
-    monkeypatch.setattr(executor, "_call", lambda *_: Table(pairs, extras=kinds))
+    monkeypatch.setattr(executor, "compute", lambda *_: Table(pairs, extras=kinds))
     user.session.set_step("x", Step("geary"))
     user.press(user.cards["x"].run)
     panel, layer = user.tab(user.dock.results), user.scene.cells

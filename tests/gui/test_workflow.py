@@ -160,7 +160,7 @@ def stalled(monkeypatch):
             progress("Stalling", 1, 2)
             pause.wait(0.01)
 
-    monkeypatch.setattr(executor, "_call", endless)
+    monkeypatch.setattr(executor, "compute", endless)
     return begun
 
 

@@ -1,11 +1,13 @@
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 import napari_stx
-from napari_stx.model.results import PairMatrix, Table
+from napari_stx.model.results import FittedModel, Graph, PairMatrix, Roles, Table
 from napari_stx.report.figures.quality import seams_figure
 from napari_stx.report.figures.results import result_figure
 from napari_stx.report.page import write_report
@@ -68,19 +70,36 @@ def test_undefined_pairs_are_labelled():
 def test_intervals_are_drawn_with_a_panel_for_each_effect():
     table = pd.DataFrame({"domain": list("1212"), "effect": ["sex", "sex", "age", "age"]})
     table = table.assign(odds=[1.0, 0, 2, 3], low=[0.5, -1, 1, 2], high=[2.0, 1, 4, 5])
-    sex, age = result_figure(Table(table.assign(changed=table["low"] > 0))).axes
+    roles = Roles(groups=["domain"], interval=("low", "high"), significant="sure", facet="effect")
+    sex, age = result_figure(Table(table.assign(sure=table["low"] > 0), roles=roles)).axes
     assert (sex.get_title(), age.get_title()) == ("sex", "age")
     assert [line[:, 0].tolist() for line in age.collections[0].get_segments()] == [[1, 4], [2, 5]]
-    assert age.yaxis.get_major_formatter().at(1) == "Domain 2"
+    assert age.yaxis.get_major_formatter()(1) == "Domain 2"
     assert np.allclose(sex.collections[0].get_colors(), colours(2))
     assert sex.collections[1].get_facecolors()[:, 3].tolist() == [1, 0]
 
 
 def test_shares_are_stacked_in_the_colours_of_their_domains():
     table = pd.DataFrame({"first": list("aabb"), "second": ["Domain 1", "Domain 2"] * 2})
-    bars = result_figure(PairMatrix(table.assign(statistic=[0.25, 0.75, 0.5, 0.5]))).axes[0].patches
+    shares = PairMatrix(table.assign(statistic=[0.25, 0.75, 0.5, 0.5]), shares=True)
+    bars = result_figure(shares).axes[0].patches
+    assert result_figure(replace(shares, shares=False)).axes[0].images
     assert [(bar.get_x(), bar.get_width()) for bar in bars[2:]] == [(0.25, 0.75), (0.5, 0.5)]
     assert np.allclose(bars[2].get_facecolor(), colours(2)[1])
+
+
+def test_a_graph_is_drawn_with_each_edge_once_and_a_large_one_is_thinned():
+    cells = napari_stx.simulate.tissue(cells=400).to_anndata()
+    count, names = cells.n_obs, cells.obs_names
+    chain = sparse.diags([1.0, 1.0], [1, -1], (count, count), "csr")
+    lines = result_figure(Graph(chain, names[::-1]), cells).axes[0].collections[0].get_segments()
+    assert len(lines) == count - 1 and np.allclose(lines[0], cells.obsm["spatial"][:2])
+    complete = result_figure(Graph(sparse.csr_matrix(np.ones((count, count))), names), cells)
+    assert len(complete.axes[0].collections[0].get_segments()) <= 50_000
+    assert f"of {count * (count - 1) // 2:,} edges" in complete.axes[0].get_title()
+    assert result_figure(Graph(chain, names)).axes[0].get_xlabel() == "neighbours"
+    model = result_figure(FittedModel({"w": np.ones(3)}))
+    assert model.axes[0].texts[0].get_text() == "A model of 3 parameters"
 
 
 def test_colours_are_stable_and_stay_apart_without_red_or_green_cones():

@@ -73,25 +73,24 @@ def placement(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
 class LayerImport:
     """Checks layers on the GUI thread. `write` may then run on any other."""
 
-    def __init__(self, assignments: Sequence[LayerRole]) -> None:
-        self.assignments = [assignment for assignment in assignments if assignment.role != "ignore"]
-        if not self.assignments:
+    def __init__(self, chosen: Sequence[LayerRole]) -> None:
+        self.chosen = [one for one in chosen if one.role != "ignore"]
+        if not self.chosen:
             raise InputError("No image layer is chosen: open an image, and give it a role.")
-        places = [self._place(assignment) for assignment in self.assignments]
+        first, places = self.chosen[0].layer, [self._place(one) for one in self.chosen]
         self._pixel, *corner = places[0][2:]
-        for assignment, place in zip(self.assignments, places, strict=True):
+        for one, place in zip(self.chosen, places, strict=True):
             if not np.allclose(place[2:], (self._pixel, *corner)):
                 raise InputError(
-                    f"The layers {self.assignments[0].layer.name} and {assignment.layer.name} differ in scale "
-                    "or offset: give them the same, and Register will align them."
+                    f"The layers {first.name} and {one.layer.name} differ in scale or offset: "
+                    "give them the same, and Register will align them."
                 )
         self._plane, depth = max(places)[:2]
         self._offset = (depth, corner[0], corner[1])
-        first = self.assignments[0].layer
         self.is_physical = self._pixel != 1 or first.units[-1].is_compatible_with("um")
         self._stacks: dict[tuple[str, str], tuple[Array, tuple[Any, ...], LayerRole]] = {}
-        for assignment in self.assignments:
-            self._split(assignment)
+        for one in self.chosen:
+            self._split(one)
 
     def write(self) -> Project:
         """A new project that holds the pixels, with a recipe that opens them."""
@@ -103,13 +102,10 @@ class LayerImport:
             for r, c in self._stacks
         }
         layout = [
-            {"file": files[r, c], "round": r, "channel": c, "role": assignment.role}
-            for (r, c), (_, _, assignment) in self._stacks.items()
+            {"file": files[r, c], "round": r, "channel": c, "role": one.role}
+            for (r, c), (_, _, one) in self._stacks.items()
         ]
-        sizes = {
-            "pixel_size_um": self._pixel if self.is_physical else None,
-            "plane_um": self._plane,
-        }
+        sizes = {"pixel_size_um": self._pixel * self.is_physical, "plane_um": self._plane}
         parameters = {name: size for name, size in sizes.items() if size} | {"layout": layout}
         project.recipe = Recipe((folder,), {"open": Step(None, parameters)})
         project.save()
@@ -129,32 +125,28 @@ class LayerImport:
         return project
 
     @staticmethod
-    def _place(assignment: LayerRole) -> tuple[float, ...]:
+    def _place(role: LayerRole) -> tuple[float, ...]:
         """The plane step (0 if flat), depth, pixel size, top and left."""
-        scale, translate = placement(assignment.layer)
-        deep = [(scale[i], translate[i]) for i, axis in enumerate(assignment.axes) if axis == "z"]
+        scale, translate = placement(role.layer)
+        deep = [(scale[i], translate[i]) for i, axis in enumerate(role.axes) if axis == "z"]
         return tuple(map(float, (*(deep[0] if deep else (0, 0)), scale[-1], *translate[-2:])))
 
-    def _split(self, assignment: LayerRole) -> None:
-        data = assignment.layer.data[0] if assignment.layer.multiscale else assignment.layer.data
+    def _split(self, role: LayerRole) -> None:
+        data = role.layer.data[0] if role.layer.multiscale else role.layer.data
         picks = [
             [slice(None)] if axis == "z" else range(size)
-            for axis, size in zip(assignment.axes, data.shape, strict=False)
+            for axis, size in zip(role.axes, data.shape, strict=False)
         ]
         for index in itertools.product(*picks):
-            at: dict[str, Any] = dict(zip(assignment.axes, index, strict=True))
-            cycle = str(at["round"] + 1) if "round" in at else assignment.round
-            channel = (
-                f"{assignment.channel} {at['channel'] + 1}"
-                if "channel" in at
-                else assignment.channel
-            )
+            at: dict[str, Any] = dict(zip(role.axes, index, strict=True))
+            cycle = str(at["round"] + 1) if "round" in at else role.round
+            channel = f"{role.channel} {at['channel'] + 1}" if "channel" in at else role.channel
             if (cycle, channel) in self._stacks:
                 raise InputError(
                     f"Two layers are round {cycle}, channel {channel}: correct or ignore "
-                    f"{assignment.layer.name}."
+                    f"{role.layer.name}."
                 )
-            self._stacks[cycle, channel] = data, (*index, ...), assignment
+            self._stacks[cycle, channel] = data, (*index, ...), role
 
 
 class MaskImport:
@@ -173,8 +165,9 @@ class MaskImport:
                 raise InputError(f"The layer {layer.name} has no closed shapes: draw some cells.")
             return
         data = layer.data[0] if layer.multiscale else layer.data
+        depth, labels = layer.ndim - 3, layer.axis_labels
         # napari gives a new Labels layer every axis, that of the rounds too.
-        self._merged = tuple(i for i in range(layer.ndim - 2) if not _is_depth(layer, i))
+        self._merged = tuple(i for i in range(layer.ndim - 2) if i < depth or labels[i] == "round")
         self._labels = data.copy() if isinstance(data, np.ndarray) else data
         self._pixel, self._shift = float(scale[-1]), np.round(start / scale).astype(int)
 
@@ -200,14 +193,9 @@ class MaskImport:
         return {"masks": path, "mask_pixel_um": self._pixel}
 
 
-def _is_depth(layer: Layer, axis: int) -> bool:
-    label = layer.axis_labels[axis]
-    return axis == layer.ndim - 3 and label != "round"
-
-
 def _polygon(corners: np.ndarray, kind: str) -> Any:
     if kind == "ellipse":
-        turn = np.linspace(0, 2 * np.pi, 48, endpoint=False)[:, None]
+        angles = np.linspace(0, 2 * np.pi, 48, endpoint=False)[:, None]
         first, second = (corners[1] - corners[0]) / 2, (corners[3] - corners[0]) / 2
-        corners = corners.mean(0) + np.cos(turn) * first + np.sin(turn) * second
+        corners = corners.mean(0) + np.cos(angles) * first + np.sin(angles) * second
     return shapely.Polygon(corners)

@@ -15,6 +15,7 @@ from napari_stx.pipeline import opening
 from napari_stx.pipeline.plan import Planned, plan
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.steps import OPEN
 
 
 class Loader:
@@ -39,14 +40,14 @@ class Loader:
         try:
             with Work().active() as work:
                 dataset = opening.read(recipe)
-                taken = replace(snapshot.of_dataset(dataset), sample=sample)
+                opened = replace(snapshot.of_dataset(dataset), sample=sample)
         except InputError as error:
-            failed = Planned("open", "open", "failed", str(error), opening.OPEN)
+            failed = Planned("open", "open", "failed", str(error), OPEN)
             return failed, Snapshot(layout=getattr(error, "layout", None))
         record = opening.record_of(dataset, recipe)
         record = replace(record, measured=work.measured, warnings=work.warnings)
-        self._preview = Planned("open", "open", "done", record.summary, opening.OPEN, record=record)
-        return self._preview, taken
+        self._preview = Planned("open", "open", "done", record.summary, OPEN, record=record)
+        return self._preview, opened
 
     def steps(self, project: Project) -> list[Planned]:
         """The steps' states. Data that is only previewed already tells which will be skipped."""
@@ -64,17 +65,17 @@ def shown_sample(project: Project, wanted: str) -> str:
 
 def catalogue() -> dict[str, tuple[Method, ...]]:
     """Each stage's methods. The first call imports them all."""
-    return {"open": (opening.OPEN,)} | {stage: methods_of(stage) for stage in STAGES[1:]}
+    return {stage: methods_of(stage) for stage in STAGES[1:]}
 
 
 def throttled(report: Callable[[str, int, int], None]) -> Callable[[str, int, int], None]:
     """`report`, for each new label and otherwise five times a second."""
     last = ("", 0.0)
 
-    def sometimes(label: str, done: int, total: int) -> None:
+    def throttle(label: str, done: int, total: int) -> None:
         nonlocal last
         if label != last[0] or time.monotonic() - last[1] > 0.2:
             last = label, time.monotonic()
             report(label, done, total)
 
-    return sometimes
+    return throttle

@@ -89,6 +89,14 @@ class Session:
         unwritten = name == "open" and step and step.state == "waiting"
         return self._preview or step if unwritten else step
 
+    def method(self, stage: str, name: str) -> Method | None:
+        """The method of this name, once the methods have been imported."""
+        return {one.name: one for one in self.methods.get(stage, ())}.get(name.replace("-", "_"))
+
+    def notify(self, text: str = "") -> None:
+        """Show a message that is no error; with none, clear the last."""
+        self.notified.emit(text, False)
+
     def fail(self, error: BaseException) -> None:
         self.notified.emit(explain(error), not isinstance(error, Cancelled))
 
@@ -187,13 +195,12 @@ class Session:
 
     def correct(self, change: Task) -> None:
         """Change the corrections of the sample that is on show. None is lost to a busy project."""
-        project, recipe, sample = self._project, self.recipe, self.snapshot.sample
-        if project is None or (self.sample_names and not sample):
+        sample = self.snapshot.sample
+        if self._project is None or (self.sample_names and not sample):
             self.notified.emit("Choose one sample, below, to correct it.", True)
             return
 
-        def job() -> None:
-            project.recipe = recipe
+        def job(project: Project) -> None:
             own = project.samples.get(sample, project)
             with Work().active():
                 # Data that has only been looked at has no project yet to keep a correction in.
@@ -203,23 +210,19 @@ class Session:
                 change(own)
 
         def done(_: None) -> None:
-            self.notified.emit("", False)
+            self.notify()
             if not self.running:
                 self._reload()
 
         self._last_edit = None
-        self.notified.emit(
-            "The correction waits for the run." if self.running else "Saving…", False
-        )
-        self._worker.submit(job, done, must_run=True)
+        self.notify("The correction waits for the run." if self.running else "Saving…")
+        self._submit(job, done, must_run=True)
 
     def call(self, task: Task, done: Callable[[Any], Any] | None = None) -> None:
         """Do something with the project in the background, with progress and Cancel."""
-        project, recipe, sample, loader = self._project, self.recipe, self.sample, self._loader
+        project, sample, loader = self._project, self.sample, self._loader
         if project is None or self.running:
-            self.notified.emit(
-                "Wait for the run, or cancel it." if project else "Open data.", False
-            )
+            self.notify("Wait for the run, or cancel it." if project else "Open data.")
             return
         report = self._worker.on_gui_thread
         stepped, loaded = report(self._on_step), report(self._on_snapshot)
@@ -231,8 +234,8 @@ class Session:
             if step.state == "done":
                 loaded(loader.of_project(project, shown_sample(project, sample)))
 
-        def job() -> Any:
-            project.recipe, loader.on_step = recipe, on_step
+        def job(project: Project) -> Any:
+            loader.on_step = on_step
             with work.active():
                 return task(project)
 
@@ -242,31 +245,32 @@ class Session:
                 done(value)
 
         self._failures, self.running = {}, True
-        self.notified.emit("", False)
+        self.notify()
         self.planned.emit()
-        self._worker.submit(job, finish, failed=self._on_failure)
+        self._submit(job, finish, failed=self._on_failure)
 
     def ask(self, query: Task, done: Callable[[Any], Any], key: str) -> None:
         """Read something from the project, once no run is using it."""
+        self._submit(query, done, key=key)
+
+    def _submit(self, task: Task, done: Callable[[Any], Any], **options: Any) -> None:
+        """Queue a task for the project, with the recipe as it is now."""
         project, recipe = self._project, self.recipe
-
-        def job() -> Any:
-            assert project is not None
-            project.recipe = recipe
-            return query(project)
-
-        if project:
-            self._worker.submit(job, done, key=key)
-
-    def _reload(self, *, finishing: bool = False) -> None:
-        project, recipe, sample, loader = self._project, self.recipe, self.sample, self._loader
         if project is None:
             return
+
+        def job() -> Any:
+            project.recipe = recipe
+            return task(project)
+
+        self._worker.submit(job, done, **options)
+
+    def _reload(self, *, finishing: bool = False) -> None:
+        recipe, sample, loader = self.recipe, self.sample, self._loader
         loaded = self._worker.on_gui_thread(self._on_snapshot)
         previewed = self._worker.on_gui_thread(self._on_preview)
 
-        def job() -> tuple[dict[str, tuple[Method, ...]], list[Planned]]:
-            project.recipe = recipe
+        def job(project: Project) -> tuple[dict[str, tuple[Method, ...]], list[Planned]]:
             name = shown_sample(project, sample)
             own = project.samples.get(name, project)
             if own.status("open").record:
@@ -289,7 +293,7 @@ class Session:
             self.fail(error)
             done(None)
 
-        self._worker.submit(job, done, key=None if finishing else "plan", failed=failed)
+        self._submit(job, done, key=None if finishing else "plan", failed=failed)
 
     def _on_step(self, step: Planned) -> None:
         self._steps[step.name] = step

@@ -8,28 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from napari.utils.theme import get_theme
+from qtpy import QtWidgets
 from qtpy.QtCore import QObject, Qt, QTimer
-from qtpy.QtWidgets import (
-    QBoxLayout,
-    QComboBox,
-    QCompleter,
-    QFileDialog,
-    QFrame,
-    QHBoxLayout,
-    QLabel,
-    QLayout,
-    QMenu,
-    QPushButton,
-    QScrollArea,
-    QSizePolicy,
-    QVBoxLayout,
-    QWidget,
-)
+from qtpy.QtWidgets import QBoxLayout, QComboBox, QFileDialog, QPushButton, QSizePolicy, QWidget
 
-_TONES = {
-    "dark": {"good": "#4cc79a", "warning": "#f0c04a", "error": "#ff8a80", "busy": "#7db8ff"},
-    "light": {"good": "#0a7550", "warning": "#8a5a00", "error": "#b3261e", "busy": "#1a56b8"},
-}
+_TONE_NAMES = ("good", "warning", "error", "busy", "quiet")
+_DARK_TONES = ("#4cc79a", "#f0c04a", "#ff8a80", "#7db8ff", "#a3a9b3")
+_LIGHT_TONES = ("#0a7550", "#8a5a00", "#b3261e", "#1a56b8", "#5c5c60")
 _STYLE = """
 QLabel[tone="quiet"] {{ color: {quiet}; }}
 QLabel[tone="good"] {{ color: {good}; }}
@@ -63,16 +48,14 @@ def theme_colours(theme_name: str) -> dict[str, str]:
     names = ("background", "foreground", "primary", "current", "text")
     colours = {name: getattr(theme, name).as_hex(format="long") for name in names}
     dark = sum(theme.background.as_rgb_tuple()[:3]) < 384
-    return (
-        colours | _TONES["dark" if dark else "light"] | {"quiet": "#a3a9b3" if dark else "#5c5c60"}
-    )
+    return colours | dict(zip(_TONE_NAMES, _DARK_TONES if dark else _LIGHT_TONES, strict=True))
 
 
 def style_sheet(theme_name: str) -> str:
     return _STYLE.format(**theme_colours(theme_name))
 
 
-class Label(QLabel):
+class Label(QtWidgets.QLabel):
     """Wrapped text that is never taken for HTML, and takes no room while it is empty."""
 
     def __init__(self, text: str = "", tone: str = "", *, wrap: bool = True) -> None:
@@ -110,7 +93,7 @@ class ComboBox(QComboBox):
             self.setInsertPolicy(self.InsertPolicy.NoInsert)
             completer: Any = self.completer()
             completer.setFilterMode(Qt.MatchFlag.MatchContains)
-            completer.setCompletionMode(QCompleter.CompletionMode.PopupCompletion)
+            completer.setCompletionMode(QtWidgets.QCompleter.CompletionMode.PopupCompletion)
 
     def set_items(self, names: Iterable[str]) -> None:
         """Replace the entries, keeping the choice if it is still there."""
@@ -139,11 +122,29 @@ def button(text: str, action: Callable[[], Any], help: str = "", name: str = "")
 
 def menu_button(text: str, entries: dict[str, Callable[[], Any]]) -> QPushButton:
     made = QPushButton(f"{text} ▾")
-    menu = QMenu(made)
+    menu = QtWidgets.QMenu(made)
     for name, action in entries.items():
         menu.addAction(name).triggered.connect(lambda _=False, action=action: action())
     made.setMenu(menu)
     return made
+
+
+class Disclosure(QPushButton):
+    """A heading that shows and hides a widget, which starts hidden."""
+
+    def __init__(self, title: str, content: QWidget | None = None) -> None:
+        super().__init__()
+        self.setObjectName("flat")
+        self.setCheckable(True)
+        self.set_title(title)
+        self.toggled.connect(lambda _: self.set_title(self._title))
+        if content is not None:
+            content.hide()
+            self.toggled.connect(content.setVisible)
+
+    def set_title(self, title: str) -> None:
+        self._title = title
+        self.setText(f"{'▾' if self.isChecked() else '▸'} {title}")
 
 
 class Box(QWidget):
@@ -167,11 +168,11 @@ def _arrange(
 
 
 def row(*parts: QWidget | None) -> Box:
-    return Box(QHBoxLayout(), parts, 5)
+    return Box(QtWidgets.QHBoxLayout(), parts, 5)
 
 
 def column(*parts: QWidget | None, spacing: int = 5) -> Box:
-    return Box(QVBoxLayout(), parts, spacing)
+    return Box(QtWidgets.QVBoxLayout(), parts, spacing)
 
 
 def labelled(text: str, *parts: QWidget | None) -> Box:
@@ -180,13 +181,13 @@ def labelled(text: str, *parts: QWidget | None) -> Box:
 
 def fill(page: QWidget, *parts: QWidget | None, margin: int = 6, spacing: int = 6) -> QBoxLayout:
     """Lay a page out as a column."""
-    return _arrange(QVBoxLayout(page), parts, margin, spacing)
+    return _arrange(QtWidgets.QVBoxLayout(page), parts, margin, spacing)
 
 
-def scrolling(content: QWidget) -> QScrollArea:
-    area = QScrollArea()
+def scrolling(content: QWidget) -> QtWidgets.QScrollArea:
+    area = QtWidgets.QScrollArea()
     area.setWidgetResizable(True)
-    area.setFrameShape(QFrame.Shape.NoFrame)
+    area.setFrameShape(QtWidgets.QFrame.Shape.NoFrame)
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
     area.setWidget(content)
     return area
@@ -201,7 +202,7 @@ def debounce(parent: QObject, slot: Callable[[], Any], delay_ms: int) -> QTimer:
     return timer
 
 
-def discard(widget: QWidget, layout: QLayout | None) -> None:
+def discard(widget: QWidget, layout: QtWidgets.QLayout | None) -> None:
     if layout is not None:
         layout.removeWidget(widget)
     widget.hide()

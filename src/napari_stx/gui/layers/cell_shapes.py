@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import cv2
-import numba
 import numpy as np
 import pandas as pd
 import shapely
@@ -13,6 +12,7 @@ import shapely
 from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.experiment import Region
 from napari_stx.model.raster import Masks, Raster, load
+from napari_stx.numerics.jit import kernel
 
 _MOST_SHAPES = 4000  # more than this in view are too small to tell from discs
 _LEAST_RADIUS_PX = 2.5
@@ -144,7 +144,7 @@ def _spacing(places: np.ndarray) -> float:
     return float(np.median(tree.query(places[:: len(places) // 2000 + 1], 2)[0][:, 1])) or 1.0
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _discs(
     near: Any, y: Any, x: Any, radii: Any, top: float, left: float, step: float,
     rows: int, columns: int,

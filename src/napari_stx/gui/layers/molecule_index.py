@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import cv2
-import numba
 import numpy as np
 import pandas as pd
 
 from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.experiment import Region
+from napari_stx.numerics.jit import kernel
 from napari_stx.report.palette import gene_colours
 
 MOST_DOTS = 150_000
@@ -33,13 +33,13 @@ class MoleculeIndex:
         top, left, bottom, right = self.extent
         self._side = int(np.clip(np.sqrt(len(y) / 300), 1, 256))
         self._cell = max(bottom - top, right - left, 1e-6) * (1 + 1e-6) / self._side
-        self._starts, self._rows, self._y, self._x, self._gene = _sort(
+        self._starts, self._rows, self._y, self._x, self._gene = _counting_sort(
             y, x, codes, top, left, self._cell, self._side
         )
         self.is_deep = bool(len(z) and z.min() < z.max())
         self._z = z.astype(np.float32)[self._rows] if self.is_deep else np.zeros(0, np.float32)
         self.colours = gene_colours(self.genes)
-        self.is_control = _tally(codes, calls["is_control"].to_numpy(bool), len(self.genes)) > 0
+        self.is_control = _bincount(codes, calls["is_control"].to_numpy(bool), len(self.genes)) > 0
         self.is_control |= np.array([kind_of(name) != "gene" for name in self.genes], bool)
         self._visible = np.zeros(len(y), bool)
         self.keep(self.passing(calls))
@@ -51,7 +51,7 @@ class MoleculeIndex:
     def passing(self, calls: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         """For `keep`: which of these same calls pass, and how many of each gene."""
         kept = (calls["rejected"] == "").to_numpy()[self._rows]
-        return kept, _tally(self._gene, kept, len(self.genes))
+        return kept, _bincount(self._gene, kept, len(self.genes))
 
     def keep(self, passing: tuple[np.ndarray, np.ndarray]) -> None:
         """Count only these calls, from the next `show` on."""
@@ -61,7 +61,7 @@ class MoleculeIndex:
         """Choose genes by a mask over `genes`, and perhaps a range of z."""
         self.colours = gene_colours(self.genes, np.flatnonzero(genes))
         low, high = depths if depths and self.is_deep else (np.nan, np.nan)
-        self._counts = _choose(
+        self._counts = _mark_visible(
             self._starts, self._gene, self.kept[0], genes, self._z, low, high, self._visible
         )
 
@@ -79,8 +79,10 @@ class MoleculeIndex:
         near = _gather(*self._within((y - reach, x - reach, y + reach, x + reach)), 1)
         if not len(near):
             return None
-        apart = np.hypot(self._y[near] - (y - self.extent[0]), self._x[near] - (x - self.extent[1]))
-        return int(self._rows[near[apart.argmin()]]) if apart.min() <= reach else None
+        distance = np.hypot(
+            self._y[near] - (y - self.extent[0]), self._x[near] - (x - self.extent[1])
+        )
+        return int(self._rows[near[distance.argmin()]]) if distance.min() <= reach else None
 
     def draw(
         self, patch: Patch, size: float = 1.0, spot: float = 0.0, most: int = MOST_DOTS
@@ -99,9 +101,11 @@ class MoleculeIndex:
         if dots:
             widest = np.clip(spot / patch.step, 3.0, 5.5)
             radius = size * np.clip(np.sqrt(0.045 * pixels / max(count, 1)), 1.0, widest)
-            return _dots(*molecules, patch.step, patch.rows, patch.columns, radius)
+            return _draw_dots(*molecules, patch.step, patch.rows, patch.columns, radius)
         rows, columns = -(-patch.rows // 3), -(-patch.columns // 3)
-        sums = cv2.GaussianBlur(_sums(*molecules, 3 * patch.step, rows, columns), (0, 0), 0.8)
+        sums = cv2.GaussianBlur(
+            _sum_colours(*molecules, 3 * patch.step, rows, columns), (0, 0), 0.8
+        )
         shaded = cv2.resize(_shade(sums), (3 * columns, 3 * rows), interpolation=cv2.INTER_LINEAR)
         return shaded[: patch.rows, : patch.columns]
 
@@ -113,11 +117,10 @@ class MoleculeIndex:
         return self._starts, self._side, cells, box, self._y, self._x, self._visible
 
 
-_compiled: Any = numba.njit(cache=True, nogil=True)
-
-
-@_compiled
-def _sort(y: Any, x: Any, codes: Any, top: float, left: float, cell: float, side: int) -> Any:
+@kernel
+def _counting_sort(
+    y: Any, x: Any, codes: Any, top: float, left: float, cell: float, side: int
+) -> Any:
     starts = np.zeros(side * side + 1, np.int64)
     for i in range(len(y)):
         starts[int((y[i] - top) / cell) * side + int((x[i] - left) / cell) + 1] += 1
@@ -133,16 +136,16 @@ def _sort(y: Any, x: Any, codes: Any, top: float, left: float, cell: float, side
     return starts, rows, down, across, gene
 
 
-@_compiled
-def _tally(codes: Any, counted: Any, size: int) -> Any:
+@kernel
+def _bincount(codes: Any, counted: Any, size: int) -> Any:
     counts = np.zeros(size + 1, np.int64)
     for i in range(len(codes)):
         counts[codes[i]] += counted[i]
     return counts[:size]
 
 
-@_compiled
-def _choose(
+@kernel
+def _mark_visible(
     starts: Any, gene: Any, kept: Any, genes: Any, z: Any, low: float, high: float, visible: Any
 ) -> Any:
     counts = np.zeros(len(starts) - 1, np.int64)
@@ -159,7 +162,7 @@ def _choose(
     return counts
 
 
-@_compiled
+@kernel
 def _count(
     starts: Any, side: int, cells: Any, box: Any, y: Any, x: Any, visible: Any, counts: Any
 ) -> int:
@@ -175,7 +178,7 @@ def _count(
     return total
 
 
-@_compiled
+@kernel
 def _gather(
     starts: Any, side: int, cells: Any, box: Any, y: Any, x: Any, visible: Any, stride: int
 ) -> Any:
@@ -192,8 +195,8 @@ def _gather(
     return found[:count]
 
 
-@_compiled
-def _dots(
+@kernel
+def _draw_dots(
     found: Any, y: Any, x: Any, gene: Any, colours: Any, top: float, left: float,
     step: float, rows: int, columns: int, radius: float,
 ) -> Any:  # fmt: skip
@@ -212,8 +215,8 @@ def _dots(
     return out
 
 
-@_compiled
-def _sums(
+@kernel
+def _sum_colours(
     found: Any, y: Any, x: Any, gene: Any, colours: Any, top: float, left: float,
     step: float, rows: int, columns: int,
 ) -> Any:  # fmt: skip
@@ -226,7 +229,7 @@ def _sums(
     return sums
 
 
-@_compiled
+@kernel
 def _shade(sums: Any) -> Any:
     """Opacity follows density. The hue is the genes' mean, pushed away from grey."""
     counts = sums[:, :, 3]

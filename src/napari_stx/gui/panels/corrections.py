@@ -32,6 +32,10 @@ _TOOLS = {
 }
 _CLICKED = ("merge", "delete", "reject")
 _RESHAPING = ("paint", "new", "erase", "split")
+_UNMATCHED = (
+    "⚠ {} corrections find no molecule or cell since a step ran again. They are kept, and apply "
+    "again if it comes back."
+)
 _IDLE = "Choose a tool. Corrections are saved at once, and are applied again after any re-run."
 
 
@@ -81,29 +85,23 @@ class CorrectionsPanel(Panel):
         states = ["finds nothing now" if one else "applied" for one in unmatched]
         frame = pd.DataFrame({"Correction": [str(edit) for edit in now.edits], "State": states})
         warning = theme_colours(self.scene.viewer.theme)["warning"]
-        self.table.show_frame(
-            frame, text_colours={at: warning for at, one in enumerate(unmatched) if one}
-        )
+        self.table.show_frame(frame, text_colours=dict.fromkeys(np.flatnonzero(unmatched), warning))
         self.table.scrollToBottom()
         self.undo.setEnabled(bool(now.edits))
         self.redo.setEnabled(now.can_redo)
-        self._unmatched.set_text(
-            f"⚠ {sum(unmatched)} corrections find no molecule or cell since a step ran again. They are "
-            "kept, and apply again if it comes back." * any(unmatched)
-        )
+        self._unmatched.set_text(_UNMATCHED.format(sum(unmatched)) * any(unmatched))
 
     def toggle_tool(self, tool: str) -> None:
         """Activate a tool, or deactivate the active one."""
         self.tool, self._first = "" if tool == self.tool else tool, ()
         for name, one in self.tools.items():
             one.setChecked(name == self.tool)
-        self._instruction.set_text(
-            _TOOLS[self.tool][1] if self.tool else _IDLE, "" if self.tool else "quiet"
-        )
+        title, instruction = _TOOLS.get(self.tool, ("", _IDLE))
+        self._instruction.set_text(instruction, "" if self.tool else "quiet")
         self.scene.shape_tool.stop()
         if self.tool and self.tool not in _CLICKED:
             shape = "line" if self.tool == "split" else "polygon_lasso"
-            self.scene.shape_tool.draw(shape, f"to {_TOOLS[self.tool][0].lower()}", self.drawn)
+            self.scene.shape_tool.draw(shape, f"to {title.lower()}", self.drawn)
 
     def click(self, y: float, x: float) -> None:
         """Use the active tool at a place."""
@@ -134,9 +132,8 @@ class CorrectionsPanel(Panel):
             name = self.name.text().strip() or "Region"
             self.session.edit(Edit(tool, area=area, name=name * (tool == "name")))
 
-    def hideEvent(self, event: Any) -> None:
-        super().hideEvent(event)
-        if self.tool and self.scene.is_attached and not event.spontaneous():
+    def on_leave(self) -> None:
+        if self.tool:
             self.toggle_tool("")
 
     def _anchor(self, row: int) -> tuple[tuple[float, float], ...]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from qtpy.QtCore import Qt
+from qtpy.QtCore import QSignalBlocker, Qt
 from qtpy.QtWidgets import QSlider
 
 from napari_stx.gui.layers.molecule_index import MoleculeIndex
@@ -31,6 +32,7 @@ RATES = tuple(
     for power in (-4, -3, -2, -1)
     for digits in (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 )[:-2]
+_RATE = "error_rate"
 _MOST_PREVIEW_PIXELS = 2048**2
 
 
@@ -46,9 +48,7 @@ class DecodingPanel(Panel):
         self.slider.valueChanged.connect(lambda at: self.try_rate(RATES[at]))
         self._rate, self.summary = Label(wrap=False), Label()
         self._rate.setMinimumWidth(48)
-        self.keep = button(
-            "Keep", self.keep_rate, "Store this rate, and update what follows", "main"
-        )
+        self.keep = button("Keep", self.keep_rate, "Store it, and update what follows", "main")
         self._target = labelled("Target error rate", self.slider, self._rate, self.keep)
         self.curve, self.counts, self.calibration, self.tiles = (Plot(scene) for _ in range(4))
         self._replot = debounce(self, self._plot_calls, 300)
@@ -64,6 +64,12 @@ class DecodingPanel(Panel):
     def _record(self) -> Any:
         return getattr(self.session.step("decode"), "record", None)
 
+    @property
+    def _refine(self) -> Callable[[Any, Any], Any] | None:
+        """What gives the stored calls at another error rate, if their method has such a step."""
+        method = self._record and self.session.method("decode", self._record.method)
+        return getattr(method and method.parameters.get(_RATE), "refines", None)
+
     def placeholder(self) -> str:
         if self.snapshot.index is None and self.snapshot.cells is not None:
             return "This data has counts, but no molecules."
@@ -72,13 +78,12 @@ class DecodingPanel(Panel):
     def refresh(self) -> None:
         record, calls, images = self._record, self.snapshot.calls, self.snapshot.images
         self._trial = self._stored = None
-        rate = record.parameters.get("error_rate") if record else None
-        self._target.setVisible(rate is not None)
+        rate = record.parameters.get(_RATE) if record else None
+        self._target.setVisible(self._refine is not None)
         self.keep.setEnabled(False)
         if rate is not None:
-            self.slider.blockSignals(True)
-            self.slider.setValue(int(np.argmin([abs(math.log(one / rate)) for one in RATES])))
-            self.slider.blockSignals(False)
+            with QSignalBlocker(self.slider):
+                self.slider.setValue(int(np.abs(np.log(np.divide(RATES, rate))).argmin()))
             self._rate.set_text(f"{100 * rate:g}%")
         measured = record.measured if record else {}
         self._summarise(measured)
@@ -92,16 +97,14 @@ class DecodingPanel(Panel):
 
     def try_rate(self, rate: float) -> None:
         """Show the calls that pass at another target."""
-        index, calls = self.snapshot.index, self.snapshot.calls
-        if index is None or calls is None:
+        index, calls, refine = self.snapshot.index, self.snapshot.calls, self._refine
+        if index is None or calls is None or refine is None:
             return
         self._rate.set_text(f"{100 * rate:g}%")
 
         def select() -> tuple[Any, ...]:
-            from napari_stx.methods.decode.error_rate import select_calls
-
             with Work().active() as work:
-                selected = select_calls(calls, rate)
+                selected = refine(calls, rate)
             return selected, index.passing(selected), work.measured
 
         def show(answer: tuple[Any, ...]) -> None:
@@ -109,7 +112,7 @@ class DecodingPanel(Panel):
                 self._stored = self._stored or index.kept
                 self._trial = index, answer[0]
                 self.scene.molecules.keep(answer[1])
-                self.keep.setEnabled(rate != self._record.parameters["error_rate"])
+                self.keep.setEnabled(rate != self._record.parameters[_RATE])
                 self._summarise(answer[2])
                 self._replot.start()
 
@@ -119,35 +122,25 @@ class DecodingPanel(Panel):
         session, record = self.session, self._record
         step = session.recipe.step("decode")
         earlier = step.parameters if step.method in (None, record.method) else {}
-        rate = {"error_rate": RATES[self.slider.value()]}
+        rate = {_RATE: RATES[self.slider.value()]}
         session.set_step("decode", Step(record.method, {**earlier, **rate}))
         session.run("decode" if self.snapshot.cells is None else None)
 
     def preview(self) -> None:
         """Decode what is on screen with the recipe's settings, and ring the calls."""
-        view, sample = self.scene.view, self.snapshot.sample
+        view, sample, images = self.scene.view, self.snapshot.sample, self.snapshot.images
 
         def decode(project: Project) -> pd.DataFrame:
-            own = project.samples.get(sample, project)
-            if own.status("register").record is None:
-                own.run("register")
-            step = own.status("decode")
-            if own.images is None or step.method is None or step.wanted is None:
-                raise InputError(step.message or "There are no raw images to decode.")
-            images = replace(own.images, region=view)
-            area = math.prod(max(0, side.stop - side.start) for side in bounds(images))
-            if not 0 < area <= _MOST_PREVIEW_PIXELS:
+            sides = bounds(replace(images, region=view)) if images else ()
+            if not 0 < math.prod(max(0, s.stop - s.start) for s in sides) <= _MOST_PREVIEW_PIXELS:
                 raise InputError("Zoom in on a part of the tissue, up to 2,048 pixels across.")
-            given = {"images": images, "codebook": own.codebook}
-            inputs = {name: given.get(name) for name in step.method.inputs}
-            calls = passing(step.method.function(**inputs, **step.wanted.parameters))
+            calls = passing(project.samples.get(sample, project).preview("decode", view))
             return calls[~calls["is_control"]]
 
         self.session.call(decode, lambda calls: self._show_preview(calls, view))
 
-    def hideEvent(self, event: Any) -> None:
-        super().hideEvent(event)
-        if self._trial and self._stored and self.scene.is_attached and not event.spontaneous():
+    def on_leave(self) -> None:
+        if self._trial and self._stored:
             if self._trial[0] is self.snapshot.index:
                 self.scene.molecules.keep(self._stored)
             self._trial, self._stored, self._stale = None, None, True
@@ -162,20 +155,18 @@ class DecodingPanel(Panel):
         style |= {"size": 6 * (images.pixel_um if images else 1), "features": calls[["gene"]]}
         self.scene.manager.annotate(PREVIEW, "points", calls[["y", "x"]].to_numpy(), **style)
         now = f", where {index.count(view):,} dots are now shown" if index else ""
-        self.session.notified.emit(f"The preview rings {len(calls):,} gene calls{now}.", False)
+        self.session.notify(f"The preview rings {len(calls):,} gene calls{now}.")
 
     def _summarise(self, measured: Any) -> None:
         index = self.snapshot.index
         assert index is not None
         genes, controls = (index.counts[one].sum() for one in (~index.is_control, index.is_control))
-        rate = error_rate_text(measured)
-        self.summary.set_text(
-            f"{genes:,} calls of genes, {controls:,} of controls. {rate}{'.' * bool(rate)}"
-        )
+        parts = f"{genes:,} calls of genes, {controls:,} of controls", error_rate_text(measured)
+        self.summary.set_text(" ".join(f"{part}." for part in parts if part))
 
     def _plot_calls(self) -> None:
         calls = self._trial[1] if self._trial else self.snapshot.calls
-        stored = self._record.parameters.get("error_rate") if self._record else None
+        stored = self._record.parameters.get(_RATE) if self._record else None
         target = RATES[self.slider.value()] if self._trial else stored
         if calls is None:
             return

@@ -108,6 +108,4 @@ class GenesPanel(Panel):
         self.scene.follow_plane()
 
     def _copy(self) -> None:
-        self.session.notified.emit(
-            f"{self.scene.molecules.as_points(self.scene.view)} as points.", False
-        )
+        self.session.notify(f"{self.scene.molecules.as_points(self.scene.view)} as points.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,18 +125,14 @@ class MoleculePanel(Panel):
         if self._queue and self._queue[0] == key:
             go(self._queue[1])
         else:
-            self.session.side_worker.submit(
-                lambda: _queue(calls, among, worst, gene), go, key="queue"
-            )
+            self.session.side_worker.submit(partial(_queue, calls, *key), go, key="queue")
 
     def reject(self) -> None:
         self.session.edit(rejection(self._call))
 
-    def hideEvent(self, event: Any) -> None:
-        super().hideEvent(event)
-        if not event.spontaneous() and self.scene.is_attached:
-            self._stale = True
-            self.scene.molecules.mark(None)
+    def on_leave(self) -> None:
+        self._stale = True
+        self.scene.molecules.mark(None)
 
     def _visit(self, call: pd.Series) -> None:
         images, view = self.snapshot.images, self.scene.view
@@ -147,9 +144,8 @@ class MoleculePanel(Panel):
         axes = "xyz" if index and index.is_deep else "xy"
         verdict = [f"Rejected: {call['rejected']}" if call["rejected"] else "Passes"]
         if pd.notna(quality := call["quality"]):
-            verdict.append(
-                f"chance of being right {'over 99.9%' if quality > 0.999 else f'{quality:.1%}'}"
-            )
+            probability = "over 99.9%" if quality > 0.999 else f"{quality:.1%}"
+            verdict.append(f"chance of being right {probability}")
         if pd.notna(call.get("runner_up")):
             verdict.append(f"runner-up {call['runner_up']}")
         where = [", ".join(f"{axis} {call[axis]:,.2f}" for axis in axes) + f" {unit}"]

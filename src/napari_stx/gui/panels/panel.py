@@ -44,6 +44,14 @@ class Panel(QWidget):
         if self._stale:
             self._invalidate()
 
+    def on_leave(self) -> None:
+        """Undo what should last only while this tab is open."""
+
+    def hideEvent(self, event: Any) -> None:
+        super().hideEvent(event)
+        if self.scene.is_attached and not event.spontaneous():
+            self.on_leave()
+
     def _invalidate(self) -> None:
         self._stale = not self.isVisible()
         if self.isVisible():

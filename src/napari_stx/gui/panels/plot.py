@@ -94,9 +94,7 @@ def save_figure(scene: Scene, make: Callable[[], Figure], path: Path) -> None:
         with replacing(path) as target:
             make().savefig(target, format=path.suffix[1:], dpi=200)
 
-    scene.session.side_worker.submit(
-        write, lambda _: scene.session.notified.emit(f"Saved {path}.", False)
-    )
+    scene.session.side_worker.submit(write, lambda _: scene.session.notify(f"Saved {path}."))
 
 
 def _themed(figure: Figure, colours: dict[str, str]) -> Figure:

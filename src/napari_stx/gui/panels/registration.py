@@ -44,7 +44,7 @@ class RegistrationPanel(Panel):
         overlay = column(self.overlay, rounds, labelled("Show", self.channel, self.when))
         page = column(self.plot, self.facts, overlay, self.arrows, self.seams, None)
         self.set_content(scrolling(page))
-        self.session.switching.connect(self._remove_overlays)
+        self.session.switching.connect(self.on_leave)
 
     def placeholder(self) -> str:
         return "" if self.snapshot.images else "There are no raw images to align."
@@ -109,12 +109,7 @@ class RegistrationPanel(Panel):
             key="overlay",
         )
 
-    def hideEvent(self, event: Any) -> None:
-        super().hideEvent(event)
-        if not event.spontaneous():
-            self._remove_overlays()
-
-    def _remove_overlays(self) -> None:
+    def on_leave(self) -> None:
         if self.scene.is_attached and (self.overlay.isChecked() or self.arrows.isChecked()):
             self.overlay.setChecked(False)
             self.arrows.setChecked(False)

@@ -14,20 +14,14 @@ from qtpy.QtWidgets import QFrame, QLineEdit, QMenu, QPushButton, QSizePolicy, Q
 
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, column, discard, fill, labelled, row, tooltip
+from napari_stx.gui.workflow.dialogs import LAYOUT
 from napari_stx.gui.workflow.form import MethodForm
 from napari_stx.methods.registry import STAGES, Method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint
-from napari_stx.pipeline.opening import OPEN
 from napari_stx.pipeline.recipe import Step
+from napari_stx.pipeline.steps import OPEN
 
-_TITLES = {
-    "open": "Open",
-    "register": "Register",
-    "decode": "Decode",
-    "segment": "Segment",
-    "assign": "Assign",
-}
 _TONES = {"done": "good", "running": "busy", "out of date": "warning", "failed": "error"}
 _MESSAGE_TONES = {"running": "warning", "failed": "error"}
 _MARKS = {"done": "✓", "running": "▶", "out of date": "↻", "failed": "✕", "skipped": "—"}
@@ -50,9 +44,8 @@ def method_menu(menu: QMenu, methods: Iterable[Method], choose: Callable[[Method
             menu.addAction(question.rstrip(".")).setEnabled(False)
         target.setToolTipsVisible(True)
         for method in group:
-            note = "Recommended. " * method.recommended + "Not installed. " * bool(
-                method.install_hint
-            )
+            note = "Recommended. " * method.recommended
+            note += "Not installed. " * bool(method.install_hint)
             about = textwrap.shorten(note + method.summary, _WIDEST_SUMMARY, placeholder="…")
             action = target.addAction(f"{method.name}:  {about}")
             action.setData(method.name)
@@ -129,19 +122,18 @@ class StepCard(QFrame):
         """Show the session's recipe and states."""
         session, self._names = self._session, names
         planned, step = session.step(self.name), session.recipe.step(self.name)
-        known = {method.name: method for method in session.methods.get(self.stage, ())}
         automatic = planned.method if planned and planned.method else self._method
-        self._method = known.get(step.method.replace("-", "_")) if step.method else automatic
-        self._method = known.get("open_data", self._method)
+        self._method = session.method(self.stage, step.method) if step.method else automatic
+        self._method = OPEN if self.stage == "open" else self._method
         state = planned.state if planned else "waiting"
-        title = _TITLES.get(self.name, self.name)
+        title = self.name if self.stage == "analyse" else self.name.capitalize()
         self.title.setText(f"{'▾' if self.is_open else '▸'}  {title}")
-        apart = state == "skipped" and self.stage != "analyse" and bool(session.sample_names)
-        said = "for each sample" if apart else state
-        self.state.set_text(f"{_MARKS.get(state, '○')} {said} ", _TONES.get(state, "quiet"))
+        per_sample = state == "skipped" and self.stage != "analyse" and bool(session.sample_names)
+        status = "for each sample" if per_sample else state
+        self.state.set_text(f"{_MARKS.get(state, '○')} {status} ", _TONES.get(state, "quiet"))
         self.run.setEnabled(session.folder is not None and not session.running)
         self.view.setVisible(self.stage == "analyse" and self.name in session.snapshot.results)
-        message = planned.message.removeprefix("Skipped: ") if planned and not apart else ""
+        message = planned.message.removeprefix("Skipped: ") if planned and not per_sample else ""
         message = message[:1].upper() + message[1:] if state == "skipped" else message
         self.message.set_text(_without_flags(message), _MESSAGE_TONES.get(state, "quiet"))
         record = planned.record if planned and state in ("done", "out of date") else None
@@ -168,12 +160,11 @@ class StepCard(QFrame):
         if method is None:
             return
         if self.form is None:
-            self.form = MethodForm(method, self._on_edit, self._draw)
+            self.form = MethodForm(method, self._on_edit, self._draw, [LAYOUT] * (method is OPEN))
             self._holder.box.addWidget(self.form)
         self._about.set_text(method.summary if self.stage != "open" else "")
-        self._about.setToolTip(
-            tooltip(f"{method.doc.long_description or ''}\n{method.references}".strip())
-        )
+        details = f"{method.doc.long_description or ''}\n{method.references}"
+        self._about.setToolTip(tooltip(details.strip()))
         self._install.set_text(method.install_hint or "", "warning")
         self.form.set_values(step.parameters)
         self.form.hint(measured, self._names, self._session.snapshot.unit)

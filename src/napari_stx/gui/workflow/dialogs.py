@@ -13,9 +13,12 @@ from qtpy.QtWidgets import QDialog, QGridLayout, QLineEdit, QWidget
 from napari_stx.gui import inputs
 from napari_stx.gui.session import Session
 from napari_stx.gui.tables import TableView
-from napari_stx.gui.widgets import ComboBox, Label, button, fill, row, scrolling
+from napari_stx.gui.widgets import ComboBox, Label, button, fill, labelled, row, scrolling
 from napari_stx.io.layout import EDITABLE, ROLES, corrections
 from napari_stx.model.errors import InputError
+
+LAYOUT = "layout"
+"""The parameter of the open step that a `LayoutDialog` edits, and its form leaves out."""
 
 
 class LayoutDialog(QDialog):
@@ -31,13 +34,10 @@ class LayoutDialog(QDialog):
         # Problems come first, where they are seen.
         severity = session.layout["role"].map({"missing": 0, "ignore": 1}).fillna(2)
         self._before = session.layout.iloc[severity.argsort(kind="stable")].reset_index(drop=True)
-        text_colours = self._before["role"].map(
-            {"missing": colours["error"], "ignore": colours["warning"]}
-        )
+        by_role = {"missing": colours["error"], "ignore": colours["warning"]}
+        colour = self._before["role"].map(by_role)
         self.table = TableView(several=True)
-        self.table.show_frame(
-            self._before, editable=EDITABLE, text_colours=text_colours.dropna().to_dict()
-        )
+        self.table.show_frame(self._before, editable=EDITABLE, text_colours=dict(colour.dropna()))
         self.table.setColumnHidden(1, not self._before["part"].any())
         self.search = QLineEdit()
         self.search.setPlaceholderText("List only the files whose name holds…")
@@ -46,27 +46,13 @@ class LayoutDialog(QDialog):
         self.column.currentTextChanged.connect(self._offer_values)
         self.column.set_items(EDITABLE)
         self.problem = Label(tone="error")
-        fill(
-            self,
-            Label(summary_of(self._before)),
-            self.search,
-            self.table,
-            row(
-                Label("Set the", wrap=False),
-                self.column,
-                Label("of the selected rows, or of all listed, to", wrap=False),
-                self.value,
-                button("Set", self.set_rows),
-            ),
-            self.problem,
-            row(
-                button("Forget all corrections", lambda: self._finish(None)),
-                None,
-                button("Cancel", self.reject),
-                button("Apply", self.apply, name="main"),
-            ),
-            margin=10,
-        )
+        value = labelled("of the selected rows, or of all listed, to", self.value)
+        setter = labelled("Set the", self.column, value, button("Set", self.set_rows))
+        forget = button("Forget all corrections", lambda: self._finish(None))
+        cancel = button("Cancel", self.reject)
+        buttons = row(forget, None, cancel, button("Apply", self.apply, name="main"))
+        summary = Label(summary_of(self._before))
+        fill(self, summary, self.search, self.table, setter, self.problem, buttons, margin=10)
 
     def set_rows(self) -> None:
         rows = self.table.rows() or self.table.listed
@@ -80,16 +66,14 @@ class LayoutDialog(QDialog):
         for role in set(after["role"][edited].str.strip()) - set(ROLES):
             self.problem.set_text(f"{role!r} is no role: choose from {', '.join(ROLES)}.")
             return
-        earlier = self._session.recipe.step("open").parameters.get("layout")
+        earlier = self._session.recipe.step("open").parameters.get(LAYOUT)
         rows = present | (edited & (self._before["file"] != ""))
         self._finish(corrections(self._before[rows], after[rows], earlier))
 
     def _finish(self, layout: list[dict[str, str]] | None) -> None:
         step = self._session.recipe.step("open")
-        kept = {name: value for name, value in step.parameters.items() if name != "layout"}
-        self._session.set_step(
-            "open", replace(step, parameters=kept | ({"layout": layout} if layout else {}))
-        )
+        kept = {k: v for k, v in {**step.parameters, LAYOUT: layout}.items() if v or k != LAYOUT}
+        self._session.set_step("open", replace(step, parameters=kept))
         self.accept()
 
     def _offer_values(self, column: str) -> None:
@@ -118,28 +102,24 @@ class LayersDialog(QDialog):
         grid = QGridLayout(holder)
         for place, title in enumerate(("Layer", "Role", "Round", "Channel", "Axes")):
             grid.addWidget(Label(title, "heading", wrap=False), 0, place)
-        for line, assignment in enumerate(map(inputs.guess, layers), 1):
+        for line, one in enumerate(map(inputs.guess, layers), 1):
             role, axes = ComboBox(), ComboBox()
             role.set_items(ROLES)
-            role.setCurrentText(assignment.role)
-            axes.set_items(
-                ", ".join((*order, "y, x")) for order in inputs.axis_orders(assignment.layer)
-            )
+            role.setCurrentText(one.role)
+            axes.set_items(", ".join((*order, "y, x")) for order in inputs.axis_orders(one.layer))
             axes.setMinimumContentsLength(16)
-            fields = role, QLineEdit(assignment.round), QLineEdit(assignment.channel), axes
-            for place, widget in enumerate(
-                (Label(assignment.layer.name[:40], wrap=False), *fields)
-            ):
+            fields = role, QLineEdit(one.round), QLineEdit(one.channel), axes
+            for place, widget in enumerate((Label(one.layer.name[:40], wrap=False), *fields)):
                 grid.addWidget(widget, line, place)
-            self.rows.append((assignment.layer, *fields))
+            self.rows.append((one.layer, *fields))
         grid.setRowStretch(len(layers) + 1, 1)
         self.problem = Label(tone="error")
-        note = "The pixels are copied into the project. A scale without a unit is taken as µm."
+        note = "The pixels are copied into the project. A scale without a unit is imported as µm."
         buttons = row(None, button("Cancel", self.reject), button("Use", self.apply, name="main"))
         fill(self, scrolling(holder), Label(note, "quiet"), self.problem, buttons, margin=10)
 
     def apply(self) -> None:
-        assignments = [
+        chosen = [
             inputs.LayerRole(
                 layer,
                 role.currentText(),
@@ -150,16 +130,14 @@ class LayersDialog(QDialog):
             for layer, role, cycle, channel, axes in self.rows
         ]
         try:
-            taken = inputs.LayerImport(assignments)
+            imported = inputs.LayerImport(chosen)
         except InputError as error:
             self.problem.set_text(str(error))
             return
-        for assignment in taken.assignments:
-            assignment.layer.visible = False
+        for one in imported.chosen:
+            one.layer.visible = False
             # One layer without units would void those of all.
-            if taken.is_physical and not assignment.layer.units[-1].is_compatible_with("um"):
-                assignment.layer.units = [
-                    "um" if a == "z" else "pixel" for a in assignment.axes
-                ] + ["um", "um"]
-        self._session.create(taken.write)
+            if imported.is_physical and not one.layer.units[-1].is_compatible_with("um"):
+                one.layer.units = ["um" if a == "z" else "pixel" for a in one.axes] + ["um", "um"]
+        self._session.create(imported.write)
         self.accept()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from qtpy.QtWidgets import QComboBox, QLineEdit, QWidget
 from napari_stx.gui.widgets import button, row
 from napari_stx.methods.registry import REQUIRED, Parameter
 from napari_stx.model.parameters import Hint
+from napari_stx.report.figures.canvas import number
 
 Draw = Callable[[Callable[[np.ndarray], None]], None]
-_NAMING = (Hint.GENE, Hint.LABELS, Hint.RESULT)
+_NAMING = {Hint.GENE, Hint.LABELS, Hint.RESULT, Hint.GRAPH, Hint.MODEL}
 
 
 class ParameterField:
@@ -30,11 +32,10 @@ class ParameterField:
 
     def __init__(self, parameter: Parameter, on_edit: Callable[[], None], draw: Draw) -> None:
         self.parameter = parameter
-        self.default = (
-            None if parameter.default is REQUIRED else to_jsonable_python(parameter.default)
-        )
-        self.schema = _schema(parameter)
-        self._on_edit = on_edit
+        required = parameter.default is REQUIRED
+        self.default = None if required else to_jsonable_python(parameter.default)
+        self.schema, self._on_edit = _schema(parameter), on_edit
+        self._type, self._value = self.schema.get("type", ""), self.default
         self._line: QLineEdit | None = None
         self.widget: Any
         self.native: QWidget
@@ -46,13 +47,13 @@ class ParameterField:
             empty = [("auto" if parameter.default is None else "", None)] * (self.default is None)
             self.widget = ComboBox(choices=[*empty, *((_text(one), one) for one in options)])
             self._tame(self.widget.native)
-        elif parameter.hints.intersection(_NAMING) and self._type == "string":
+        elif parameter.hints & _NAMING and self._type in ("string", "array"):
             self.widget = ComboBox()
             self.widget.native.setEditable(True)
             self.widget.native.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
             self._tame(self.widget.native)
             self._line = self.widget.native.lineEdit()
-        elif self.schema.get("format", "").endswith("path"):
+        elif parameter.is_path or Hint.FILE in parameter.hints:
             self.widget = FileEdit(nullable=True)
             self.widget.choose_btn.text = "…"
             self.widget.native.setObjectName("plain")
@@ -71,10 +72,6 @@ class ParameterField:
         self.hint(None, {})
 
     @property
-    def _type(self) -> str:
-        return self.schema.get("type", "")
-
-    @property
     def is_being_typed(self) -> bool:
         return self._line is not None and self._line.hasFocus() and self._line.isModified()
 
@@ -83,11 +80,14 @@ class ParameterField:
         if self._line is None:
             return self.widget.value
         text = self._line.text().strip()
+        if text == _text(self._value):  # a list or a dict stays one until it is edited
+            return self._value
         if not text:
             return "" if self._type == "string" and self.default else self.default
         return _parse(text, self.schema)
 
     def set(self, value: Any) -> None:
+        self._value = value
         if self._line is None:
             if isinstance(self.widget, CheckBox) or value in self.widget.choices:
                 self.widget.value = value
@@ -105,7 +105,7 @@ class ParameterField:
         empty = f"auto{found}" if self.parameter.default is None else _text(self.default)
         if self.parameter.default is None and self._type not in ("number", "integer") and not found:
             empty = "optional"
-        if self.default == "":
+        if self.default in ("", [], {}):
             example = re.search(r'as in "([^"]+)"', self.parameter.help)
             empty = f"such as {example[1]}" if example else "optional"
         self._line.setPlaceholderText("required" if self.parameter.default is REQUIRED else empty)
@@ -134,25 +134,35 @@ class ParameterField:
 
 
 def _schema(parameter: Parameter) -> dict[str, Any]:
-    """The JSON schema without its None. Of a union of several types, nothing is assumed."""
+    """The JSON schema without its None. A union that takes text, and no number, is typed as text."""
     schema = parameter.adapter.json_schema()
-    kinds = [one for one in schema.get("anyOf", [schema]) if one.get("type") != "null"]
+    kinds = [one for one in _alternatives(schema) if one.get("type") != "null"]
     if len(kinds) == 1:
         return kinds[0] | ({"enum": [kinds[0]["const"]]} if "const" in kinds[0] else {})
-    return {"type": "string"} if all(one.get("type") == "string" for one in kinds) else {}
+    types = {one.get("type") for one in kinds}
+    is_text = "string" in types and types <= {"string", "array", "object"}
+    return {"type": "string", "or json": len(types) > 1} if is_text else {}
+
+
+def _alternatives(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return [leaf for one in schema.get("anyOf", ()) for leaf in _alternatives(one)] or [schema]
 
 
 def _text(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, list) and all(isinstance(v, str) and "," not in v for v in value):
+    if isinstance(value, list | tuple) and all(
+        isinstance(v, str) and not re.search("[,;]", v) for v in value
+    ):
         return ", ".join(value)
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None or value == {}:
+        return ""
+    return str(value) if isinstance(value, str | Path) else json.dumps(value, ensure_ascii=False)
 
 
 def _parse(text: str, schema: Mapping[str, Any]) -> Any:
     kind = schema.get("type")
-    if kind == "string":
+    if kind == "string" and not (schema.get("or json") and text.startswith(("[", "{"))):
         # Quotes come along when a path or a flag's value is pasted.
         return text[1:-1] if re.fullmatch(r"'[^']+'|\"[^\"]+\"", text) else text
     if kind == "array" and not text.startswith("["):
@@ -169,5 +179,5 @@ def _parse(text: str, schema: Mapping[str, Any]) -> Any:
 
 def _brief(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.3g}" if abs(value) < 1000 else f"{value:,.0f}"
+        return number(value)
     return "measured" if isinstance(value, list | dict) else _text(value)

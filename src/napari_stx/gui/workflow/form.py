@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from qtpy.QtWidgets import QFormLayout, QWidget
 
-from napari_stx.gui.widgets import Label, button, fill, tooltip
+from napari_stx.gui.widgets import Disclosure, Label, fill, tooltip
 from napari_stx.gui.workflow.fields import Draw, ParameterField
-from napari_stx.methods.registry import REQUIRED, Method, Parameter
+from napari_stx.methods.registry import REQUIRED, Method
 from napari_stx.model.parameters import Hint
-from napari_stx.pipeline.plan import FILE_INPUTS
+from napari_stx.pipeline.steps import settings_of
 
 _UNITS = {"um": "µm", "um2": "µm²", "px": "px", "deg": "°"}
-_ELSEWHERE = ("layout",)  # edited as a table
 
 
 class MethodForm(QWidget):
     """A field for each parameter and each input that is a file. Advanced ones are folded away."""
 
-    def __init__(self, method: Method, on_edit: Callable[[], None], draw: Draw) -> None:
+    def __init__(
+        self, method: Method, on_edit: Callable[[], None], draw: Draw, omitted: Container[str] = ()
+    ) -> None:
         super().__init__()
         self.setObjectName("plain")
         self.method = method
@@ -30,14 +30,9 @@ class MethodForm(QWidget):
         self._labels: dict[str, Label] = {}
         self._others: dict[str, Any] = {}
         self._is_updating = True
-        plain, self._advanced = _rows(), _rows()
-        files = [
-            Parameter(name, Path, REQUIRED if required else None, method.help(name))
-            for name, required in method.inputs.items()
-            if name in FILE_INPUTS
-        ]
-        for parameter in (*files, *method.parameters.values()):
-            if parameter.name in _ELSEWHERE and method.stage == "open":
+        basic, advanced = _rows(), _rows()
+        for parameter in settings_of(method).values():
+            if parameter.name in omitted:
                 continue
             field = ParameterField(
                 parameter, lambda: None if self._is_updating else on_edit(), draw
@@ -46,14 +41,13 @@ class MethodForm(QWidget):
             for widget in (label, field.native):
                 widget.setToolTip(tooltip(f"{parameter.name}: {parameter.help}"))
             folded = Hint.ADVANCED in parameter.hints and parameter.default is not REQUIRED
-            rows: Any = (self._advanced if folded else plain).layout()
+            rows: Any = (advanced if folded else basic).layout()
             rows.addRow(label, field.native)
             self.fields[parameter.name], self._labels[parameter.name] = field, label
-        self._fold = button("", lambda: self.unfold(self._advanced.isHidden()), name="flat")
-        fill(self, plain, self._fold, self._advanced, margin=0)
-        for part, rows in ((plain, plain.layout()), (self._fold, self._advanced.layout())):
+        self.advanced = Disclosure("Advanced", advanced)
+        fill(self, basic, self.advanced, advanced, margin=0)
+        for part, rows in ((basic, basic.layout()), (self.advanced, advanced.layout())):
             part.setVisible(bool(rows.count()))
-        self.unfold(False)
         self.hint({}, {}, "um")
         self._is_updating = False
 
@@ -70,7 +64,9 @@ class MethodForm(QWidget):
             if not field.is_being_typed:
                 field.set(values.get(name, field.default))
         self._is_updating = False
-        self.unfold(not self._advanced.isHidden())
+        folded = (f for f in self.fields.values() if Hint.ADVANCED in f.parameter.hints)
+        changed = sum(field.get() != field.default for field in folded)
+        self.advanced.set_title(f"Advanced ({changed} changed)" if changed else "Advanced")
 
     def hint(
         self, measured: Mapping[str, Any], names: Mapping[Hint, Sequence[str]], unit: str
@@ -79,13 +75,6 @@ class MethodForm(QWidget):
         for name, field in self.fields.items():
             field.hint(measured.get(name), names)
             self._labels[name].setText(_label(name, "um" if self.method.stage == "open" else unit))
-
-    def unfold(self, shown: bool) -> None:
-        self._advanced.setVisible(shown)
-        hidden = [f for f in self.fields.values() if Hint.ADVANCED in f.parameter.hints]
-        changed = sum(field.get() != field.default for field in hidden)
-        note = f" ({changed} changed)" if changed else ""
-        self._fold.setText(f"{'▾' if shown else '▸'} Advanced{note}")
 
 
 def _rows() -> QWidget:

@@ -19,6 +19,7 @@ from napari_stx.gui.workflow.project_bar import ProjectBar
 from napari_stx.methods.registry import STAGES, Method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint
+from napari_stx.model.results import FittedModel
 from napari_stx.pipeline.api import resources
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.project import Project
@@ -52,24 +53,13 @@ class WorkflowPage(QWidget):
         for line, hint in zip(self.limits.values(), hints, strict=True):
             line.setPlaceholderText(hint)
             line.editingFinished.connect(self._set_limits)
-        self._limits = column(*(labelled(name, line) for name, line in self.limits.items()))
-        self._fold = button("▸ Computer", self._toggle_limits, name="flat")
-        self.skipped = button("", self._toggle_skipped, name="flat")
-        self._shows_skipped = False
-        self._scroll = widgets.scrolling(
-            column(
-                self.cards["open"],
-                self.skipped,
-                *(self.cards[name] for name in _MIDDLE),
-                row(Label("Analyse", "heading", wrap=False), None, self.add_menu),
-                self._analyses,
-                self._fold,
-                self._limits,
-                None,
-                spacing=4,
-            )
-        )
-        self._limits.hide()
+        limits = column(*(labelled(name, line) for name, line in self.limits.items()))
+        self.skipped = widgets.Disclosure(f"Skipped: {', '.join(_MIDDLE)}")
+        self.skipped.toggled.connect(lambda _: self._fold_skipped())
+        first, *middle = self.cards.values()
+        heading = row(Label("Analyse", "heading", wrap=False), None, self.add_menu)
+        rest = heading, self._analyses, widgets.Disclosure("Computer", limits), limits, None
+        self._scroll = widgets.scrolling(column(first, self.skipped, *middle, *rest, spacing=4))
         self._scroll_later = widgets.debounce(self, self._scroll_to_open_card, 50)
         self.run_all = button("Run all", self._run_all, "Run whatever is not done", "main")
         self.regions = row(self._region, None, self.whole, self._draw)
@@ -99,11 +89,11 @@ class WorkflowPage(QWidget):
         if ready:
             images, limits = session.snapshot.images, session.limits
 
-            def guess(project: Project) -> object:
+            def forecast(project: Project) -> object:
                 with limits.active():
                     return estimate(project, images=images) if images else None
 
-            session.ask(guess, self._show_estimate, "estimate")
+            session.ask(forecast, self._show_estimate, "estimate")
 
     def add_analysis(self, method: Method) -> StepCard:
         """Add an analysis under a name that is free, and unfold it."""
@@ -126,7 +116,7 @@ class WorkflowPage(QWidget):
         region, unit = self._session.recipe.region, self._session.snapshot.unit
         self.whole.setVisible(region is not None)
         # Analyses take all the cells that there are, so a region limits only the steps before.
-        limited = (self._session.step(name) for name in ("decode", "segment", "assign"))
+        limited = (self._session.step(name) for name in STAGES[2:-1])
         matters = any(step and step.state != "skipped" for step in limited)
         self.regions.setVisible(matters or region is not None)
         if region is None:
@@ -164,18 +154,9 @@ class WorkflowPage(QWidget):
         steps = [self._session.step(name) for name in _MIDDLE]
         needless = not self._session.sample_names and all(s and s.state == "skipped" for s in steps)
         self.skipped.setVisible(needless)
-        self.skipped.setText(f"{'▾' if self._shows_skipped else '▸'} Skipped: {', '.join(_MIDDLE)}")
         for name in _MIDDLE:
             card = self.cards[name]
-            card.setVisible(not needless or self._shows_skipped or card.is_open)
-
-    def _toggle_skipped(self) -> None:
-        self._shows_skipped = not self._shows_skipped
-        self._fold_skipped()
-
-    def _toggle_limits(self) -> None:
-        self._limits.setVisible(self._limits.isHidden())
-        self._fold.setText(f"{'▸' if self._limits.isHidden() else '▾'} Computer")
+            card.setVisible(not needless or self.skipped.isChecked() or card.is_open)
 
     def _set_limits(self) -> None:
         workers, memory, scheduler = (line.text().strip() or None for line in self.limits.values())
@@ -183,7 +164,7 @@ class WorkflowPage(QWidget):
             if workers and not workers.isdecimal():
                 raise InputError(f"There cannot be {workers!r} workers: give a whole number.")
             self._session.limits = resources(int(workers) if workers else None, memory, scheduler)
-            self._session.notified.emit("", False)
+            self._session.notify()
 
     def _list_analyses(self) -> None:
         wanted, layout = list(self._session.recipe.analyses), self._analyses.box
@@ -214,12 +195,14 @@ class WorkflowPage(QWidget):
         self.refresh()
 
     def _on_loaded(self, snapshot: Snapshot) -> None:
-        cells, index = snapshot.cells, snapshot.index
-        self._names = {Hint.GENE: index.genes if index else []}
+        cells, index, results = snapshot.cells, snapshot.index, snapshot.results
+        self._names = {
+            Hint.GENE: index.genes if index else [],
+            Hint.MODEL: [name for name, one in results.items() if isinstance(one, FittedModel)],
+        }
         if cells is not None:
-            self._names = {
-                Hint.GENE: [str(name) for name in cells.var_names],
-                Hint.LABELS: colouring.label_columns(cells),
-                Hint.RESULT: list(colouring.tables(cells)),
-            }
+            self._names[Hint.GENE] = [str(name) for name in cells.var_names]
+            self._names[Hint.LABELS] = colouring.label_columns(cells)
+            self._names[Hint.RESULT] = list(colouring.tables(cells))
+            self._names[Hint.GRAPH] = list(cells.obsp)
         self.refresh()

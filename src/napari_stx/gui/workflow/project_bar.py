@@ -84,8 +84,7 @@ class ProjectBar(QWidget):
         self.layout_button.setText(f"{summary_of(session.layout)}…" if known else "Files…")
 
     def use_layers(self) -> None:
-        layers = self._own_layers(Image)
-        if layers:
+        if layers := self._own_layers(Image):
             self._show(LayersDialog(self._session, layers, self))
         else:
             self._session.notified.emit("No image layer is open: open some with File > Open.", True)
@@ -100,7 +99,7 @@ class ProjectBar(QWidget):
 
         def use(parameters: dict[str, Any]) -> None:
             session.set_recipe(session.recipe.with_parameters("open", **parameters))
-            self._notify(f"{layer.name} is copied into the project. Run to use it.")
+            self._session.notify(f"{layer.name} is copied into the project. Run to use it.")
 
         with session.reporting_errors():
             session.call(inputs.MaskImport(layer, self._scene.manager.offset).write, use)
@@ -118,11 +117,13 @@ class ProjectBar(QWidget):
         if folder := widgets.ask_folder(self, "Export to", self._session.folder):
             self._session.call(
                 lambda project: project.export(folder, spatialdata=spatialdata),
-                lambda files: self._notify(f"Exported {len(files)} files to {folder}."),
+                lambda files: self._session.notify(f"Exported {len(files)} files to {folder}."),
             )
 
     def report(self) -> None:
-        self._session.call(write_report, lambda path: self._notify(f"The report is {path}."))
+        self._session.call(
+            write_report, lambda path: self._session.notify(f"The report is {path}.")
+        )
 
     def save_view(self) -> None:
         if path := widgets.ask_new_file(self, "Save the view", "view.png", plot.KINDS):
@@ -132,7 +133,7 @@ class ProjectBar(QWidget):
         if path := widgets.ask_new_file(self, "Save the recipe", "recipe.yaml", _RECIPES):
             with self._session.reporting_errors():
                 self._session.recipe.save(path)
-                self._notify(f"Saved {path}.")
+                self._session.notify(f"Saved {path}.")
 
     def load_recipe(self) -> None:
         """Take a recipe's methods and parameters for the data that is open."""
@@ -140,21 +141,18 @@ class ProjectBar(QWidget):
             with self._session.reporting_errors():
                 recipe = Recipe.load(path).for_data(self._session.recipe.data)
                 self._session.set_recipe(recipe)
-                self._notify(f"Loaded {path.name}.")
+                self._session.notify(f"Loaded {path.name}.")
 
     def copy_script(self) -> None:
         def copy(script: str) -> None:
             QApplication.clipboard().setText(script)
-            self._notify("A script that repeats this work is on the clipboard.")
+            self._session.notify("A script that repeats this work is on the clipboard.")
 
         self._session.ask(as_python, copy, "script")
 
     def _open(self, path: Path | None) -> None:
         if path:
             self._session.open([path])
-
-    def _notify(self, text: str) -> None:
-        self._session.notified.emit(text, False)
 
     def _show(self, dialog: QDialog) -> None:
         self.dialog = dialog
@@ -179,7 +177,6 @@ class ProjectBar(QWidget):
 def _short(folder: Path, data: tuple[Path, ...]) -> str:
     if data and folder.parent == data[0].parent:
         return f"{folder.name}, beside the data"
-    text = str(
-        "~" / folder.relative_to(Path.home()) if folder.is_relative_to(Path.home()) else folder
-    )
+    home = Path.home()
+    text = str("~" / folder.relative_to(home) if folder.is_relative_to(home) else folder)
     return text if len(text) < 44 else str(Path("…", *folder.parts[-2:]))
