@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from matplotlib.backend_bases import MouseEvent
 
 # Neither read nor write the settings of the user's own napari.
 os.environ["NAPARI_CONFIG"] = ""
@@ -106,6 +107,13 @@ class User:
             QApplication.sendEvent(self.canvas, event)
             time.sleep(0.03)  # napari drops moves that come too quickly
             QApplication.processEvents()
+        self.wait()
+
+    def click_plot(self, plot, x, y, axes=0):
+        plot.canvas.draw()
+        place = plot.figure.axes[axes].transData.transform((x, y))
+        event = MouseEvent("button_press_event", plot.canvas, *place, button=1)
+        plot.canvas.callbacks.process(event.name, event)
         self.wait()
 
     def colour_at(self, y, x):

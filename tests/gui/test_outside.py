@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
-from test_panels import centre, click_plot
 
 import napari_stx
 from napari_stx.gui.layers.colouring import Source
@@ -67,11 +66,11 @@ def test_its_results_are_drawn_and_clicked_through_by_their_roles(user, project,
     axes = panel.plot.figure.axes[0]
     assert axes.get_title() == "age"
     np.testing.assert_allclose(axes.collections[0].get_colors(), layer.legend.colours[::-1])
-    click_plot(user, panel.plot, 1, 0)
+    user.click_plot(panel.plot, 1, 0)
     assert (layer.selected == (layer.cells.obs["zones"] == "east")).all()
 
     user.press(panel.picker.buttons["zones_hits"])
-    click_plot(user, panel.plot, 0.5, 0)
+    user.click_plot(panel.plot, 0.5, 0)
     assert molecules.chosen == {"Gene02"}
     assert layer.source == Source("obsm", "zones_hits_fields", "p")
     panel.table.selectRow(1)
@@ -84,7 +83,7 @@ def test_its_results_are_drawn_and_clicked_through_by_their_roles(user, project,
     user.press(panel.picker.buttons["zones_chain"])
     for one in user.viewer.layers:
         one.visible = one.name == EDGES
-    y, x = (centre(project, 0) + centre(project, 1)) / 2
+    x, y = project.cells.obsm["spatial"][:2].mean(0)
     user.scene.go_to(y, x, width=20)
     assert max(user.colour_at(y + d, x + d).max() for d in (-0.03, 0, 0.03)) > 0.3
     assert not user.colour_at(y + 1, x + 1).any() or not user.colour_at(y - 1, x + 1).any()

@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.backend_bases import MouseEvent
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QAction, QShortcut
 
@@ -12,14 +11,6 @@ from napari_stx.methods.registry import methods_of
 from napari_stx.model.results import CellValues, Curves, Map, PairMatrix, RgbPicture, Table
 from napari_stx.pipeline import executor
 from napari_stx.pipeline.recipe import Step
-
-
-def click_plot(user, plot, x, y, axes=0):
-    plot.canvas.draw()
-    place = plot.figure.axes[axes].transData.transform((x, y))
-    event = MouseEvent("button_press_event", plot.canvas, *place, button=1)
-    plot.canvas.callbacks.process(event.name, event)
-    user.wait()
 
 
 def centre(project, row):
@@ -103,7 +94,7 @@ def test_a_preview_decodes_the_view_and_stores_nothing(user, project):
 def test_the_residual_map_leads_to_a_tile_and_overlays_its_rounds(user, project):
     panel, visible = user.tab(user.dock.registration), [one.visible for one in user.viewer.layers]
     panel.channel.setCurrentText("DAPI")
-    click_plot(user, panel.plot, 2, 1)
+    user.click_plot(panel.plot, 2, 1)
     tile = project.images.tiles[1]
     middle = (np.array(tile.origin) + 128) * project.images.pixel_um
     np.testing.assert_allclose(user.viewer.scene.camera.center[-2:], middle)
@@ -152,7 +143,7 @@ def test_a_gene_table_sorts_and_shows_its_genes(user, project, tmp_path):
     panel, table = user.tab(user.dock.results), project.results["moran"].table
     panel.choose("moran")
     user.wait()
-    click_plot(user, panel.plot, 0.01, 1)
+    user.click_plot(panel.plot, 0.01, 1)
     assert user.scene.molecules.chosen == {table["gene"].iloc[1]}
     panel.table.sortByColumn(1, Qt.SortOrder.AscendingOrder)
     panel.table.selectRow(0)
@@ -188,7 +179,7 @@ def test_every_other_kind_of_result_is_drawn_and_linked(user, project, monkeypat
     assert layer.legend is None
     panel.choose("x_pairs")
     user.wait()
-    click_plot(user, panel.plot, 1, 0)
+    user.click_plot(panel.plot, 1, 0)
     assert (layer.selected == cells.obs["leiden"].isin(["1", "2"])).all()
     assert not user.viewer.layers["x_colours"].visible
     panel.choose("x_umap")

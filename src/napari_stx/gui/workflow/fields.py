@@ -134,7 +134,7 @@ class ParameterField:
 
 
 def _schema(parameter: Parameter) -> dict[str, Any]:
-    """The JSON schema without its None. A union that takes text, and no number, is typed as text."""
+    """The JSON schema without its None. A union of text with lists or dicts counts as text."""
     schema = parameter.adapter.json_schema()
     kinds = [one for one in _alternatives(schema) if one.get("type") != "null"]
     if len(kinds) == 1:
