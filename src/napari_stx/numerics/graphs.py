@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_matrix, diags
 
 from napari_stx.model.work import progress
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
 
 
 def undirected(graph: csr_matrix) -> csr_matrix:
@@ -27,23 +23,17 @@ def row_standardised(graph: csr_matrix) -> csr_matrix:
 
 def smoothing_matrix(graph: csr_matrix) -> csr_matrix:
     """The matrix that averages each cell with its neighbours."""
-    from scipy.sparse import diags
-
     itself = np.full(graph.shape[0], graph.data.max() if graph.nnz else 1.0)
     return row_standardised(graph + diags(itself, shape=graph.shape))
 
 
 def laplacian(weights: csr_matrix) -> csr_matrix:
     """For symmetric weights, the matrix L for which z'Lz sums w (z_i - z_j)^2 over the edges."""
-    from scipy.sparse import diags
-
     return (diags(np.asarray(weights.sum(axis=1)).ravel(), shape=weights.shape) - weights).tocsr()
 
 
 def indicator_matrix(groups: np.ndarray, count: int = 0) -> csr_matrix:
     """(groups, rows) for groups numbered from 0. Its product with values sums them by group."""
-    from scipy.sparse import csr_matrix
-
     shape = (max(count, groups.max(initial=-1) + 1), len(groups))
     return csr_matrix((np.ones(len(groups), np.float32), (groups, np.arange(len(groups)))), shape)
 

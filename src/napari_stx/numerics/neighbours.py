@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_matrix
 
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import current, progress, track
 
 if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
     from scipy.spatial import KDTree
 
 MOST_EDGES = 100_000_000
@@ -142,8 +142,6 @@ def knn_self(scores: np.ndarray, count: int, seed: int = 0) -> tuple[np.ndarray,
 
 def knn_graph(scores: np.ndarray, neighbours: int, seed: int = 0) -> csr_matrix:
     """A symmetric graph of each row's nearest rows: weight 1 if the choice is mutual, else 0.5."""
-    from scipy.sparse import csr_matrix
-
     count = len(scores)
     neighbours = min(neighbours, count - 1)
     found = knn_self(scores, neighbours + 1, seed)[1]

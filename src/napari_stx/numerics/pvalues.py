@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.special import gammaincc, ndtr
 
 
 def fdr(pvalues: np.ndarray) -> np.ndarray:
@@ -19,12 +20,10 @@ def fdr(pvalues: np.ndarray) -> np.ndarray:
 def pearson3_sf(score: np.ndarray, skewness: np.ndarray) -> np.ndarray:
     """The probability of a z-score this high under Pearson's type III curve.
 
-    Statistics of sparse counts lean to the right, where the normal curve gives p-values that are
-    far too small. A lean to the left is ignored, which errs on the safe side, and so is what a
-    strong lean would take off the normal curve's p-value near the mean.
+    Statistics of sparse counts are skewed to the right, where the normal curve gives p-values that
+    are far too small. A skew to the left is ignored, which errs on the safe side, and so is what a
+    strong skew would take off the normal curve's p-value near the mean.
     """
-    from scipy.special import gammaincc, ndtr
-
     shape = 4 / np.maximum(skewness, 1e-3) ** 2
     return np.maximum(gammaincc(shape, np.maximum(shape + score * np.sqrt(shape), 0)), ndtr(-score))
 

@@ -1,10 +1,12 @@
 import numpy as np
+import pandas as pd
 import pytest
-from gene_tissues import as_cells
+from gene_tissues import as_cells, planted_cells
 from scipy.spatial.distance import cdist
 
-from napari_stx import InputError
+from napari_stx import InputError, Work
 from napari_stx.methods.analyse import graphs
+from napari_stx.methods.analyse.genes.moran import moran
 from napari_stx.methods.analyse.prepare import prepare
 
 KINDS = ["nearest", "radius", "delaunay", "lattice"]
@@ -72,6 +74,50 @@ def test_a_supplied_graph_keeps_its_weights_within_samples():
         graphs.spatial_graph(prepare(cells), obsp="other")
 
 
-def test_a_radius_that_joins_everything_is_refused():
-    with pytest.raises(InputError, match="smaller"):
-        graphs.edges_within(np.random.default_rng(0).random((20_000, 2)), 2)
+@pytest.fixture
+def built(monkeypatch):
+    """An entry for each graph that is built, from an empty cache."""
+    calls, build = [], graphs._build
+    monkeypatch.setattr(graphs, "_cache", type(graphs._cache)())
+    monkeypatch.setattr(graphs, "_build", lambda *given: calls.append(1) or build(*given))
+    return calls
+
+
+def test_a_graph_is_built_once_and_callers_cannot_spoil_it(built):
+    cells = planted_cells(50)
+    graphs.spatial_graph(prepare(cells)).data[:] = 0
+    with Work().active() as work:
+        assert graphs.spatial_graph(prepare(cells.copy())).sum() == 300
+    assert (len(built), work.measured["mean_neighbours"]) == (1, 6)
+
+
+def test_other_positions_samples_or_options_give_another_graph(built):
+    cells = planted_cells(50)
+    graphs.spatial_graph(prepare(cells))
+    cells.obsm["spatial"][0] += 1
+    graphs.spatial_graph(prepare(cells))
+    cells.obs["sample"] = np.arange(50) % 2
+    for given in {}, {"neighbours": 4}, {"graph": "delaunay"}, {"radius_um": 20}:
+        graphs.spatial_graph(prepare(cells), **given)
+    assert len(built) == 6
+
+
+def test_the_graph_used_longest_ago_makes_room(built, monkeypatch):
+    monkeypatch.setattr(graphs, "_CACHED_EDGES", 700)
+    data = prepare(planted_cells(50))
+    for neighbours in 4, 5, 4, 6, 4:
+        graphs.spatial_graph(data, neighbours=neighbours)
+    assert (len(built), len(graphs._cache)) == (3, 2)
+    assert graphs.spatial_graph(data, neighbours=20).nnz == 1000
+    assert not graphs._cache
+
+
+def test_spatial_neighbours_gives_the_graph_that_analyses_build():
+    cells = planted_cells(80)
+    cells.obsm["spatial"][3] = np.nan
+    found = graphs.spatial_neighbours(cells, graph="delaunay")
+    assert found.cells.equals(cells.obs_names) and not found.adjacency[3].nnz
+    cells.obsp["kept"] = found.adjacency
+    given, own = moran(cells, obsp="kept"), moran(cells, graph="delaunay")
+    pd.testing.assert_frame_equal(given.table, own.table, check_exact=True)
+    assert graphs.spatial_neighbours(cells[:0]).adjacency.shape == (0, 0)

@@ -1,28 +1,26 @@
-"""Cells compared by expression: variable genes, components, clusters and markers, by scanpy."""
+"""Cells compared by expression: variable genes, principal components and marker genes."""
 
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.prepare import Prepared
-from napari_stx.methods.analyse.significance import fdr
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Names, as_names
 from napari_stx.model.results import GeneTable
 from napari_stx.model.work import progress, record
 from napari_stx.numerics.graphs import leiden_clusters as communities  # noqa: F401
-from napari_stx.numerics.graphs import numbered_by_size  # noqa: F401
 from napari_stx.numerics.neighbours import knn_graph as similar_cells  # noqa: F401
-from napari_stx.numerics.neighbours import knn_self as nearest_rows  # noqa: F401
-from napari_stx.numerics.pca import one_thread  # noqa: F401
-
-if TYPE_CHECKING:
-    from anndata import AnnData
+from napari_stx.numerics.pca import pca
+from napari_stx.numerics.pvalues import fdr
 
 _DENSE_UP_TO = 20_000_000  # entries; scanpy compiles code for seconds to handle sparse ones
+_MARKER_COLUMNS: dict[str, type] = {"group": object, "gene": object, "statistic": float}
+_MARKER_COLUMNS |= {"pvalue": float, "qvalue": float, "log2_fold_change": float}
 
 
 def gene_moments(data: Prepared) -> tuple[np.ndarray, np.ndarray]:
@@ -46,8 +44,10 @@ def variable_genes(data: Prepared, most: int = 2000) -> Prepared:
     if len(data.genes) > most:
         if data.normalise == "log":
             import scanpy as sc
+            from anndata import AnnData
 
-            found = sc.pp.highly_variable_genes(_wrap(data), n_top_genes=most, inplace=False)
+            wrapped = AnnData(_matrix(data))
+            found = sc.pp.highly_variable_genes(wrapped, n_top_genes=most, inplace=False)
             deviation = np.nan_to_num(found["dispersions_norm"].to_numpy(), nan=-np.inf)
         data = data.with_genes(np.sort(np.argsort(-deviation, kind="stable")[:most]))
     record(genes_used=len(data.genes))
@@ -63,44 +63,41 @@ def most_varied(data: Prepared, most: int) -> Prepared:
 
 
 def principal_components(
-    data: Prepared, components: int, *, scale: bool = False, seed: int = 0
+    data: Prepared, components: int, *, scale: bool = False
 ) -> tuple[np.ndarray, pd.DataFrame]:
     """Scores (cells x components) and loadings (genes x components) of the variable genes.
 
     There are fewer components than asked if the data has fewer dimensions, and perhaps none.
     """
-    import scanpy as sc
-
     data = variable_genes(data)
     count = min(components, len(data.genes), len(data) - 1)
     if count < 1:
         return np.zeros((len(data), 0)), pd.DataFrame(index=data.genes)
     progress("Principal components")
-    wrapped = _wrap(data)
+    matrix = _matrix(data)
     if scale:
         factors = (1 / gene_moments(data)[1]).astype(data.dtype)
-        matrix = wrapped.X
         dense = isinstance(matrix, np.ndarray)
-        wrapped.X = matrix * factors if dense else matrix.multiply(factors).tocsr()
-    sc.pp.pca(wrapped, count, svd_solver="covariance_eigh", random_state=seed)
-    return wrapped.obsm["X_pca"], pd.DataFrame(wrapped.varm["PCs"], index=data.genes)
+        matrix = matrix * factors if dense else matrix.multiply(factors).tocsr()
+    scores, axes = pca(matrix, count)
+    return scores, pd.DataFrame(axes, index=data.genes)
 
 
 def describe_cells(
-    data: Prepared, components: int, scores: str = "", columns: str = "", seed: int = 0
+    data: Prepared, components: int, scores: str = "", columns: Names = ""
 ) -> tuple[Prepared, np.ndarray]:
     """Principal components, or else an earlier result; and the cells that have them."""
     if scores:
         features = earlier_scores(data, scores, columns)
         known = np.isfinite(features).all(axis=1)
         return data.with_cells(known), features[known]
-    if columns.strip():
+    if as_names(columns):
         raise InputError("columns picks from an earlier result: name that result in scores too.")
     # Measurements other than counts may each have their own unit.
-    return data, principal_components(data, components, scale=not data.is_counts, seed=seed)[0]
+    return data, principal_components(data, components, scale=not data.is_counts)[0]
 
 
-def earlier_scores(data: Prepared, name: str, columns: str = "") -> np.ndarray:
+def earlier_scores(data: Prepared, name: str, columns: Names = "") -> np.ndarray:
     """An earlier result's numbers for the kept cells; `columns` picks some, as in "1-5,8"."""
     if name not in data.cells.obsm:
         known = ", ".join(key for key in data.cells.obsm if key != "spatial") or "none yet"
@@ -108,59 +105,46 @@ def earlier_scores(data: Prepared, name: str, columns: str = "") -> np.ndarray:
             f"The cells have no result {name!r} with several columns: they have {known}."
         )
     scores = pd.DataFrame(data.cells.obsm[name]).select_dtypes("number").to_numpy(float)[data.rows]
-    if not columns.strip():
-        return scores
     chosen: set[int] = set()
-    for part in columns.replace(";", ",").strip(", ").split(","):
+    for part in as_names(columns):
         ends = [end.strip() for end in part.replace(":", "-").split("-")]
         valid = len(ends) <= 2 and all(end.isdecimal() for end in ends)
         if not (valid and 1 <= int(ends[0]) <= int(ends[-1]) <= scores.shape[1]):
             raise InputError(
-                f"{part.strip()!r} is not a range of the {scores.shape[1]} columns of {name!r}: "
+                f"{part!r} is not a range of the {scores.shape[1]} columns of {name!r}: "
                 "count from 1, as in 1-3,5."
             )
         chosen.update(range(int(ends[0]) - 1, int(ends[-1])))
-    return scores[:, sorted(chosen)]
+    return scores[:, sorted(chosen)] if chosen else scores
 
 
 def marker_genes(data: Prepared, labels: pd.Categorical) -> GeneTable:
     """For each group of two or more kept cells, Welch's t of each gene against all other cells."""
-    columns = {"group": object, "gene": object, "statistic": float, "pvalue": float}
-    empty = pd.DataFrame({name: pd.Series(dtype=kind) for name, kind in columns.items()})
-    parts = [empty.assign(qvalue=np.nan, log2_fold_change=np.nan)]
+    parts = []
     sizes = pd.Series(labels).value_counts(sort=False)
     groups = [str(name) for name, size in sizes.items() if 2 <= size <= len(data) - 2]
     if groups and len(data.genes):
         import scanpy as sc
+        from anndata import AnnData
 
         progress("Marker genes")
-        wrapped = _wrap(data)
+        wrapped = AnnData(_matrix(data))
         wrapped.obs["group"] = labels.rename_categories([str(name) for name in labels.categories])
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")  # of constant genes, and of values that are not logs
             sc.tl.rank_genes_groups(wrapped, "group", groups=groups, method="t-test")
         found = wrapped.uns["rank_genes_groups"]
-        parts = [
-            pd.DataFrame(
-                {
-                    "group": group,
-                    "gene": data.genes[found["names"][group].astype(int)],
-                    "statistic": found["scores"][group].astype(float),
-                    "pvalue": found["pvals"][group],
-                    "qvalue": fdr(found["pvals"][group]),
-                    "log2_fold_change": found["logfoldchanges"][group].astype(float)
-                    if data.normalise == "log"
-                    else np.nan,
-                }
-            )
-            for group in groups
-        ]
-    return GeneTable(pd.concat(parts, ignore_index=True), label="t against the other cells")
+        for group in groups:
+            pvalue, change = found["pvals"][group], found["logfoldchanges"][group].astype(float)
+            genes = data.genes[found["names"][group].astype(int)]
+            change = change if data.normalise == "log" else np.nan
+            values = group, genes, found["scores"][group].astype(float), pvalue, fdr(pvalue), change
+            parts.append(pd.DataFrame(dict(zip(_MARKER_COLUMNS, values, strict=True))))
+    table = pd.concat(parts or [pd.DataFrame(columns=[*_MARKER_COLUMNS]).astype(_MARKER_COLUMNS)])
+    return GeneTable(table.reset_index(drop=True), label="t against the other cells")
 
 
-def _wrap(data: Prepared) -> AnnData:
-    """The normalised values for scanpy, with cells and genes named by their numbers."""
-    from anndata import AnnData
-
+def _matrix(data: Prepared) -> Any:
+    """The normalised values: dense, unless they are many and were given sparse."""
     small = len(data) * len(data.genes) <= _DENSE_UP_TO
-    return AnnData(data.dense() if small or isinstance(data.raw, np.ndarray) else data.values)
+    return data.dense() if small or isinstance(data.raw, np.ndarray) else data.values

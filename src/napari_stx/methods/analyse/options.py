@@ -19,6 +19,18 @@ MinCounts = Advanced[NonNegativeInt]
 MostGenes = Advanced[Annotated[int, Field(ge=1, le=10_000)]]
 Obsp = Advanced[GraphName]
 Permutations = Advanced[Annotated[int, Field(ge=0, le=1_000_000)]]
+Bands = Advanced[Annotated[int, Field(ge=1, le=50)]]
+
+MOST_FEATURES = 32
+DomainCount = Annotated[int, Field(ge=1, le=60)] | None
+Smoothness = Annotated[float, Field(ge=0, le=50)]
+Averaging = Advanced[Annotated[int, Field(ge=0, le=50)] | None]
+FeatureCount = Advanced[Annotated[int, Field(ge=1, le=MOST_FEATURES)] | None]
+Family = Advanced[Literal["normal", "skew-normal", "skew-t"] | None]
+Spatial = Advanced[Literal["both", "weights", "expression", "none"] | None]
+Covariance = Advanced[Literal["shared", "own"] | None]
+Iterations = Advanced[Annotated[int, Field(ge=20, le=1_000_000)]]
+BurnIn = Advanced[Annotated[int, Field(ge=0)] | None]
 
 _HELP = {
     "cells": "Cells, bins or spots, with counts or other measurements in X.",
@@ -37,22 +49,22 @@ _HELP = {
         "The longest distance between neighbours. By default it is measured from the spacing\n"
         "of the cells."
     ),
-    "obsp": "The name of your own graph in ``cells.obsp``, to use instead of building one.",
+    "obsp": "A graph to use instead: a result of spatial_neighbours, or any in ``cells.obsp``.",
     "permutations": (
         "How many times to shuffle the cells of each sample for p-values. With 0 they come from\n"
         "a formula, which is faster and reaches smaller values."
     ),
     "most_genes": "If there are more genes than this, the most variable are used.",
-    "genes": "The genes to plot, separated by commas. By default the six that rank highest.",
+    "genes": "The genes to plot. By default the six that rank highest.",
     "gene": "The gene to map. By default the one with the highest Moran's I.",
     "max_qvalue": "The false discovery rate up to which a cell is called significant.",
     "max_distance_um": "The longest distance. By default a third of the width of the tissue.",
     "bands": "How many bands of distance there are. Each is wider than the last.",
     "labels": (
-        "The cell types: an earlier result, or a column of ``obs``. Of several, separated by\n"
-        "commas, the first that the cells have is used."
+        "The cell types: an earlier result, or a column of ``obs``. Of several, the first\n"
+        "that the cells have is used."
     ),
-    "types": "The cell types to compare, separated by commas. By default all.",
+    "types": "The cell types to compare. By default all.",
     "max_leak": (
         "The largest share of a cell's molecules that may really be its neighbour's. With 0,\n"
         "changes are tested as they are."

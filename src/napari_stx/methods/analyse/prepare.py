@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.sparse import csr_matrix
 
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Names, as_names, label_columns
 from napari_stx.model.work import record, track
 
 if TYPE_CHECKING:
     from anndata import AnnData
-    from scipy.sparse import csr_matrix
 
 SMALL_PANEL = 10
 """With fewer genes than this, a cell's total is expression and says little about its size."""
@@ -50,8 +52,6 @@ class Prepared:
     @cached_property
     def counts(self) -> csr_matrix:
         """X as it was given, always sparse."""
-        from scipy.sparse import csr_matrix
-
         return csr_matrix(self.raw)
 
     @cached_property
@@ -103,8 +103,8 @@ class Prepared:
         step = max(1, entries // max(len(self), 1))
         starts = range(0, len(self.genes) if len(self) else 0, step)
         # Cutting columns out of rows reads the whole matrix each time.
-        turn = len(starts) > 20 and not isinstance(self.raw, np.ndarray)
-        by_gene = self.values.tocsc() if turn else None
+        transpose = len(starts) > 20 and not isinstance(self.raw, np.ndarray)
+        by_gene = self.values.tocsc() if transpose else None
         for start in track(starts, label):
             run = slice(start, min(start + step, len(self.genes)))
             yield run, self.dense(run) if by_gene is None else by_gene[:, run].toarray("C")
@@ -126,6 +126,10 @@ class Prepared:
         """Only these of the kept cells."""
         return replace(self, rows=self.rows[rows], raw=self.raw[rows], size=self.size[rows])
 
+    def by_sample(self) -> Iterator[Prepared]:
+        """The cells of each sample in turn."""
+        return iter([self]) if len(self.members) == 1 else map(self.with_cells, self.members)
+
     def find_genes(self, names: Sequence[str]) -> np.ndarray:
         """The columns of genes that a user named, in any letter case."""
         known = {name.casefold(): i for i, name in enumerate(self.genes)}
@@ -137,7 +141,7 @@ class Prepared:
                 raise InputError(f"The cells have no gene named {name!r}: {remedy}")
         return np.array([exact.get(name, known[name.casefold()]) for name in names], np.intp)
 
-    def labels(self, name: str) -> pd.Categorical:
+    def labels(self, name: Names) -> pd.Categorical:
         """A column of ``obs`` for the kept cells, as the categories that occur."""
         return labels_of(self.cells, name)[self.rows].remove_unused_categories()
 
@@ -152,8 +156,6 @@ def prepare(cells: AnnData, normalise: str | None = None, min_counts: int = 0) -
 
     A cell is unusable if a coordinate or a value is missing, or if it has no counts to scale.
     """
-    from scipy import sparse
-
     if not hasattr(cells, "obsm"):
         raise InputError(
             f"The cells cannot be a {type(cells).__name__}: give an AnnData, such as the .cells of "
@@ -199,8 +201,9 @@ def prepare(cells: AnnData, normalise: str | None = None, min_counts: int = 0) -
     return Prepared(cells, rows, genes, matrix, is_counts, size[rows], normalise)
 
 
-def labels_of(cells: AnnData, name: str) -> pd.Categorical:
-    """A column of ``obs`` as categories named by text."""
+def labels_of(cells: AnnData, names: Names) -> pd.Categorical:
+    """The first of these columns of ``obs`` that the cells have, as categories named by text."""
+    name = next(iter(label_columns(names, cells.obs)), ", ".join(as_names(names)))
     if name not in cells.obs:
         known = ", ".join(map(str, cells.obs.select_dtypes(exclude="number"))) or "none yet"
         raise InputError(f"The cells have no labels {name!r}: run leiden, or choose from {known}.")

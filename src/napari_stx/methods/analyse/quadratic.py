@@ -7,23 +7,18 @@ shuffling are exact (Mantel, 1967); the skewness is that for independent draws.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
-from numba import njit
+from scipy.sparse import csr_matrix, diags, triu
 
 from napari_stx.methods.analyse.prepare import Prepared
-from napari_stx.methods.analyse.significance import permutation_pvalue, shuffle_within, upper_tail
-from napari_stx.model.tasks import run_tasks
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
-
-_SHUFFLES_PER_TASK = 10
+from napari_stx.numerics.jit import kernel
+from napari_stx.numerics.permutations import null_distribution, permutation_pvalue
+from napari_stx.numerics.pvalues import pearson3_sf
 
 
 @dataclass(frozen=True)
-class Tested:
+class FormTest:
     """A value for each gene; NaN for a gene that is constant within every sample."""
 
     value: np.ndarray
@@ -33,11 +28,10 @@ class Tested:
     """For the upper tail."""
 
 
-class Form:
+class QuadraticForm:
     """A symmetric matrix with no entry between samples, ready to be applied many times."""
 
     def __init__(self, matrix: csr_matrix, members: list[np.ndarray]) -> None:
-        from scipy.sparse import diags, triu
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
         self.members = members
@@ -53,30 +47,27 @@ class Form:
         self.samples = sample
         self._sums = _matrix_sums(above, diagonal, sample[self.order])
 
-    def test(self, block: np.ndarray, permutations: int = 0, seed: int = 0) -> Tested:
-        """Test each column. `block` is centred within samples, in place."""
+    def test(self, block: np.ndarray, permutations: int = 0, seed: int = 0) -> FormTest:
+        """Test each column. `block` (cells, genes) is centred within samples, in place."""
         powers = centre(block, self.samples)
-        value = self(block, np.arange(len(block)))
+        value = self(np.arange(len(block)), block)
         mean, variance, third = _cumulants(self._sums, powers)
         squares = powers[0].sum(axis=0)
         # Shuffling may change nothing, as when every cell is a neighbour of every other.
         spread = np.sqrt(np.where(variance > 1e-9 * mean**2, variance, np.nan))
         zscore = (value - mean) / spread
         # A gene that rests on k of n cells has at most n^k arrangements.
-        resting = squares**2 / np.where(squares > 0, powers[2].sum(axis=0), 1)
-        pvalue = np.maximum(upper_tail(zscore, third / spread**3), float(len(block)) ** -resting)
+        support = squares**2 / np.where(squares > 0, powers[2].sum(axis=0), 1)
+        pvalue = np.maximum(pearson3_sf(zscore, third / spread**3), float(len(block)) ** -support)
         if permutations:
-            starts = range(0, permutations, _SHUFFLES_PER_TASK)
-            ends = [*starts[1:], permutations]
-            jobs = [(self, block, seed, range(*span)) for span in zip(starts, ends, strict=True)]
-            shuffled = run_tasks(_shuffled, jobs, "Shuffling cells", checkpoint=False)
+            null = null_distribution(self, (block,), self.members, permutations, seed)
             least = value - 1e-4 * spread  # so that rounding breaks no tie
-            extreme = np.sum([(part["value"] >= least).sum(axis=0) for part in shuffled], axis=0)
+            extreme = np.sum([(batch >= least).sum(axis=0) for batch in null], axis=0)
             pvalue = np.where(np.isnan(zscore), np.nan, permutation_pvalue(extreme, permutations))
         found = np.where(squares > 0, [value, squares, zscore, pvalue], np.nan)
-        return Tested(*found)
+        return FormTest(*found)
 
-    def __call__(self, block: np.ndarray, source: np.ndarray) -> np.ndarray:
+    def __call__(self, source: np.ndarray, block: np.ndarray) -> np.ndarray:
         """z'Mz for each column, when cell i takes the values in row ``source[i]``."""
         half = self.half
         weights = half.data.astype(block.dtype)
@@ -85,14 +76,14 @@ class Form:
 
 def evaluate_form(
     data: Prepared, matrix: csr_matrix, label: str, permutations: int = 0, seed: int = 0
-) -> Tested:
+) -> FormTest:
     """Test every gene against one matrix."""
     found = np.full((4, len(data.genes)), np.nan)
     if matrix.nnz:
-        form = Form(matrix, data.members)
+        form = QuadraticForm(matrix, data.members)
         for columns, block in data.blocks(label):
             found[:, columns] = list(vars(form.test(block, permutations, seed)).values())
-    return Tested(*found)
+    return FormTest(*found)
 
 
 def centre(block: np.ndarray, samples: np.ndarray) -> np.ndarray:
@@ -104,11 +95,6 @@ def centre(block: np.ndarray, samples: np.ndarray) -> np.ndarray:
     # What is left of a constant is rounding.
     powers[:, powers[0] <= sizes[:, None] * (8 * np.finfo(block.dtype).eps * means) ** 2] = 0
     return powers
-
-
-def _shuffled(form: Form, block: np.ndarray, seed: int, draws: range) -> dict[str, np.ndarray]:
-    sources = (shuffle_within(form.members, np.random.default_rng([seed, i])) for i in draws)
-    return {"value": np.array([form(block, source) for source in sources])}
 
 
 def _matrix_sums(above: csr_matrix, diagonal: np.ndarray, samples: np.ndarray) -> np.ndarray:
@@ -165,10 +151,11 @@ def _cumulants(sums: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, ...]:
     return (mean + trace * m2).sum(axis=0), (second - mean**2).sum(axis=0), third.sum(axis=0)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _centre(
     block: np.ndarray, samples: np.ndarray, sizes: np.ndarray, means: np.ndarray, powers: np.ndarray
 ) -> None:
+    """`block` is (cells, genes). Fills `means` (samples, genes), `powers` (4, samples, genes)."""
     count, genes = block.shape
     # Summed from one of the sample's own rows, a constant's mean is exact.
     anchor = np.full(len(sizes), -1)
@@ -196,7 +183,7 @@ def _centre(
             p6[g] += cube * cube
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _apply(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -204,6 +191,7 @@ def _apply(
     source: np.ndarray,
     block: np.ndarray,
 ) -> np.ndarray:
+    """z'Mz (genes,) for `block` (cells, genes), from the CSR arrays of M's doubled upper half."""
     genes = block.shape[1]
     total = np.zeros(genes)
     lag = np.zeros(genes, block.dtype)

@@ -1,4 +1,4 @@
-"""P-values, false discovery rates, and the tables that carry them."""
+"""The tables that analyses share: gene tests, loadings and curves."""
 
 from __future__ import annotations
 
@@ -8,17 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from napari_stx.model.results import GeneTable, Roles
-from napari_stx.numerics.permutations import (
-    permutation_pvalue,  # noqa: F401
-    shuffle_within,  # noqa: F401
-)
-from napari_stx.numerics.pvalues import (
-    cauchy_combination,  # noqa: F401
-    fdr,
-    simes_combination,  # noqa: F401
-)
-from napari_stx.numerics.pvalues import pearson3_sf as upper_tail  # noqa: F401
+from napari_stx.model.results import Curves, GeneTable, Roles
+from napari_stx.numerics.pvalues import fdr
 
 PLAIN_CURVES = Roles(value="y", facet="curve")
 """For curves that are named after neither genes nor groups of cells."""
@@ -40,6 +31,12 @@ def curves_table(x: Any, curves: Mapping[str, Any]) -> pd.DataFrame:
     """The table of a `Curves`, from each curve's values at the first so many of `x`."""
     rows = [(name, *point) for name, y in curves.items() for point in zip(x, y, strict=False)]
     return pd.DataFrame(rows, columns=["curve", "x", "y"]).astype({"x": float, "y": float})
+
+
+def component_curves(curves: Mapping[str, Any], label: str) -> Curves:
+    """A scree plot: each curve has a value for each component."""
+    table = curves_table(range(1, 1 + max(map(len, curves.values()))), curves)
+    return Curves(table, label=label, x_label="Component", roles=PLAIN_CURVES)
 
 
 def gene_table(

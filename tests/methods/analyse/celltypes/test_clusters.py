@@ -11,8 +11,10 @@ from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 from napari_stx import InputError
 from napari_stx.methods.analyse import expression
-from napari_stx.methods.analyse.celltypes.clusters import leiden, markers, rename_labels
-from napari_stx.methods.analyse.celltypes.embeddings import pca, umap
+from napari_stx.methods.analyse.celltypes.clusters import leiden
+from napari_stx.methods.analyse.celltypes.labels import markers, rename_labels
+from napari_stx.methods.analyse.celltypes.pca import pca
+from napari_stx.methods.analyse.celltypes.umap import umap
 from napari_stx.methods.analyse.prepare import prepare
 
 
@@ -91,13 +93,6 @@ def test_the_most_variable_genes_are_kept():
     assert {f"g{i}" for i in range(5)} <= set(expression.variable_genes(data, 15).genes)
 
 
-def test_approximate_neighbours_are_nearly_the_exact_ones(monkeypatch):
-    scores = np.random.default_rng(0).normal(size=(12_000, 6)).astype(np.float32)
-    exact = expression.nearest_rows(scores, 5)[1]
-    monkeypatch.setattr(expression, "_EXACT_UP_TO", 0)
-    assert (expression.nearest_rows(scores, 5)[1] == exact).mean() > 0.98
-
-
 UMAP_SCRIPT = """
 import sys, anndata, napari_stx
 napari_stx.umap(anndata.read_h5ad(sys.argv[1]), neighbours=5).table.to_csv(sys.argv[2])
@@ -115,3 +110,11 @@ def test_umap_keeps_types_apart(cells, tmp_path):
     assert layout.iloc[-1].isna().all()
     assert umap(cells[:0]).table.shape == (0, 2)
     assert umap(cells[:3]).table.notna().all(axis=None)
+
+
+def test_names_may_be_a_dict_and_labels_a_list():
+    cells = as_cells(np.ones((3, 2)), np.zeros((3, 2)), leiden=[1, 2, 3])
+    found = rename_labels(cells, labels=["absent", "leiden"], names={1: "a=b, c", "2": "3"})
+    assert list(found.table["cell_type"]) == ["a=b, c", "3", "3"]
+    with pytest.raises(InputError, match="empty name"):
+        rename_labels(cells, names={"1": " "})

@@ -2,7 +2,7 @@ import numpy as np
 import shapely
 from scipy.spatial.distance import cdist
 
-from napari_stx.methods.analyse.domains.lisa import local_l
+from napari_stx.methods.analyse.domains.lisaclust import local_l
 from napari_stx.methods.analyse.neighbours.outline import tissue_window
 
 

@@ -6,8 +6,9 @@ from scipy import stats
 from scipy.special import logit, softmax
 
 import napari_stx
-from napari_stx.methods.analyse.domains import abundance
-from napari_stx.methods.analyse.domains.design import Design, read_design
+from napari_stx.methods.analyse.domains.maple import abundance
+from napari_stx.methods.analyse.domains.maple.design import read_design
+from napari_stx.methods.analyse.domains.spruce.model import Design
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work
@@ -28,6 +29,21 @@ def test_a_planted_change_is_found():
     assert row["effect"] == "Group: treated against control"
     assert row["changed"] and 0 < row["low"] < 1.2 < row["high"]
     assert work.measured["changes_found"] >= 1
+    assert result.describe().startswith("4 domains among 4,000 cells; ")
+    assert f"Domain {grown} up" in result.describe()
+    for extra in result.extras.values():
+        roles = extra.roles
+        named = {
+            *roles.groups,
+            *(roles.interval or ()),
+            roles.value,
+            roles.facet,
+            roles.significant,
+        }
+        assert named - {""} <= set(extra.table)
+        for column in roles.groups:
+            labels = extra.table[column].str.removeprefix(roles.group_prefix)
+            assert set(labels) - {""} == set(result.table["domain"])
     shares = result.extras["shares"].table.pivot(index="first", columns="second")["statistic"]
     counted = pd.crosstab(cells.obs["sample"], result.table["domain"], normalize="index")
     np.testing.assert_allclose(shares, counted, atol=0.02)
@@ -122,3 +138,9 @@ def test_designs_are_read_as_typed(four):
     ]:
         with pytest.raises(InputError, match=cause):
             read_design(prepare(four), groups, covariates)
+
+
+def test_groups_and_covariates_may_be_a_dict_and_a_list(four):
+    groups = {"m1": "a", "m2": "a", "m3": "b", "m4": "b"}
+    assert read_design(prepare(four), groups, []).terms == ["intercept", "group: b against a"]
+    assert read_design(prepare(four), {}, ["group"]).tested == 1

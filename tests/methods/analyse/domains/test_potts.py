@@ -7,7 +7,7 @@ from scipy import sparse, stats
 from scipy.special import softmax
 
 import napari_stx
-from napari_stx.methods.analyse.domains.potts import best_smoothness, sweep
+from napari_stx.methods.analyse.domains.potts import estimate_smoothness, sweep
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.model.work import Work
@@ -37,7 +37,7 @@ def test_draws_follow_the_exact_distribution():
 
 @pytest.mark.parametrize("smoothness", [0, 0.4, 0.9])
 def test_the_smoothness_of_a_field_is_recovered(smoothness):
-    found = best_smoothness(*field(smoothness, np.random.default_rng(0)))
+    found = estimate_smoothness(*field(smoothness, np.random.default_rng(0)))
     assert found == pytest.approx(smoothness, abs=0.08)
 
 

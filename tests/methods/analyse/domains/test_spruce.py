@@ -6,9 +6,9 @@ from scipy import stats
 from scipy.signal import lfilter
 
 import napari_stx
-from napari_stx.methods.analyse.domains.components import Components, Form
-from napari_stx.methods.analyse.domains.draws import Draws, summary
-from napari_stx.methods.analyse.domains.observed import observe
+from napari_stx.methods.analyse.domains.mcmc import Draws, summarise_draws
+from napari_stx.methods.analyse.domains.observations import observe
+from napari_stx.methods.analyse.domains.spruce.components import ComponentSampler, ModelParts
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work
@@ -19,7 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* had not settled")
 def test_the_likelihood_is_a_mixture_of_scipys_skew_normals():
     cells, rng = from_spruce(10, 10, genes=1, count=2)[0], np.random.default_rng(0)
     seen = observe(prepare(cells), 2, None, None, 4, False, rng)
-    state = Components(seen, Form(True, False, False, False), np.arange(100) % 2, 2, rng)
+    state = ComponentSampler(
+        seen, ModelParts(True, False, False, False), np.arange(100) % 2, 2, rng
+    )
     state.means[:, 0], state.skews[:, 0], state.covariances[:, 0, 0] = (-1, 1), (2, -9), (1, 0.02)
     parts = [
         stats.skewnorm.logpdf(
@@ -87,6 +89,6 @@ def test_switched_labels_are_switched_back():
 def test_diagnostics_of_known_chains():
     noise = np.random.default_rng(0).normal(size=(20_000, 3))
     sticky, drifting = lfilter([1], [1, -0.9], noise[:, 1]), np.linspace(0, 5, len(noise))
-    found = summary(np.column_stack([noise[:, 0], sticky, noise[:, 2] + drifting]))
+    found = summarise_draws(np.column_stack([noise[:, 0], sticky, noise[:, 2] + drifting]))
     np.testing.assert_allclose(found["ess"][:2], [20_000, 20_000 * 0.1 / 1.9], rtol=0.2)
     assert (found["rhat"][:2] < 1.01).all() and found["rhat"][2] > 1.5

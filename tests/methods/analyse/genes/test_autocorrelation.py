@@ -6,8 +6,11 @@ from gene_tissues import as_cells, by_gene, draw, null_cells, planted_cells
 
 from napari_stx import Work
 from napari_stx.methods.analyse import prepare as preparation
-from napari_stx.methods.analyse.genes.autocorrelation import geary, laplacian_score, moran
-from napari_stx.methods.analyse.genes.hot_spots import getis_ord, local_moran
+from napari_stx.methods.analyse.genes.geary import geary
+from napari_stx.methods.analyse.genes.getis_ord import getis_ord
+from napari_stx.methods.analyse.genes.laplacian_score import laplacian_score
+from napari_stx.methods.analyse.genes.local_moran import local_moran
+from napari_stx.methods.analyse.genes.moran import moran
 
 
 @pytest.fixture(scope="module")

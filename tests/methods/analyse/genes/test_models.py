@@ -8,8 +8,9 @@ from scipy import optimize, stats
 from scipy.spatial.distance import cdist
 
 from napari_stx import InputError
-from napari_stx.methods.analyse.genes import distances
-from napari_stx.methods.analyse.genes.binary import binspect
+from napari_stx.methods.analyse.genes import trendsceek
+from napari_stx.methods.analyse.genes.binspect import binspect
+from napari_stx.methods.analyse.genes.correlogram import correlogram
 from napari_stx.methods.analyse.genes.sparkx import sparkx
 from napari_stx.methods.analyse.genes.spatialde import spatialde
 
@@ -97,13 +98,13 @@ def test_functions_of_distance_equal_brute_force():
     options = {"genes": "hot_spot", "max_distance_um": 15, "bands": 1, "normalise": "none"}
     z = m - m.mean()
     for curves, expected in [
-        (distances.correlogram(cells, **options), np.mean(z[i] * z[j]) / m.var()),
+        (correlogram(cells, **options), np.mean(z[i] * z[j]) / m.var()),
         (
-            distances.mark_variogram(cells, **options).extras["curves"],
+            trendsceek.mark_variogram(cells, **options).extras["curves"],
             np.mean((m[i] - m[j]) ** 2) / 2 / m.var(ddof=1),
         ),
         (
-            distances.mark_correlation(cells, **options).extras["curves"],
+            trendsceek.mark_correlation(cells, **options).extras["curves"],
             np.mean(m[i] * m[j]) / m.mean() ** 2,
         ),
     ]:
@@ -112,9 +113,9 @@ def test_functions_of_distance_equal_brute_force():
 
 def test_a_correlogram_from_a_sample_of_pairs_shows_the_period_of_stripes(monkeypatch):
     cells = planted_cells(800, others=0)
-    every = distances.correlogram(cells, genes="stripes").table
-    monkeypatch.setattr(distances, "_LEAST_PAIRS", 0)
-    some = distances.correlogram(cells, genes="stripes").table
+    every = correlogram(cells, genes="stripes").table
+    monkeypatch.setattr(trendsceek, "_LEAST_PAIRS", 0)
+    some = correlogram(cells, genes="stripes").table
     np.testing.assert_allclose(some["y"], every["y"], atol=0.07)
     assert some["y"][0] > 0.2
     assert 14 < some["x"][some["y"].idxmin()] < 27
@@ -124,4 +125,4 @@ def test_mark_correlation_refuses_z_scores():
     cells = null_cells(20, 3)
     cells.X = cells.X.toarray() - 0.5
     with pytest.raises(InputError, match="negative"):
-        distances.mark_correlation(cells)
+        trendsceek.mark_correlation(cells)

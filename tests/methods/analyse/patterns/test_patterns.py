@@ -4,12 +4,13 @@ import pytest
 from gene_tissues import PATTERNS, as_cells, null_cells, planted_cells
 from scipy import sparse
 
-from napari_stx.methods.analyse.graphs import row_standardised, spatial_graph
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns import products
-from napari_stx.methods.analyse.patterns.factors import nmf
-from napari_stx.methods.analyse.patterns.modules import gene_modules
+from napari_stx.methods.analyse.patterns.meringue import gene_modules
 from napari_stx.methods.analyse.patterns.multispati import multispati
+from napari_stx.methods.analyse.patterns.nmf import nmf
 from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.numerics.graphs import row_standardised
 
 
 def test_multispati_gives_the_published_values_for_tintoodiel(real_data):

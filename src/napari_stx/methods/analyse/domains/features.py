@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.sparse import csr_matrix
+from scipy.special import softmax
 
-from napari_stx.methods.analyse.domains.mixture import k_means, nearness, normalised
+from napari_stx.methods.analyse.domains.mixture import k_means, nearness
 from napari_stx.methods.analyse.expression import variable_genes
-from napari_stx.methods.analyse.graphs import (
-    kd_tree,
-    on_lattice,
-    row_standardised,
-    smoothing,
-    spatial_graph,
-    summing,
-    undirected,
-)
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns.products import Centred, inverse_deviation
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work, check_cancelled, current, progress
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
+from napari_stx.numerics.graphs import (
+    indicator_matrix,
+    row_standardised,
+    smoothing_matrix,
+    undirected,
+)
+from napari_stx.numerics.neighbours import kd_tree, on_lattice
+from napari_stx.numerics.pca import eigen, whiten
 
 COMPONENTS = 30
 _FREE_GENES = 600
@@ -32,7 +30,7 @@ _SCATTER = 0.31  # the deviation of the log distance to the third neighbour, amo
 
 
 @dataclass(frozen=True, eq=False)
-class Tissue:
+class Features:
     """Cells, or patches of them, ready to be divided."""
 
     components: np.ndarray
@@ -55,23 +53,23 @@ class Tissue:
         return values
 
 
-def describe(data: Prepared, align: bool, rng: np.random.Generator) -> Tissue:
+def describe(data: Prepared, align: bool, rng: np.random.Generator) -> Features:
     """The tissue of the kept cells, of which there is at least one."""
-    near, wide = averaging(data)
+    near, wide = averaging_graphs(data)
     components = _spatial_components(variable_genes(data), wide, align, rng)
     progress("Describing cells")
     states = [_states(components, count, rng) for count in (20, 40) if 5 * count <= len(data)]
     if not are_spots(data):
         components = np.column_stack([components, _sparseness(data)])
     profile = np.hstack([components, *(1.5 * state for state in states)], dtype=np.float32)
-    return Tissue(components, whitened(profile), near, wide)
+    return Features(components, whiten(profile), near, wide)
 
 
-def describe_features(data: Prepared, features: np.ndarray) -> Tissue:
+def describe_features(data: Prepared, features: np.ndarray) -> Features:
     """The tissue of cells that a few features describe already."""
     components = features - features.mean(axis=0)
     components /= components.std() or 1
-    return Tissue(components, whitened(components), *averaging(data))
+    return Features(components, whiten(components), *averaging_graphs(data))
 
 
 def are_spots(data: Prepared) -> bool:
@@ -79,26 +77,18 @@ def are_spots(data: Prepared) -> bool:
     return all(on_lattice(data.positions[members]) for members in data.members)
 
 
-def averaging(data: Prepared) -> tuple[csr_matrix, csr_matrix]:
-    """The matrices `Tissue.near` and `Tissue.wide`."""
+def averaging_graphs(data: Prepared) -> tuple[csr_matrix, csr_matrix]:
+    """The matrices `Features.near` and `Features.wide`."""
     with Work(workers=current().workers, cancel=current().cancel).active():  # nothing to record
         if data.positions.shape[1] == 3 or are_spots(data):
             near, wide = (undirected(spatial_graph(data, "nearest", count)) for count in (6, 12))
-            return smoothing(near), row_standardised(wide)
+            return smoothing_matrix(near), row_standardised(wide)
         # Unlike nearest neighbours, these lie on all sides of a cell where the density changes.
         near = spatial_graph(data, "delaunay").astype(np.float32)
     wide = near @ near + near
     wide.setdiag(0)
     wide.eliminate_zeros()
-    return smoothing(near), row_standardised(wide.sqrt())
-
-
-def whitened(features: np.ndarray) -> np.ndarray:
-    """Centred and uncorrelated, with unit variance along every axis that has some."""
-    features = features - features.mean(axis=0, dtype=float).astype(features.dtype)
-    variances, axes = np.linalg.eigh((features.T @ features).astype(float) / len(features))
-    scales = np.sqrt(abs(variances) + 0.01 * variances.mean() + 1e-12)
-    return features @ (axes / scales).astype(features.dtype)
+    return smoothing_matrix(near), row_standardised(wide.sqrt())
 
 
 def aligned(scores: np.ndarray, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -109,7 +99,7 @@ def aligned(scores: np.ndarray, samples: np.ndarray, rng: np.random.Generator) -
     if not samples.any():
         return scores
     some = rng.permutation(len(scores))[: 20_000 + 200 * samples.max()]
-    by_sample = summing(samples[some], samples.max() + 1)
+    by_sample = indicator_matrix(samples[some], samples.max() + 1)
     sizes = np.maximum(np.bincount(samples[some], minlength=samples.max() + 1), 1)[:, None]
     shifts = by_sample @ scores[some] / sizes
     for _ in range(4):
@@ -131,9 +121,9 @@ def _spatial_components(
     basis = np.diag(factor)
     if len(factor) > min(len(data) / 5, _FREE_GENES):
         # Among this many genes some mix of noise looks smooth, so only strong axes may be mixed.
-        strong = np.linalg.eigh(covariance * np.outer(factor, factor))[1]
-        basis = factor[:, None] * strong[:, -int(np.clip(len(data) // 20, 2, 100)) :]
-    axes = basis @ np.linalg.eigh(basis.T @ lagged @ basis)[1][:, ::-1][:, :COMPONENTS]
+        count = int(np.clip(len(data) // 20, 2, 100))
+        basis = factor[:, None] * eigen(covariance * np.outer(factor, factor), count)[1][:, ::-1]
+    axes = basis @ eigen(basis.T @ lagged @ basis, COMPONENTS)[1]
     scores = np.asarray(data.values @ axes.astype(data.dtype), float)
     scores = aligned(scores, data.samples, rng) if align else scores
     scores -= scores.mean(axis=0)
@@ -145,7 +135,7 @@ def _states(components: np.ndarray, count: int, rng: np.random.Generator) -> np.
     near = nearness(components, k_means(components, count, rng))
     variance = np.mean(np.square(components).sum(axis=1) - 2 * near.max(axis=1))
     near /= 3 * max(variance, 1e-6) / components.shape[1]
-    return normalised(near).astype(np.float32)
+    return softmax(near, axis=1).astype(np.float32)
 
 
 def _sparseness(data: Prepared) -> np.ndarray:

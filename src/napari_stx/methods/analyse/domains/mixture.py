@@ -1,11 +1,13 @@
 """Gaussian mixtures whose components share one covariance, on memberships that may be soft.
 
 scikit-learn's mixture cannot start from memberships or take one step, which the searches need.
+`features` is (cells, features), and `members`, the responsibilities, is (cells, components).
 """
 
 from __future__ import annotations
 
 import numpy as np
+from scipy.special import softmax
 
 TINY = 1e-6  # cells in a domain that has emptied
 
@@ -13,13 +15,6 @@ TINY = 1e-6  # cells in a domain that has emptied
 def one_hot(labels: np.ndarray, count: int) -> np.ndarray:
     """Labels as memberships: a row for each cell, with a one under its label."""
     return np.eye(count)[labels]
-
-
-def normalised(scores: np.ndarray) -> np.ndarray:
-    """Memberships from their logs, up to a constant in each row."""
-    shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-    shares /= shares.sum(axis=1, keepdims=True)
-    return shares
 
 
 def group_means(features: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,8 +46,8 @@ def split(features: np.ndarray, count: int, rng: np.random.Generator) -> np.ndar
     return one_hot(nearness(features, k_means(features, count, rng)).argmax(axis=1), count)
 
 
-class Tied:
-    """Fits to one matrix of features."""
+class TiedMixture:
+    """A mixture with tied covariance, on one matrix of features."""
 
     def __init__(self, features: np.ndarray) -> None:
         self.features = features - features.mean(axis=0)
@@ -65,13 +60,13 @@ class Tied:
         shares = sizes / len(members)
         return shares, means, self._total - (means.T * shares) @ means
 
-    def improved(self, members: np.ndarray, steps: int) -> np.ndarray:
+    def em(self, members: np.ndarray, steps: int) -> np.ndarray:
         """Memberships after some steps of EM."""
         for _ in range(steps):
             shares, means, within = self.fit(members)
-            slopes = np.linalg.solve(within, means.T)
-            levels = np.log(shares) - 0.5 * (means.T * slopes).sum(axis=0)
-            members = normalised(self.features @ slopes + levels)
+            coefficients = np.linalg.solve(within, means.T)
+            intercepts = np.log(shares) - 0.5 * (means.T * coefficients).sum(axis=0)
+            members = softmax(self.features @ coefficients + intercepts, axis=1)
         return members
 
     def score(self, members: np.ndarray) -> float:

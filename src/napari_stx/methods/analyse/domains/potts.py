@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
-from numba import njit
+from scipy.sparse import csr_matrix
+from scipy.special import logsumexp
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
+from napari_stx.numerics.jit import kernel
 
 _MOST_SMOOTHNESS = 5.0  # with clean borders the estimate has no limit
 
@@ -23,17 +21,16 @@ def sweep(
     """Update `members` in place: by the mean field, or with `rng` by drawing each label.
 
     The log odds of a label are its `evidence` plus `smoothness` times the weight of the
-    neighbours that have it.
+    neighbours that have it. `evidence` and `members` are (cells, labels).
     """
     draws = np.empty(0) if rng is None else rng.random(len(members))
     evidence = np.ascontiguousarray(evidence, float)
     _sweep(weights.indptr, weights.indices, weights.data, evidence, members, smoothness, draws)
 
 
-def best_smoothness(weights: csr_matrix, members: np.ndarray) -> float:
+def estimate_smoothness(weights: csr_matrix, members: np.ndarray) -> float:
     """The smoothness under which neighbours best predict labels: Besag's pseudo-likelihood."""
     from scipy.optimize import minimize_scalar
-    from scipy.special import logsumexp
 
     some = slice(None, None, 1 + len(members) // 50_000)
     around = weights[some] @ members
@@ -46,7 +43,7 @@ def best_smoothness(weights: csr_matrix, members: np.ndarray) -> float:
     return float(found.x)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _sweep(
     starts: np.ndarray,
     others: np.ndarray,
@@ -62,15 +59,15 @@ def _sweep(
         for k in range(count):
             odds[k] = evidence[i, k]
         for edge in range(starts[i], starts[i + 1]):
-            pull, other = smoothness * weights[edge], members[others[edge]]
+            coupling, other = smoothness * weights[edge], members[others[edge]]
             for k in range(count):
-                odds[k] += pull * other[k]
+                odds[k] += coupling * other[k]
         chosen = pick(odds, draws[i] if len(draws) else 0.0)
         for k in range(count):
             members[i, k] = (k == chosen) * 1.0 if len(draws) else odds[k]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def pick(odds: np.ndarray, draw: float) -> int:
     """Turn log odds into probabilities in place, and give the one that a uniform draw hits."""
     top, total = odds[0], 0.0

@@ -11,20 +11,17 @@ from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import softmax
 
-from napari_stx.methods.analyse.domains.features import Tissue, averaging, whitened
-from napari_stx.methods.analyse.domains.mixture import (
-    Tied,
-    group_means,
-    normalised,
-    split,
-    ward,
-)
+from napari_stx.methods.analyse.domains.features import Features, averaging_graphs
+from napari_stx.methods.analyse.domains.mixture import TiedMixture, group_means, split, ward
 from napari_stx.methods.analyse.domains.potts import sweep
-from napari_stx.methods.analyse.graphs import split_evenly, summing
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import Work, check_cancelled, track
+from napari_stx.numerics.graphs import indicator_matrix
+from napari_stx.numerics.neighbours import kd_partition
+from napari_stx.numerics.pca import whiten
 
 MOST_CHOSEN = 20
 """The most domains that are chosen unasked."""
@@ -36,16 +33,16 @@ _LEAST_GAIN = 0.04  # of what the best number of domains gains over none
 _PARAMETERS = 20  # what a domain costs in a small tissue, as in the BIC
 _MOST_PLACES = 30_000  # above this, the search runs on patches of cells
 _STEPS = (2, 4, 8)  # rounds of averaging, which the starts take in turn
-_AVERAGES_WEIGH = 0.5  # against single cells, since neighbours' averages are not independent
+_AVERAGES_WEIGHT = 0.5  # against single cells, since neighbours' averages are not independent
 
 
-class Search:
+class DomainSearch:
     """The moves on one tissue, each of whose places pools `pooled` cells."""
 
-    def __init__(self, tissue: Tissue, smoothness: float, pooled: float = 1) -> None:
+    def __init__(self, tissue: Features, smoothness: float, pooled: float = 1) -> None:
         self.tissue, self.smoothness, self.pooled = tissue, smoothness, pooled
         self._leverage = np.einsum("ij,ij->i", tissue.profile, tissue.profile)[:, None]
-        self.averages = Tied(self.averaged(tissue.components, 4))
+        self.averages = TiedMixture(self.averaged(tissue.components, 4))
 
     def averaged(self, values: np.ndarray, steps: int) -> np.ndarray:
         """Averages over neighbours, of which patches need fewer rounds."""
@@ -62,7 +59,7 @@ class Search:
         odds = np.maximum(1 + fitted / sizes, 0.1)
         return np.log(odds / (odds @ sizes / sizes.sum())[:, None]) * self.pooled**0.25
 
-    def refined(self, members: np.ndarray, rounds: int) -> np.ndarray:
+    def mean_field(self, members: np.ndarray, rounds: int) -> np.ndarray:
         """Memberships after some rounds of mean-field EM."""
         members = np.array(members, float, order="C")
         for _ in range(rounds):
@@ -72,16 +69,16 @@ class Search:
                 sweep(self.tissue.wide, evidence, members, self.smoothness)
         return members
 
-    def redrawn(self, members: np.ndarray) -> np.ndarray:
+    def redraw_borders(self, members: np.ndarray) -> np.ndarray:
         """Borders from the evidence alone, since the mean field moves them only a little."""
         pooled = self.averaged(self.evidence(members), 3)
-        return self.refined(normalised(_SHARPNESS * pooled), 1)
+        return self.mean_field(softmax(_SHARPNESS * pooled, axis=1), 1)
 
     def score(self, members: np.ndarray) -> float:
         """How good a division is, per place."""
         field = self.evidence(members) + self.smoothness / 4 * (self.tissue.wide @ members)
         own = (members * field).sum() / len(members)
-        return float(own + _AVERAGES_WEIGH * self.averages.score(members))
+        return float(own + _AVERAGES_WEIGHT * self.averages.score(members))
 
     def merge_losses(self, members: np.ndarray) -> np.ndarray:
         """About how far `score` would fall if two domains were one, for each pair."""
@@ -89,26 +86,26 @@ class Search:
         border = members.T @ (self.tissue.wide @ members)
         apart = 0.5 * ward(*group_means(profile, members)) * self.pooled**0.25
         own = (apart - self.smoothness / 4 * (border + border.T)) / len(members)
-        return own + _AVERAGES_WEIGH * self.averages.merge_losses(members)
+        return own + _AVERAGES_WEIGHT * self.averages.merge_losses(members)
 
-    def merges(self, members: np.ndarray, count: int) -> Iterator[np.ndarray]:
+    def agglomerate(self, members: np.ndarray, count: int) -> Iterator[np.ndarray]:
         """The memberships as domains are joined, two at a time, until there are `count`."""
         yield members
         while members.shape[1] > count:
-            members = _joined(members, self.merge_losses(members))
+            members = _merge_best_pair(members, self.merge_losses(members))
             if (members.shape[1] - count) % 3 == 0:
-                members = self.redrawn(members)
+                members = self.redraw_borders(members)
             yield members
 
-    def pieces(self, count: int, turn: int, rng: np.random.Generator) -> np.ndarray:
+    def oversegment(self, count: int, turn: int, rng: np.random.Generator) -> np.ndarray:
         """A rough division, by a mixture of averages whose width depends on the turn."""
-        averages = Tied(self.averaged(self.tissue.components, _STEPS[turn]))
-        return averages.improved(split(averages.features, count, rng), 8)
+        averages = TiedMixture(self.averaged(self.tissue.components, _STEPS[turn]))
+        return averages.em(split(averages.features, count, rng), 8)
 
 
 def divide(
     data: Prepared,
-    tissue: Tissue,
+    tissue: Features,
     count: int | None,
     rng: np.random.Generator,
     smoothness: float = SMOOTHNESS,
@@ -116,8 +113,8 @@ def divide(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's domain, and the support for each domain (cells x domains) among good starts."""
     patch, places = _patches(data, tissue)
-    search = Search(places, smoothness, len(tissue) / len(places))
-    count = count or _counted(search, rng)
+    search = DomainSearch(places, smoothness, len(tissue) / len(places))
+    count = count or _choose_count(search, rng)
     if count == 1:
         return np.zeros(len(tissue), np.intp), np.ones((len(tissue), 1))
     jobs = [(search, count, turn % 4, rng.integers(2**31)) for turn in range(starts)]
@@ -125,62 +122,68 @@ def divide(
     found.sort(key=lambda one: -one["score"])
     best = [one["members"] for one in found[: (starts + 1) // 2]]
     agreed = _consensus(best, rng)
-    members = _whole(search.refined(search.averages.improved(agreed, 5), 2), agreed)
+    members = _keep_domains(search.mean_field(search.averages.em(agreed, 5), 2), agreed)
     # Each start votes for what its domains became, so one that was cut otherwise adds doubt.
     support = np.mean([one @ group_means(members, one)[1] for one in best], axis=0)
     if places is not tissue:
-        cells, members, support = Search(tissue, smoothness), members[patch], support[patch]
+        cells, members, support = DomainSearch(tissue, smoothness), members[patch], support[patch]
         for _ in track(range(3), "Refining borders"):
             pooled = tissue.smoothed(cells.evidence(members) + 0.5 * members, 3)
-            members = _whole(cells.refined(normalised(_SHARPNESS * pooled), 1), members)
+            members = _keep_domains(
+                cells.mean_field(softmax(_SHARPNESS * pooled, axis=1), 1), members
+            )
     return members.argmax(axis=1), (members + support) / 2
 
 
-def count_domains(data: Prepared, tissue: Tissue, rng: np.random.Generator) -> int:
+def count_domains(data: Prepared, tissue: Features, rng: np.random.Generator) -> int:
     """The number of domains beyond which one more adds little."""
     places = _patches(data, tissue)[1]
-    return _counted(Search(places, SMOOTHNESS, len(tissue) / len(places)), rng)
+    return _choose_count(DomainSearch(places, SMOOTHNESS, len(tissue) / len(places)), rng)
 
 
-def _counted(search: Search, rng: np.random.Generator) -> int:
-    """Real tissue can always be cut finer, so each domain has to pay a price in score."""
+def _choose_count(search: DomainSearch, rng: np.random.Generator) -> int:
+    """Real tissue can always be cut finer, so each domain has a penalty on the score."""
     jobs = [(search, turn, rng.integers(2**31)) for turn in range(len(_STEPS))]
     found = run_tasks(_scores, jobs, "Counting domains", checkpoint=False)
     gains, places = np.mean([one["gains"] for one in found], axis=0), len(search.tissue)
-    price = max(_LEAST_GAIN * gains.max(), _PARAMETERS * np.log(places) / places)
-    return 1 + int(np.argmax(gains - price * np.arange(len(gains))))
+    penalty = max(_LEAST_GAIN * gains.max(), _PARAMETERS * np.log(places) / places)
+    return 1 + int(np.argmax(gains - penalty * np.arange(len(gains))))
 
 
-def _scores(search: Search, turn: int, seed: int) -> Arrays:
+def _scores(search: DomainSearch, turn: int, seed: int) -> Arrays:
     """What one domain, two and so on gain over none."""
     count = min(MOST_CHOSEN + 10, 1 + len(search.tissue) // 40)
-    merges = search.merges(search.pieces(count, turn, np.random.default_rng(seed)), 1)
-    scores = [search.score(search.refined(one, 1)) for one in merges if one.shape[1] <= MOST_CHOSEN]
+    merges = search.agglomerate(search.oversegment(count, turn, np.random.default_rng(seed)), 1)
+    scores = [
+        search.score(search.mean_field(one, 1)) for one in merges if one.shape[1] <= MOST_CHOSEN
+    ]
     return {"gains": np.array(scores[::-1]) - scores[-1]}
 
 
-def _start(search: Search, count: int, turn: int, seed: int) -> Arrays:
+def _start(search: DomainSearch, count: int, turn: int, seed: int) -> Arrays:
     rng = np.random.default_rng(seed)
     if turn == len(_STEPS):
-        members = search.averages.improved(split(search.averages.features, count, rng), 30)
+        members = search.averages.em(split(search.averages.features, count, rng), 30)
     else:
-        members = deque(search.merges(search.pieces(2 * count + 2, turn, rng), count), 1)[0]
-    members = search.refined(members, 3)
+        members = deque(search.agglomerate(search.oversegment(2 * count + 2, turn, rng), count), 1)[
+            0
+        ]
+    members = search.mean_field(members, 3)
     return {"members": members, "score": np.array(search.score(members))}
 
 
 def _consensus(divisions: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    """Average linkage on how often places share a domain. Scraps are joined first."""
+    """Average linkage on how often places share a domain. Tiny clusters are joined first."""
     votes, count = np.hstack(divisions), divisions[0].shape[1]
     members = split(votes, 4 * count, rng)
     while members.shape[1] > count:
         sizes, means = group_means(votes, members)
-        scrap = np.minimum(np.minimum(sizes[:, None], sizes) * 6 * count / len(votes), 1)
-        members = _joined(members, (len(divisions) - means @ means.T) * np.sqrt(scrap))
+        smallness = np.minimum(np.minimum(sizes[:, None], sizes) * 6 * count / len(votes), 1)
+        members = _merge_best_pair(members, (len(divisions) - means @ means.T) * np.sqrt(smallness))
     return members
 
 
-def _joined(members: np.ndarray, losses: np.ndarray) -> np.ndarray:
+def _merge_best_pair(members: np.ndarray, losses: np.ndarray) -> np.ndarray:
     first, second = np.triu_indices(len(losses), 1)
     pair = losses[first, second].argmin()
     joined = np.delete(members, second[pair], axis=1)
@@ -188,13 +191,13 @@ def _joined(members: np.ndarray, losses: np.ndarray) -> np.ndarray:
     return joined
 
 
-def _whole(members: np.ndarray, before: np.ndarray) -> np.ndarray:
+def _keep_domains(members: np.ndarray, before: np.ndarray) -> np.ndarray:
     """The new memberships, except in any domain that they would wipe out."""
     lost = np.setdiff1d(before.argmax(axis=1), members.argmax(axis=1))
     return np.where(np.isin(before.argmax(axis=1), lost)[:, None], before, members)
 
 
-def _patches(data: Prepared, tissue: Tissue) -> tuple[np.ndarray, Tissue]:
+def _patches(data: Prepared, tissue: Features) -> tuple[np.ndarray, Features]:
     """Each cell's patch and the tissue of patches; a small tissue is its own."""
     from anndata import AnnData
 
@@ -204,11 +207,13 @@ def _patches(data: Prepared, tissue: Tissue) -> tuple[np.ndarray, Tissue]:
     patch, total = np.empty(len(tissue), np.intp), 0
     for cells in data.members:
         parts = int(np.ceil(len(cells) / size))
-        patch[cells] = total + split_evenly(data.positions[cells], parts)
+        patch[cells] = total + kd_partition(data.positions[cells], parts)
         total += parts
-    mean = summing(patch).multiply(1 / np.bincount(patch)[:, None]).tocsr().astype(np.float32)
+    mean = (
+        indicator_matrix(patch).multiply(1 / np.bincount(patch)[:, None]).tocsr().astype(np.float32)
+    )
     places = AnnData(np.ones((total, 1)), obsm={"spatial": mean @ data.positions})
     places.obs["sample"] = data.samples[np.unique(patch, return_index=True)[1]]
     with Work(workers=1).active():  # what is recorded should describe the cells
-        graphs = averaging(prepare(places))
-    return patch, Tissue(mean @ tissue.components, whitened(mean @ tissue.profile), *graphs)
+        graphs = averaging_graphs(prepare(places))
+    return patch, Features(mean @ tissue.components, whiten(mean @ tissue.profile), *graphs)

@@ -9,55 +9,57 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from napari_stx.methods.analyse.genes.autocorrelation import geary, laplacian_score, moran
-from napari_stx.methods.analyse.genes.binary import binspect, haystack
-from napari_stx.methods.analyse.genes.distances import mark_correlation, mark_variogram
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.genes.binspect import binspect
+from napari_stx.methods.analyse.genes.geary import geary
+from napari_stx.methods.analyse.genes.haystack import haystack
+from napari_stx.methods.analyse.genes.laplacian_score import laplacian_score
+from napari_stx.methods.analyse.genes.moran import moran
 from napari_stx.methods.analyse.genes.sparkx import sparkx
 from napari_stx.methods.analyse.genes.spatialde import spatialde
-from napari_stx.methods.analyse.options import shared_help
-from napari_stx.methods.analyse.prepare import split_names
+from napari_stx.methods.analyse.genes.trendsceek import mark_correlation, mark_variogram
 from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Names, as_names
 from napari_stx.model.results import Curves, GeneTable, PairMatrix, Result, Roles
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-TESTS: dict[str, Callable[..., GeneTable]] = {
-    test.__name__: test
-    for test in (
-        moran,
-        geary,
-        laplacian_score,
-        spatialde,
-        sparkx,
-        binspect,
-        haystack,
-        mark_variogram,
-        mark_correlation,
-    )
-}
+_CLASSICAL = (moran, geary, laplacian_score)
+_SPATIAL_OMICS = (spatialde, sparkx, binspect, haystack, mark_variogram, mark_correlation)
+TESTS: dict[str, Callable[..., GeneTable]] = {f.__name__: f for f in _CLASSICAL + _SPATIAL_OMICS}
 
 
 @method
-@shared_help
+@options.shared_help
 def compare_rankings(
-    cells: AnnData, *, methods: str = "moran, spatialde, sparkx, binspect, haystack"
+    cells: AnnData, *, methods: Names = "moran, spatialde, sparkx, binspect, haystack"
 ) -> GeneTable:
     """Run several tests with their defaults, and show where their rankings of genes agree.
-
-    Genes are ordered by their mean rank. Beside them come each pair of tests' Spearman
-    correlation, and the share of their top genes that they have in common.
 
     Parameters
     ----------
     methods
         Two or more of moran, geary, laplacian_score, spatialde, sparkx, binspect, haystack,
-        mark_variogram and mark_correlation, separated by commas.
+        mark_variogram and mark_correlation.
     {shared}
+
+    Returns
+    -------
+    GeneTable
+        Genes by their mean rank. For each pair of tests, ``agreement`` has Spearman's correlation,
+        and ``overlap`` the share of their top genes that they have in common.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> list(stx.compare_rankings(cells, methods=["moran", "sparkx"]).table)
+    ['gene', 'statistic', 'significant_in', 'moran_rank', 'sparkx_rank']
     """
-    names = split_names(methods.casefold().replace("-", "_").replace(" ", ","))
+    names = as_names(",".join(as_names(methods)).casefold().replace("-", "_").replace(" ", ","))
     if len(names) < 2 or not set(names) <= set(TESTS):
         raise InputError(f"methods cannot be {methods!r}: name two or more of {', '.join(TESTS)}.")
     ranks, found = {}, {}

@@ -1,4 +1,4 @@
-"""Expression along a line that the user draws."""
+"""Expression along a line that the user draws, as in SPATA's spatial trajectories."""
 
 from __future__ import annotations
 
@@ -6,37 +6,37 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from pydantic import Field, PositiveFloat
+from scipy.special import fdtrc
 
-from napari_stx.methods.analyse.graphs import spacing, summing
-from napari_stx.methods.analyse.options import Normalise, shared_help
-from napari_stx.methods.analyse.prepare import Prepared, prepare, split_names
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import centre
 from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table, gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Advanced, DrawnPath
+from napari_stx.model.parameters import Advanced, DrawnPath, Names, as_names
 from napari_stx.model.results import CellValues, Curves, Result
 from napari_stx.model.work import record
+from napari_stx.numerics.graphs import indicator_matrix
+from napari_stx.numerics.neighbours import spacing
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 
 @method
-@shared_help
+@options.shared_help
 def along_path(
     cells: AnnData,
     *,
     path: DrawnPath,
     width_um: PositiveFloat | None = None,
-    genes: str = "",
+    genes: Names = "",
     sample: Advanced[str] = "",
     bins: Advanced[Annotated[int, Field(ge=2, le=200)]] = 20,
-    normalise: Normalise = None,
+    normalise: options.Normalise = None,
 ) -> Curves:
     """Plot expression along a line that you draw, and name the trend that fits each gene.
-
-    The test is an analysis of variance between stretches of the line.
 
     Parameters
     ----------
@@ -51,19 +51,30 @@ def along_path(
         Into how many stretches, with as many cells each, the line is cut.
     {shared}
 
+    Returns
+    -------
+    Curves
+        Mean expression with its 95% band, the shapes' ``fits``, and each cell's ``position``. In
+        ``trends`` is each gene's analysis of variance between stretches of the line.
+
     References
     ----------
     Kueckelhaus et al. (2020), bioRxiv 2020.10.20.346544.
-    """
-    from scipy.special import fdtrc
 
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.along_path(cells, path=[(0, 100), (200, 100)]).describe()
+    '6 curves'
+    """
     data = prepare(cells, normalise)
-    named = data.find_genes(split_names(genes))
+    named = data.find_genes(as_names(genes))
     data, along, length = _strip(data, path, width_um, sample)
     bins = min(bins, len(data) // 3)
     ranks = np.searchsorted(np.sort(along), along)
     stretch = np.unique(ranks * bins // max(len(data), 1), return_inverse=True)[1]
-    sizes, by_stretch = np.bincount(stretch), summing(stretch).astype(float)
+    sizes, by_stretch = np.bincount(stretch), indicator_matrix(stretch).astype(float)
     x = by_stretch @ along / sizes
     means = np.zeros((len(sizes), len(data.genes)))
     statistic, error = np.full((2, len(data.genes)), np.nan)
@@ -148,12 +159,12 @@ def _fit_trends(
     curves = np.array([shape[2] for shape in shapes])
     curves -= (curves @ weight)[:, None]
     curves /= np.maximum(np.sqrt(curves**2 @ weight), 1e-9)[:, None]
-    level = weight @ means
-    slopes = (curves * weight) @ (means - level)
+    intercept = weight @ means
+    slopes = (curves * weight) @ (means - intercept)
     best = abs(slopes).argmax(axis=0)
     slope = slopes[best, np.arange(len(best))]
-    variation = weight @ (means - level) ** 2
-    varies = variation > 1e-12 * level**2
+    variation = weight @ (means - intercept) ** 2
+    varies = variation > 1e-12 * intercept**2
     names = np.array([shape[:2] for shape in shapes])[best, (slope < 0).astype(int)]
     explained = slope**2 / np.where(varies, variation, np.nan)
-    return np.where(varies, names, "flat"), explained, level + curves[best].T * slope
+    return np.where(varies, names, "flat"), explained, intercept + curves[best].T * slope

@@ -1,4 +1,4 @@
-"""Covariance between expression and a few fixed functions of position."""
+"""SPARK-X: covariance between expression and a few fixed kernels of position."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
+from scipy.special import chdtrc
 
-from napari_stx.methods.analyse.graphs import summing
-from napari_stx.methods.analyse.options import Normalise, shared_help
-from napari_stx.methods.analyse.prepare import Prepared, prepare, split_names
-from napari_stx.methods.analyse.significance import cauchy_combination, gene_table
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.significance import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Labels
+from napari_stx.model.parameters import Labels, as_names
 from napari_stx.model.results import GeneTable
+from napari_stx.numerics.graphs import indicator_matrix
+from napari_stx.numerics.pvalues import cauchy_combination
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -25,27 +28,36 @@ MOST_CLASSES = 1000
 
 
 @method
-@shared_help
-def sparkx(cells: AnnData, *, covariates: Labels = "", normalise: Normalise = None) -> GeneTable:
-    """Test genes for broad trends, if wished beyond what cell type explains.
-
-    Each gene is compared with gradients, central bumps and waves along the axes. The statistic
-    is that of the kernel that fits best.
+@options.shared_help
+def sparkx(
+    cells: AnnData, *, covariates: Labels = "", normalise: options.Normalise = None
+) -> GeneTable:
+    """SPARK-X: test genes for broad trends, if wished beyond what cell type explains.
 
     Parameters
     ----------
     covariates
-        Columns of ``obs`` to allow for, separated by commas: labels such as leiden, or numbers.
+        Columns of ``obs`` to allow for: labels such as leiden, or numbers.
     {shared}
+
+    Returns
+    -------
+    GeneTable
+        The statistic of the ``kernel`` that fits best: a gradient, a central bump or a wave.
 
     References
     ----------
     Zhu, Sun and Zhou (2021), Genome Biology 22:184.
-    """
-    from scipy.special import chdtrc
 
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.sparkx(cells, covariates=["type"]).describe()
+    '0 of 40 genes at q < 0.05'
+    """
     data = prepare(cells, normalise)
-    names = [covariates] if covariates in cells.obs else split_names(covariates)
+    names = [covariates] if covariates in list(cells.obs) else as_names(covariates)
     for name in names:
         if name not in cells.obs:
             raise InputError(
@@ -55,8 +67,7 @@ def sparkx(cells: AnnData, *, covariates: Labels = "", normalise: Normalise = No
     if not known.all(axis=None):
         data = data.with_cells(known.all(axis=1).to_numpy())
     statistic, freedom = np.zeros((2, len(KERNELS), len(data.genes)))
-    for members in data.members:
-        sample = data if len(data.members) == 1 else data.with_cells(members)
+    for sample in data.by_sample():
         _add_sample(sample, _Covariates(cells.obs[names].iloc[sample.rows]), statistic, freedom)
     pvalues = np.where(freedom > 0, chdtrc(np.maximum(freedom, 1), statistic), np.nan)
     best, tested = statistic.argmax(axis=0), freedom.any(axis=0)
@@ -74,8 +85,6 @@ class _Covariates:
     """Least squares on classes and numbers, without a dense column for each class."""
 
     def __init__(self, table: pd.DataFrame) -> None:
-        from scipy import sparse
-
         self.strata = np.zeros(len(table), np.intp)
         columns = [sparse.csr_matrix(np.ones((len(table), 1)))]
         for name, values in table.items():
@@ -89,7 +98,7 @@ class _Covariates:
                     f"{name!r} has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}: "
                     "choose a column of cell types or of numbers."
                 )
-            columns.append(summing(codes).T)
+            columns.append(indicator_matrix(codes).T)
             self.strata = self.strata if self.strata.any() else codes
         self.design = sparse.hstack(columns, format="csr", dtype=float)
         gram = (self.design.T @ self.design).toarray()
@@ -103,18 +112,14 @@ class _Covariates:
 def _add_sample(
     data: Prepared, covariates: _Covariates, statistic: np.ndarray, freedom: np.ndarray
 ) -> None:
-    """Add a sample's chi-squared statistics, and their degrees of freedom, to the totals."""
+    """Add a sample's chi-squared statistics, and their degrees of freedom, to (kernels, genes)."""
     if covariates.freedom < 2:
         return
     features = np.hstack([covariates.residuals(one) for one in _kernels(data.positions)])
     by_kernel = features.reshape(len(data), len(KERNELS), -1)
-    strata = summing(covariates.strata)
-    grams = np.stack(
-        [
-            strata @ (f[:, :, None] * f[:, None]).reshape(len(f), -1)
-            for f in by_kernel.swapaxes(0, 1)
-        ]
-    )
+    strata = indicator_matrix(covariates.strata)
+    products = (f[:, :, None] * f[:, None] for f in by_kernel.swapaxes(0, 1))
+    grams = np.stack([strata @ product.reshape(len(data), -1) for product in products])
     axes = by_kernel.shape[2]
     for columns, block in data.blocks("Testing genes", 2**24):
         rounding = 1e-10 * np.einsum("ij,ij->j", block, block, dtype=float)
@@ -126,11 +131,11 @@ def _add_sample(
             squares / np.bincount(covariates.strata)[:, None] * len(data) / covariates.freedom
         )
         covariance = (variance.T @ grams).reshape(len(KERNELS), -1, axes, axes)
-        spread, directions = np.linalg.eigh(covariance)
+        variances, directions = np.linalg.eigh(covariance)
         total = squares.sum(axis=0)
-        used = (spread > 1e-10 * total[:, None]) & (total > rounding)[:, None]
-        along = np.einsum("kgij,kgi->kgj", directions, score)
-        statistic[:, columns] += (along**2 / np.where(used, spread, np.inf)).sum(axis=2)
+        used = (variances > 1e-10 * total[:, None]) & (total > rounding)[:, None]
+        projected = np.einsum("kgij,kgi->kgj", directions, score)
+        statistic[:, columns] += (projected**2 / np.where(used, variances, np.inf)).sum(axis=2)
         freedom[:, columns] += used.sum(axis=2)
 
 

@@ -1,4 +1,4 @@
-"""A Gaussian process for each gene."""
+"""SpatialDE: a Gaussian process for each gene, on condensed nodes as in SOMDE."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from pydantic import Field
+from scipy.special import chdtrc
 
-from napari_stx.methods.analyse.expression import gene_moments, one_thread
-from napari_stx.methods.analyse.genes.autocorrelation import morans_i
-from napari_stx.methods.analyse.graphs import kd_tree, spacing, spatial_graph, split_evenly, summing
-from napari_stx.methods.analyse.options import shared_help
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.expression import gene_moments
+from napari_stx.methods.analyse.genes.moran import morans_i
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import centre
 from napari_stx.methods.analyse.significance import gene_table
@@ -18,6 +19,9 @@ from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import GeneTable
 from napari_stx.model.work import record, track
+from napari_stx.numerics.graphs import indicator_matrix
+from napari_stx.numerics.neighbours import kd_partition, kd_tree, spacing
+from napari_stx.numerics.pca import one_thread
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -26,13 +30,12 @@ _NOISE_RATIOS = np.exp(np.arange(-10, 20.1, 0.2))[:, None]  # noise variance ove
 
 
 @method
-@shared_help
+@options.shared_help
 def spatialde(
     cells: AnnData, *, nodes: Advanced[Annotated[int, Field(ge=10, le=5000)] | None] = None
 ) -> GeneTable:
-    """Rank genes by a Gaussian process, which also gives each pattern's size and strength.
+    """SpatialDE: rank genes by a Gaussian process, which gives each pattern's size and strength.
 
-    The statistic is the log likelihood ratio against no pattern, and its p-value is conservative.
     Counts are variance-stabilised, and the effect of each cell's total is removed.
 
     Parameters
@@ -42,13 +45,24 @@ def spatialde(
         than their spacing are missed. By default 1,500, or fewer for each of several samples.
     {shared}
 
+    Returns
+    -------
+    GeneTable
+        The log likelihood ratio against no pattern, with a conservative p-value, and the columns
+        ``length_scale_um`` and ``spatial_share``.
+
     References
     ----------
     Svensson, Teichmann and Stegle (2018), Nature Methods 15:343.
     Hao, Hua and Zhang (2021), Bioinformatics 37:4392.
-    """
-    from scipy.special import chdtrc
 
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.spatialde(cells).describe()
+    '24 of 40 genes at q < 0.05'
+    """
     data = prepare(cells)
     nodes = nodes or round(1500 / max(len(data.members), 1) ** (1 / 3))
     record(nodes=nodes)
@@ -89,10 +103,10 @@ class _Condensed:
         self.spans: list[slice] = []
         for members in data.members:
             first = self.spans[-1].stop if self.spans else 0
-            node[members] = first + split_evenly(data.positions[members], nodes)
+            node[members] = first + kd_partition(data.positions[members], nodes)
             self.spans.append(slice(first, node[members].max() + 1))
         self.sizes = np.bincount(node)
-        total = summing(node)
+        total = indicator_matrix(node)
         self.positions = total @ data.positions / self.sizes[:, None]
         self.sums = np.zeros((len(self.sizes), len(data.genes)))
         self.squares = np.zeros(len(data.genes))
@@ -116,7 +130,7 @@ class _Condensed:
         for span in self.spans:
             distances = pdist(self.positions[span])
             if distances.any():
-                # One chance pair of close cells must not stretch the ladder.
+                # A single pair of close cells must not stretch the range.
                 near = max(distances[distances > 0].min(), spacing(self.positions[span]) / 2)
                 least, most = min(least, near), max(most, distances.max())
         return np.geomspace(least / 2, 2 * most, 10) if most else np.empty(0)

@@ -1,4 +1,4 @@
-"""Principal components that take account of space."""
+"""MULTISPATI: principal components that maximise variance times Moran's I."""
 
 from __future__ import annotations
 
@@ -7,47 +7,41 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
+from scipy.sparse import csr_matrix
 
-from napari_stx.methods.analyse.expression import one_thread, variable_genes
-from napari_stx.methods.analyse.graphs import row_standardised, spatial_graph, summing
-from napari_stx.methods.analyse.options import (
-    GraphKind,
-    MostGenes,
-    Neighbours,
-    Normalise,
-    Obsp,
-    Radius,
-    shared_help,
-)
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.expression import variable_genes
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns.products import Centred, inverse_deviation
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table, loadings_table
+from napari_stx.methods.analyse.significance import component_curves, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import CellValues, Curves, Result, Roles, Table
 from napari_stx.model.work import check_cancelled, record
+from napari_stx.numerics.graphs import indicator_matrix, row_standardised
+from napari_stx.numerics.pca import one_thread
 
 if TYPE_CHECKING:
     from anndata import AnnData
-    from scipy.sparse import csr_matrix
 
 
 @method(recommended=True)
-@shared_help
+@options.shared_help
 def multispati(
     cells: AnnData,
     *,
     positive: PositiveInt = 10,
     negative: NonNegativeInt = 3,
     scale: Advanced[bool] = True,
-    most_genes: MostGenes = 2000,
-    graph: GraphKind = None,
-    neighbours: Neighbours = 6,
-    radius_um: Radius = None,
-    obsp: Obsp = "",
-    normalise: Normalise = None,
+    most_genes: options.MostGenes = 2000,
+    graph: options.GraphKind = None,
+    neighbours: options.Neighbours = 6,
+    radius_um: options.Radius = None,
+    obsp: options.Obsp = "",
+    normalise: options.Normalise = None,
 ) -> CellValues:
-    """Find the combinations of genes that vary most, and most smoothly, over the tissue.
+    """MULTISPATI: the combinations of genes that vary most, and most smoothly, over the tissue.
 
     A component's eigenvalue is its variance times its Moran's I. Positive components are regions
     and gradients, and negative ones set cells apart from their neighbours. To cluster on some of
@@ -63,9 +57,21 @@ def multispati(
         Whether every gene counts equally, whatever its variance.
     {shared}
 
+    Returns
+    -------
+    CellValues
+        Each cell's scores, with the ``loadings``, and the ``components`` beside those of PCA.
+
     References
     ----------
     Dray, Said and Debias (2008), Journal of Vegetation Science 19:45.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> list(stx.multispati(cells, positive=2, negative=1).table)
+    ['positive_1', 'positive_2', 'negative_1']
     """
     data = variable_genes(prepare(cells, normalise), most_genes)
     weights = row_standardised(spatial_graph(data, graph, neighbours, radius_um, obsp))
@@ -73,7 +79,7 @@ def multispati(
     covariance, lagged = centred.products(weights)
     factor = inverse_deviation(covariance) if scale else np.ones(len(data.genes))
     covariance, lagged = (matrix * np.outer(factor, factor) for matrix in (covariance, lagged))
-    high, low = _leading(lagged, positive), _leading(-lagged, negative)[:, ::-1]
+    high, low = _positive_axes(lagged, positive), _positive_axes(-lagged, negative)[:, ::-1]
     axes = np.hstack([high, low])
     names = [f"positive_{i + 1}" for i in range(high.shape[1])]
     names += [f"negative_{i}" for i in range(low.shape[1], 0, -1)]
@@ -81,7 +87,7 @@ def multispati(
     connected = max(weights.sum(), 1) / max(len(data), 1)
     with one_thread():
         bounds = np.array(moran_bounds(weights, data.samples)) / connected
-    ordinary = _leading(covariance, positive)
+    ordinary = _positive_axes(covariance, positive)
     both = np.hstack([axes, ordinary])
     variance, product = (np.sum(both * (m @ both), axis=0) for m in (covariance, lagged))
     spatial = np.arange(both.shape[1]) < len(names)
@@ -100,9 +106,9 @@ def multispati(
     extras: dict[str, Result] = {
         "components": Table(components, roles=Roles(value="eigenvalue")),
         "loadings": loadings_table(pd.DataFrame(axes, data.genes, names)),
-        "eigenvalues": _plot(components, "eigenvalue", "Eigenvalue"),
-        "variance": _plot(components, "variance", "Variance"),
-        "moran": _plot(components, "moran", "Moran's I", bounds),
+        "eigenvalues": _scree(components, "eigenvalue", "Eigenvalue"),
+        "variance": _scree(components, "variance", "Variance"),
+        "moran": _scree(components, "moran", "Moran's I", bounds),
     }
     scores = pd.DataFrame(centred.project(axes * factor[:, None]), columns=names)
     return CellValues(data.per_cell(scores), label="Score", diverging=True, extras=extras)
@@ -114,7 +120,7 @@ def moran_bounds(weights: csr_matrix, samples: np.ndarray) -> tuple[float, float
 
     if not weights.nnz:
         return np.nan, np.nan
-    symmetric, by_sample = (weights + weights.T) * 0.5, summing(samples).astype(float)
+    symmetric, by_sample = (weights + weights.T) * 0.5, indicator_matrix(samples).astype(float)
     sizes = np.bincount(samples)[:, None]
 
     def product(values: np.ndarray) -> np.ndarray:
@@ -132,7 +138,7 @@ def moran_bounds(weights: csr_matrix, samples: np.ndarray) -> tuple[float, float
     return float(ends.min()), float(ends.max())
 
 
-def _leading(matrix: np.ndarray, count: int) -> np.ndarray:
+def _positive_axes(matrix: np.ndarray, count: int) -> np.ndarray:
     """Eigenvectors of up to `count` highest eigenvalues above zero, largest loading positive."""
     from scipy.linalg import eigh
 
@@ -145,7 +151,7 @@ def _leading(matrix: np.ndarray, count: int) -> np.ndarray:
     return vectors * np.sign(vectors[abs(vectors).argmax(axis=0), np.arange(vectors.shape[1])])
 
 
-def _plot(components: pd.DataFrame, column: str, label: str, bounds: Any = ()) -> Curves:
+def _scree(components: pd.DataFrame, column: str, label: str, bounds: Any = ()) -> Curves:
     values, names = components[column], components["component"].astype(str).str
     curves = {
         "positive": values[names.startswith("positive")],
@@ -155,5 +161,4 @@ def _plot(components: pd.DataFrame, column: str, label: str, bounds: Any = ()) -
     count = max(map(len, curves.values()))
     for name, bound in zip(("lowest possible", "highest possible"), bounds, strict=False):
         curves[name] = np.full(count, bound)
-    table = curves_table(range(1, count + 1), curves)
-    return Curves(table, label=label, x_label="Component", roles=PLAIN_CURVES)
+    return component_curves(curves, label)

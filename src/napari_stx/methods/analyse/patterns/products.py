@@ -6,16 +6,13 @@ Only a patch of cells is dense at any time, so memory follows the number of gene
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
-from napari_stx.methods.analyse.graphs import summing
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.work import track
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
+from napari_stx.numerics.graphs import indicator_matrix
 
 _PATCH_ENTRIES = 2**22
 
@@ -35,7 +32,7 @@ class Centred:
         self.data = data
         self.means = np.zeros((len(data.members), len(data.genes)))
         for rows in patches(data, "Measuring genes"):
-            by_sample = summing(data.samples[rows], len(self.means)).astype(float)
+            by_sample = indicator_matrix(data.samples[rows], len(self.means)).astype(float)
             self.means += by_sample @ data.with_cells(rows).dense()
         self.means /= np.bincount(data.samples)[:, None]
 

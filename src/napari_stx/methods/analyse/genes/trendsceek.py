@@ -1,123 +1,123 @@
-"""Agreement between cells as a function of the distance between them."""
+"""trendsceek's tests of a marked point process, in bands of distance."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
+from scipy.sparse import csr_matrix
 
-from napari_stx.methods.analyse.graphs import kd_tree, laplacian, spacing, summing
-from napari_stx.methods.analyse.options import Normalise, shared_help
-from napari_stx.methods.analyse.prepare import Prepared, prepare, split_names
-from napari_stx.methods.analyse.quadratic import Form
-from napari_stx.methods.analyse.significance import curves_table, gene_table, simes_combination
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.quadratic import QuadraticForm
+from napari_stx.methods.analyse.significance import curves_table, gene_table
 from napari_stx.methods.registry import method
-from napari_stx.model.parameters import Advanced, Seed
+from napari_stx.model.parameters import Names, Seed, as_names
 from napari_stx.model.results import Curves, GeneTable
 from napari_stx.model.work import record, track
+from napari_stx.numerics.graphs import indicator_matrix, laplacian
+from napari_stx.numerics.neighbours import kd_tree, spacing
+from napari_stx.numerics.pvalues import simes_combination
 
 if TYPE_CHECKING:
     from anndata import AnnData
-    from scipy.sparse import csr_matrix
 
-Bands = Advanced[Annotated[int, Field(ge=1, le=50)]]
 
 _PAIRS_PER_CELL = 8
 _LEAST_PAIRS = 100_000
 
 
 @method
-@shared_help
-def correlogram(
-    cells: AnnData,
-    *,
-    genes: str = "",
-    max_distance_um: PositiveFloat | None = None,
-    bands: Bands = 8,
-    normalise: Normalise = None,
-    seed: Seed = 0,
-) -> Curves:
-    """Plot Moran's I against distance, to see how far a gene's pattern reaches.
-
-    Parameters
-    ----------
-    {shared}
-    """
-    data = prepare(cells, normalise)
-    tests, curves = _by_distance(data, "Moran's I", genes, max_distance_um, bands, seed)
-    return replace(curves, extras={"tests": tests})
-
-
-@method
-@shared_help
+@options.shared_help
 def mark_variogram(
     cells: AnnData,
     *,
-    genes: str = "",
+    genes: Names = "",
     max_distance_um: PositiveFloat | None = None,
-    bands: Bands = 8,
-    normalise: Normalise = None,
+    bands: options.Bands = 8,
+    normalise: options.Normalise = None,
     seed: Seed = 0,
 ) -> GeneTable:
-    """Test whether, at some distance, cells differ less in a gene than chance would have them.
-
-    The curves are half the mean squared difference over the variance: 1 with no pattern. The
-    statistic is the z-score at the distance where it is highest.
+    """trendsceek's mark variogram: test whether, at some distance, cells differ little in a gene.
 
     Parameters
     ----------
     {shared}
 
+    Returns
+    -------
+    GeneTable
+        The z-score at the distance where it is highest. The ``curves`` are half the mean squared
+        difference over the variance: 1 with no pattern.
+
     References
     ----------
     Edsgard, Johnsson and Sandberg (2018), Nature Methods 15:339.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.mark_variogram(cells).describe()
+    '26 of 40 genes at q < 0.05'
     """
     data = prepare(cells, normalise)
-    tests, curves = _by_distance(data, "Mark variogram", genes, max_distance_um, bands, seed)
+    tests, curves = by_distance(data, "Mark variogram", genes, max_distance_um, bands, seed)
     return replace(tests, extras={"curves": curves})
 
 
 @method
-@shared_help
+@options.shared_help
 def mark_correlation(
     cells: AnnData,
     *,
-    genes: str = "",
+    genes: Names = "",
     max_distance_um: PositiveFloat | None = None,
-    bands: Bands = 8,
-    normalise: Normalise = None,
+    bands: options.Bands = 8,
+    normalise: options.Normalise = None,
     seed: Seed = 0,
 ) -> GeneTable:
-    """Test whether, at some distance, pairs of cells are high in a gene together.
-
-    The curves are Stoyan's mean product over the squared mean: 1 with no pattern. The statistic
-    is the z-score at the distance where it is highest.
+    """trendsceek's mark correlation: test whether, at some distance, cells are high together.
 
     Parameters
     ----------
     {shared}
 
+    Returns
+    -------
+    GeneTable
+        The z-score at the distance where it is highest. The ``curves`` are Stoyan's mean product
+        over the squared mean: 1 with no pattern.
+
     References
     ----------
     Edsgard, Johnsson and Sandberg (2018), Nature Methods 15:339.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.mark_correlation(cells).describe()
+    '25 of 40 genes at q < 0.05'
     """
     data = prepare(cells, normalise)
     data.require_positive("Mark correlation")
-    tests, curves = _by_distance(data, "Mark correlation", genes, max_distance_um, bands, seed)
+    tests, curves = by_distance(data, "Mark correlation", genes, max_distance_um, bands, seed)
     return replace(tests, extras={"curves": curves})
 
 
-def _by_distance(
-    data: Prepared, kind: str, genes: str, longest: float | None, bands: int, seed: int
+def by_distance(
+    data: Prepared, kind: str, genes: Names, longest: float | None, bands: int, seed: int
 ) -> tuple[GeneTable, Curves]:
-    named = data.find_genes(split_names(genes))
+    """Test every gene in each band with this `kind` of statistic, and plot some."""
+    named = data.find_genes(as_names(genes))
     found = distance_bands(data, longest, bands, seed)
     values, zscores, pvalues = np.full((3, len(found) + 1, len(data.genes)), np.nan)
     for band, (_, pairs) in enumerate(track(found, "Distances")):
-        form = Form(-laplacian(pairs) if kind == "Mark variogram" else pairs, data.members)
+        form = QuadraticForm(-laplacian(pairs) if kind == "Mark variogram" else pairs, data.members)
         for columns, block in data.blocks(kind):
             base, uneven = _mean_terms(data, pairs, block) if kind == "Mark correlation" else (1, 0)
             tested = form.test(block)
@@ -148,7 +148,7 @@ def _by_distance(
 
 def _mean_terms(data: Prepared, pairs: csr_matrix, block: np.ndarray) -> tuple[Any, Any]:
     """The two terms that the sum of products has beside that of the centred values."""
-    by_sample, degree = summing(data.samples), np.diff(pairs.indptr).astype(block.dtype)
+    by_sample, degree = indicator_matrix(data.samples), np.diff(pairs.indptr).astype(block.dtype)
     means = by_sample.astype(float) @ block / np.bincount(data.samples)[:, None]
     base = (by_sample @ degree) @ means**2
     uneven = 2 * ((means * (by_sample.multiply(degree).astype(float) @ block)).sum(axis=0) - base)
@@ -159,8 +159,6 @@ def distance_bands(
     data: Prepared, longest: float | None, bands: int, seed: int
 ) -> list[tuple[float, csr_matrix]]:
     """For bands that widen with distance: the mean distance, and the graph of the pairs in it."""
-    from scipy.sparse import csr_matrix
-
     tissues = [members for members in data.members if len(members) > 1]
     if not tissues:
         return []

@@ -1,4 +1,4 @@
-"""The default way to find domains."""
+"""The default way to find domains: a consensus of mean-field fits under a Potts prior."""
 
 from __future__ import annotations
 
@@ -7,18 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
+from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.domains.features import describe
-from napari_stx.methods.analyse.domains.outcome import (
-    DomainCount,
-    Smoothness,
-    cells_to_divide,
-    domain_result,
-)
+from napari_stx.methods.analyse.domains.results import cells_to_divide, domain_result
 from napari_stx.methods.analyse.domains.search import SMOOTHNESS, STARTS, divide
-from napari_stx.methods.analyse.neighbours.labelled import USUAL
-from napari_stx.methods.analyse.options import MinCounts, Normalise, shared_help
 from napari_stx.methods.registry import method
-from napari_stx.model.parameters import Advanced, Labels, Seed
+from napari_stx.model.parameters import USUAL_LABELS, Advanced, Labels, Seed
 from napari_stx.model.results import CellValues
 
 if TYPE_CHECKING:
@@ -26,23 +20,20 @@ if TYPE_CHECKING:
 
 
 @method(recommended=True)
-@shared_help
+@options.shared_help
 def find_domains(
     cells: AnnData,
     *,
-    n_domains: DomainCount = None,
-    smoothness: Advanced[Smoothness] = SMOOTHNESS,
+    n_domains: options.DomainCount = None,
+    smoothness: Advanced[options.Smoothness] = SMOOTHNESS,
     starts: Advanced[Annotated[int, Field(ge=1, le=200)]] = STARTS,
     align_samples: Advanced[bool] = True,
-    labels: Advanced[Labels] = USUAL,
-    min_counts: MinCounts = 0,
-    normalise: Normalise = None,
+    labels: Advanced[Labels] = USUAL_LABELS,
+    min_counts: options.MinCounts = 0,
+    normalise: options.Normalise = None,
     seed: Seed = 0,
 ) -> CellValues:
-    """Divide the tissue into regions, each with its own mix of cells.
-
-    Domains are numbered from the largest, and are shared by all samples. Each comes with its
-    marker genes and its cell types, and each cell with the doubt about its domain.
+    """Divide the tissue into regions, by a consensus of mixtures fitted under a Potts prior.
 
     Parameters
     ----------
@@ -51,6 +42,19 @@ def find_domains(
     starts
         How many searches are made. The better half vote.
     {shared}
+
+    Returns
+    -------
+    CellValues
+        Domains, numbered from the largest and shared by all samples. Each comes with its
+        ``markers`` and ``cell_types``, and each cell with its ``uncertainty``.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.find_domains(cells, n_domains=4).describe()
+    '4 domains among 200 cells'
     """
     data = cells_to_divide(cells, n_domains, labels, normalise, min_counts)
     rng = np.random.default_rng(seed)

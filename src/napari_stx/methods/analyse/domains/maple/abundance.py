@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
-from napari_stx.methods.analyse.domains.design import Design
-from napari_stx.methods.analyse.domains.outcome import domain_names, domain_roles
+from napari_stx.methods.analyse.domains.results import domain_names, domain_roles
+from napari_stx.methods.analyse.domains.spruce.model import Design
 from napari_stx.model.results import PairMatrix, Table
 
 _DRAWS = 40_000
@@ -46,17 +47,17 @@ def differential_abundance(cells: np.ndarray, design: Design, rng: np.random.Gen
     # A share is no steadier than its count allows, even if the samples happen to agree.
     floor = np.mean(1 / (cells + 0.5) + 1 / (common - cells + 0.5), axis=(0, 2))
     solver = np.linalg.pinv(x)
-    leaving = np.eye(len(x)) - x @ solver
-    squares, free = np.square(odds @ leaving), leaving.diagonal().clip(1e-9)
+    annihilator = np.eye(len(x)) - x @ solver
+    squares, free = np.square(odds @ annihilator), annihilator.diagonal().clip(1e-9)
     which, draws = rng.integers(len(cells), size=_DRAWS), []
     for weights, unit in zip(solver[1:], design.units[1 : 1 + design.tested], strict=False):
         # Groups may differ in spread, so the sandwich variance (HC2) is used where it is larger,
         # with Bell and McCaffrey's degrees of freedom.
         share = weights**2 / (weights @ weights) / free
         pooled = squares.sum(axis=2) / free.sum()
-        spread = np.maximum(np.maximum(pooled, squares @ share), floor)
-        freedom = 1 / (share @ leaving**2 @ share)
-        variances = _variances(spread.mean(axis=0), freedom * spread[which], freedom, rng)
+        variance = np.maximum(np.maximum(pooled, squares @ share), floor)
+        freedom = 1 / (share @ annihilator**2 @ share)
+        variances = _variances(variance.mean(axis=0), freedom * variance[which], freedom, rng)
         drawn = rng.normal((odds @ weights)[which], np.sqrt(variances * (weights @ weights)))
         draws.append(drawn / unit)
     # Two domains mirror each other, and so are one comparison.
@@ -90,7 +91,6 @@ def _variances(
     usual: np.ndarray, squares: np.ndarray, freedom: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Posterior draws of each domain's variance, under a scaled inverse chi-squared prior."""
-    from scipy.special import softmax
     from scipy.stats import f
 
     if len(usual) < 3:

@@ -1,4 +1,4 @@
-"""Expression as a sum of non-negative parts."""
+"""Non-negative matrix factorisation of expression."""
 
 from __future__ import annotations
 
@@ -8,18 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 import pandas as pd
 from pydantic import Field
+from scipy.sparse import identity
 
+from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.expression import gene_moments, variable_genes
-from napari_stx.methods.analyse.graphs import smoothing, spatial_graph
-from napari_stx.methods.analyse.options import (
-    GraphKind,
-    MostGenes,
-    Neighbours,
-    Normalise,
-    Obsp,
-    Radius,
-    shared_help,
-)
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.methods.analyse.significance import loadings_table
@@ -27,6 +20,7 @@ from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Seed
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import progress
+from napari_stx.numerics.graphs import smoothing_matrix
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -35,24 +29,21 @@ _FITTED_ENTRIES = 10_000_000
 
 
 @method
-@shared_help
+@options.shared_help
 def nmf(
     cells: AnnData,
     *,
     factors: Annotated[int, Field(ge=1, le=200)] = 8,
     smooth: bool = True,
-    most_genes: MostGenes = 2000,
-    graph: GraphKind = None,
-    neighbours: Neighbours = 6,
-    radius_um: Radius = None,
-    obsp: Obsp = "",
-    normalise: Normalise = None,
+    most_genes: options.MostGenes = 2000,
+    graph: options.GraphKind = None,
+    neighbours: options.Neighbours = 6,
+    radius_um: options.Radius = None,
+    obsp: options.Obsp = "",
+    normalise: options.Normalise = None,
     seed: Seed = 0,
 ) -> CellValues:
-    """Split expression into non-negative factors, each a map with its genes.
-
-    Unlike a module, a factor may share genes with others. Factors are numbered from the one that
-    accounts for most expression.
+    """NMF: split expression into non-negative factors, each a map with its genes.
 
     Parameters
     ----------
@@ -63,11 +54,23 @@ def nmf(
         more than cell types.
     {shared}
 
+    Returns
+    -------
+    CellValues
+        The factors, from the one that accounts for most expression, with their ``genes``. Unlike a
+        module, a factor may share genes with others.
+
     References
     ----------
     Lee and Seung (1999), Nature 401:788.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> list(stx.nmf(cells, factors=3).table)
+    ['factor_1', 'factor_2', 'factor_3']
     """
-    from scipy.sparse import identity
     from sklearn.decomposition import NMF
     from sklearn.exceptions import ConvergenceWarning
 
@@ -78,7 +81,7 @@ def nmf(
     if count:
         mixing = identity(len(data), format="csr")
         if smooth:
-            mixing = smoothing(spatial_graph(data, graph, neighbours, radius_um, obsp))
+            mixing = smoothing_matrix(spatial_graph(data, graph, neighbours, radius_um, obsp))
         mixing = mixing.astype(data.dtype)
         deviation: np.ndarray = gene_moments(data)[1].astype(data.dtype)
 

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
 
 from napari_stx.methods.analyse.expression import marker_genes
 from napari_stx.methods.analyse.neighbours.labelled import cell_types, find_labels
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Names
 from napari_stx.model.results import CellValues, PairMatrix, Result, Roles, counted
 from napari_stx.model.work import record, warn
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-DomainCount = Annotated[int, Field(ge=1, le=60)] | None
-Smoothness = Annotated[float, Field(ge=0, le=50)]
 
 _CELLS_PER_DOMAIN = 5
 _PREFIX = "Domain "
@@ -37,7 +35,7 @@ def domain_roles(column: str, **others: Any) -> Roles:
 
 
 def cells_to_divide(
-    cells: AnnData, count: int | None, labels: str, normalise: str | None, min_counts: int = 0
+    cells: AnnData, count: int | None, labels: Names, normalise: str | None, min_counts: int = 0
 ) -> Prepared:
     """The usable cells, if there are enough. Wrong labels are refused before the long work."""
     data = prepare(cells, normalise, min_counts)
@@ -60,7 +58,7 @@ def by_size(labels: np.ndarray, count: int) -> np.ndarray:
 def domain_result(
     data: Prepared,
     support: np.ndarray,
-    labels: str,
+    labels: Names,
     *,
     chosen: np.ndarray | None = None,
     extras: Mapping[str, Result] = {},
@@ -79,19 +77,19 @@ def domain_result(
         warn(f"Only {left} of the {count} domains kept any cells: the data supports no more.")
     found: dict[str, Result] = {}
     if support.dtype != bool:
-        doubt = (1 - support[np.arange(len(chosen)), chosen]).clip(0, 1)
+        uncertainty = (1 - support[np.arange(len(chosen)), chosen]).clip(0, 1)
         found["uncertainty"] = CellValues(
-            data.per_cell({"uncertainty": doubt}), label="Doubt about the domain"
+            data.per_cell({"uncertainty": uncertainty}), label="Doubt about the domain"
         )
     found["markers"] = marker_genes(data, domains)
     if find_labels(data, labels):
-        found["cell_types"] = _make_up(data, domains, labels)
+        found["cell_types"] = _composition(data, domains, labels)
     table = data.per_cell({"domain": domains})
     summary = f"{counted(left, 'domain')} among {len(table):,} cells"
     return CellValues(table, label="Domain", summary=summary, extras={**found, **extras})
 
 
-def _make_up(data: Prepared, domains: pd.Categorical, labels: str) -> PairMatrix:
+def _composition(data: Prepared, domains: pd.Categorical, labels: Names) -> PairMatrix:
     kinds = cell_types(data, labels)
     counts = np.zeros((len(domains.categories), len(kinds.names) + 1), np.int64)
     np.add.at(counts, (domains.codes, kinds.codes), 1)

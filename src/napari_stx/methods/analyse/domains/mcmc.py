@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Annotated
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
 
-from napari_stx.methods.analyse.domains.outcome import domain_names, domain_roles
+from napari_stx.methods.analyse.domains.results import domain_names, domain_roles
 from napari_stx.methods.analyse.significance import PLAIN_CURVES
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import Curves, Roles
 from napari_stx.model.work import record, warn
 
-Iterations = Advanced[Annotated[int, Field(ge=20, le=1_000_000)]]
-BurnIn = Advanced[Annotated[int, Field(ge=0)] | None]
-
 _MOST_KEPT = 1000
-_SETTLED = 1.2
+_MAX_RHAT = 1.2
 
 
 def kept_iterations(iterations: int, burn_in: int | None) -> range:
@@ -72,7 +66,7 @@ class Draws:
         return self._votes / len(self._values["cells"])
 
 
-def summary(draws: np.ndarray) -> pd.DataFrame:
+def summarise_draws(draws: np.ndarray) -> pd.DataFrame:
     """For each column of draws: its mean, 95% interval, split R-hat and effective sample size."""
     length = len(draws) // 2
     halves = draws[: 2 * length].reshape(2, length, -1)
@@ -96,10 +90,10 @@ def traces(draws: Draws, kept: range, order: np.ndarray) -> dict[str, Curves]:
     """Trace plots of the fit and of the domains' sizes, with a warning if those still drift."""
     sizes = draws["cells"].sum(axis=2)[:, order]
     shares, fit = sizes / sizes.sum(axis=1, keepdims=True), draws["log_likelihood"]
-    found = summary(np.column_stack([shares, fit]))
+    found = summarise_draws(np.column_stack([shares, fit]))
     record(trace_rhat=round(found["rhat"].max(), 2), trace_ess=round(found["ess"].min()))
     moving = (found["high"] - found["low"])[:-1] > 0.01
-    if (moving & (found["rhat"][:-1] > _SETTLED)).any():
+    if (moving & (found["rhat"][:-1] > _MAX_RHAT)).any():
         warn("The domains' sizes had not settled: see the trace, and raise the iterations.")
 
     def curves(values: Mapping[str, np.ndarray], label: str, roles: Roles) -> Curves:

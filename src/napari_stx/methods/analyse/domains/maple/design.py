@@ -2,50 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 from natsort import natsorted
 
-from napari_stx.methods.analyse.celltypes.clusters import read_pairs
-from napari_stx.methods.analyse.prepare import Prepared, split_names
+from napari_stx.methods.analyse.celltypes.labels import read_pairs
+from napari_stx.methods.analyse.domains.spruce.model import Design, no_covariates
+from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Names, as_names
 
 _LEAST_CELLS = 20
 _BASELINES = ("control", "ctrl", "wt", "wildtype", "wild type", "healthy", "normal", "untreated")
 
 
-@dataclass(frozen=True, eq=False)
-class Design:
-    samples: list[str]
-    matrix: np.ndarray
-    """A row for each sample: a one, and then a column for each term, which is centred."""
-    terms: list[str]
-    units: np.ndarray
-    """How many of a term's own units one unit of its column is."""
-    tested: int = 0
-    """How many terms after the intercept are of interest. The rest are only allowed for."""
-    obstacle: str = ""
-    """Why these samples cannot support a comparison, if they cannot."""
-
-
-def no_covariates(data: Prepared, obstacle: str = "") -> Design:
-    """The design in which all samples are alike."""
-    first = data.rows[[members[0] for members in data.members]]
-    names = data.cells.obs["sample"].iloc[first] if "sample" in data.cells.obs else ["all"]
-    ones = np.ones((len(first), 1))
-    return Design([str(name) for name in names], ones, ["intercept"], np.ones(1), 0, obstacle)
-
-
-def read_design(data: Prepared, groups: str, covariates: str, adjust_for: str = "") -> Design:
+def read_design(
+    data: Prepared, groups: str | Mapping[str, str], covariates: Names, adjust_for: Names = ""
+) -> Design:
     """The design from groups that the user typed, and from columns of ``obs``."""
     samples = no_covariates(data).samples
-    tested = {name: _per_sample(data, name, samples) for name in split_names(covariates)}
-    if groups.strip():
-        tested = {"group": _typed(groups, samples)} | tested
-    others = {name: _per_sample(data, name, samples) for name in split_names(adjust_for)}
+    tested = {name: _per_sample(data, name, samples) for name in as_names(covariates)}
+    if groups.strip() if isinstance(groups, str) else groups:
+        tested = {"group": _named_groups(groups, samples)} | tested
+    others = {name: _per_sample(data, name, samples) for name in as_names(adjust_for)}
     others = {
         name: x.astype("category") if x.dtype.kind in "iu" else x for name, x in others.items()
     }
@@ -102,7 +83,7 @@ def _is_measure(values: pd.Series) -> bool:
     return values.dtype.kind in "iuf" and values.nunique() > 2
 
 
-def _typed(groups: str, samples: list[str]) -> pd.Series:
+def _named_groups(groups: str | Mapping[str, str], samples: list[str]) -> pd.Series:
     """Each sample's group, in the spelling and the order in which groups were first typed."""
     named, spelling = read_pairs(groups, samples, "sample"), dict[str, str]()
     for group in named.values():

@@ -1,4 +1,4 @@
-"""Where in the tissue one gene is high or low."""
+"""Local Moran's I, and the conditional randomisation test of local statistics."""
 
 from __future__ import annotations
 
@@ -6,109 +6,79 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_matrix
 
-from napari_stx.methods.analyse.genes.autocorrelation import morans_i
-from napari_stx.methods.analyse.graphs import row_standardised, spatial_graph
-from napari_stx.methods.analyse.options import (
-    GraphKind,
-    Neighbours,
-    Normalise,
-    Obsp,
-    Radius,
-    shared_help,
-)
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.genes.moran import morans_i
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import centre
-from napari_stx.methods.analyse.significance import fdr, upper_tail
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Gene
 from napari_stx.model.results import CellValues, Result
 from napari_stx.model.work import record
+from napari_stx.numerics.graphs import row_standardised
+from napari_stx.numerics.pvalues import fdr, pearson3_sf
 
 if TYPE_CHECKING:
     from anndata import AnnData
-    from scipy.sparse import csr_matrix
 
 
 @method
-@shared_help
+@options.shared_help
 def local_moran(
     cells: AnnData,
     *,
     gene: Gene | None = None,
     max_qvalue: Advanced[Fraction] = 0.05,
-    graph: GraphKind = None,
-    neighbours: Neighbours = 20,
-    radius_um: Radius = None,
-    obsp: Obsp = "",
-    normalise: Normalise = None,
+    graph: options.GraphKind = None,
+    neighbours: options.Neighbours = 20,
+    radius_um: options.Radius = None,
+    obsp: options.Obsp = "",
+    normalise: options.Normalise = None,
 ) -> CellValues:
-    """Map where cells agree with their neighbours in a gene, and where they stand out from them.
-
-    Significant cells are classed by their own level and then their neighbours': "high-low" is a
-    high cell among low ones.
+    """Local Moran's I: map where cells agree with their neighbours in a gene, or stand out.
 
     Parameters
     ----------
     {shared}
 
+    Returns
+    -------
+    CellValues
+        Each cell's I, with its ``tests``. In ``spots``, significant cells are classed by their own
+        level and then their neighbours': "high-low" is a high cell among low ones.
+
     References
     ----------
     Anselin (1995), Geographical Analysis 27:93.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> list(stx.local_moran(cells).extras["spots"].table["spots"].cat.categories)
+    ['high-high', 'high-low', 'low-high', 'low-low', 'not significant']
     """
     data = prepare(cells, normalise)
     edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
-    gene, values = _centred_gene(data, edges, gene)
+    gene, values = centred_gene(data, edges, gene)
     weights = row_standardised(edges)
     count, squares, cubes = (np.bincount(data.samples, values**k)[data.samples] for k in (0, 2, 3))
     lag = np.where(np.diff(edges.indptr) > 0, weights @ values, np.nan)
     statistic = (count - 1) * values * lag / np.where(squares > 0, squares, np.nan)
     # The cell keeps its value, and its neighbours are drawn from the others.
     others = (count - 1, -values, squares - values**2, cubes - values**3)
-    zscore, pvalue = _test_sums(weights, lag, *others)
+    zscore, pvalue = weighted_sum_test(weights, lag, *others)
     classes = ["high-high", "high-low", "low-high", "low-low"]
-    extras = _classed(data, pvalue, 2 * (values <= 0) + (zscore < 0), classes, max_qvalue)
+    quadrant = 2 * (values <= 0) + (zscore < 0)
+    extras = significant_classes(data, pvalue, quadrant, classes, max_qvalue)
     table = data.per_cell({"local_moran": statistic})
     return CellValues(table, label=f"Local Moran's I of {gene}", diverging=True, extras=extras)
 
 
-@method
-@shared_help
-def getis_ord(
-    cells: AnnData,
-    *,
-    gene: Gene | None = None,
-    max_qvalue: Advanced[Fraction] = 0.05,
-    graph: GraphKind = None,
-    neighbours: Neighbours = 20,
-    radius_um: Radius = None,
-    obsp: Obsp = "",
-    normalise: Normalise = None,
-) -> CellValues:
-    """Map a gene's hot and cold spots: Gi*, the z-score of its sum over a cell and its neighbours.
-
-    Parameters
-    ----------
-    {shared}
-
-    References
-    ----------
-    Ord and Getis (1995), Geographical Analysis 27:286.
-    """
-    from scipy.sparse import diags
-
-    data = prepare(cells, normalise)
-    edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
-    gene, values = _centred_gene(data, edges, gene)
-    weights = edges + diags(np.full(len(data), edges.data.max() if edges.nnz else 1.0))
-    sums = (np.bincount(data.samples, values**k)[data.samples] for k in range(4))
-    zscore, pvalue = _test_sums(weights, weights @ values, *sums)
-    extras = _classed(data, pvalue, (zscore < 0).astype(int), ["hot", "cold"], max_qvalue)
-    table = data.per_cell({"getis_ord": zscore})
-    return CellValues(table, label=f"Gi* of {gene}", diverging=True, extras=extras)
-
-
-def _centred_gene(data: Prepared, edges: csr_matrix, gene: str | None) -> tuple[str, np.ndarray]:
+def centred_gene(data: Prepared, edges: csr_matrix, gene: str | None) -> tuple[str, np.ndarray]:
+    """The gene that was named, or else the smoothest, and its values centred in each sample."""
     if gene:
         column = data.find_genes([gene.strip()])[0]
     elif len(data.genes):
@@ -121,7 +91,7 @@ def _centred_gene(data: Prepared, edges: csr_matrix, gene: str | None) -> tuple[
     return data.genes[column], values[:, 0] * varies
 
 
-def _test_sums(
+def weighted_sum_test(
     weights: csr_matrix, observed: np.ndarray, *powers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Z-scores and two-sided p-values of weighted sums of values drawn without replacement.
@@ -131,14 +101,12 @@ def _test_sums(
     count = np.where(powers[0] > 2, powers[0], np.nan)
     ones = np.ones(len(observed))
     mean, second, third = _central(count, *powers[1:])
-    share, spread, lean = _central(count, *(weights.power(k) @ ones for k in (1, 2, 3)))
-    variance = second * spread / (count - 1)
-    deviation = np.sqrt(
-        np.where((second > 1e-9 * powers[2]) & (spread > 1e-9 * share), variance, np.nan)
-    )
-    zscore = (observed - count * share * mean) / deviation
-    skewness = third * lean * count / ((count - 1) * (count - 2)) / deviation**3
-    tails = np.minimum(upper_tail(zscore, skewness), upper_tail(-zscore, -skewness))
+    w1, w2, w3 = _central(count, *(weights.power(k) @ ones for k in (1, 2, 3)))
+    variance = second * w2 / (count - 1)
+    deviation = np.sqrt(np.where((second > 1e-9 * powers[2]) & (w2 > 1e-9 * w1), variance, np.nan))
+    zscore = (observed - count * w1 * mean) / deviation
+    skewness = third * w3 * count / ((count - 1) * (count - 2)) / deviation**3
+    tails = np.minimum(pearson3_sf(zscore, skewness), pearson3_sf(-zscore, -skewness))
     return zscore, np.minimum(2 * tails, 1)
 
 
@@ -150,9 +118,10 @@ def _central(
     return mean, second - mean * first, third - 3 * mean * second + 2 * mean**2 * first
 
 
-def _classed(
+def significant_classes(
     data: Prepared, pvalue: np.ndarray, codes: np.ndarray, classes: list[str], max_qvalue: float
 ) -> dict[str, Result]:
+    """The extras of a local test: the class of each significant cell, and the p-values."""
     qvalue = fdr(pvalue)
     codes = np.where(np.isnan(qvalue), -1, np.where(qvalue <= max_qvalue, codes, len(classes)))
     spots = pd.Categorical.from_codes(codes, [*classes, "not significant"])

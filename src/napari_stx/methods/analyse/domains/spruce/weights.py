@@ -7,37 +7,37 @@ function of that sample's covariates.
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 
-from napari_stx.methods.analyse.domains.conjugate import draw_normal
 from napari_stx.methods.analyse.domains.mixture import one_hot
-from napari_stx.methods.analyse.domains.observed import Observed
-from napari_stx.methods.analyse.graphs import laplacian
+from napari_stx.methods.analyse.domains.observations import Observations
+from napari_stx.methods.analyse.domains.spruce.conjugate import draw_normal
+from napari_stx.numerics.graphs import laplacian
+from napari_stx.numerics.jit import kernel
 
 _COEFFICIENT_PRECISION = 0.04
 _VARIANCE_PRIOR = (1.0, 0.5)  # the shape and scale of an inverse gamma
 
 
-class Weights:
+class WeightSampler:
     """The state of the weights. `design` has a row for each sample."""
 
     def __init__(
         self,
-        seen: Observed,
+        observed: Observations,
         design: np.ndarray,
         spatial: bool,
         labels: np.ndarray,
         count: int,
         rng: np.random.Generator,
     ) -> None:
-        self._graph, self._laplacian = seen.graph, laplacian(seen.graph)
-        self._samples, self._sizes = seen.data.samples, np.bincount(seen.data.samples)
+        self._graph, self._laplacian = observed.graph, laplacian(observed.graph)
+        self._samples, self._sizes = observed.data.samples, np.bincount(observed.data.samples)
         self._design, self._spatial, self._rng = design, spatial, rng
         self.coefficients = np.zeros((count, design.shape[1]))
         self.within, self.between = np.full(count, 4.0), np.ones(count)
         self._odds = np.zeros((count, len(labels)))
         if spatial:
-            self._odds[:] = 6 * seen.tissue.smoothed(one_hot(labels, count), 2).T
+            self._odds[:] = 6 * observed.tissue.smoothed(one_hot(labels, count), 2).T
         self.step(labels, sweeps=10)  # roughens the field, so that its variance does not collapse
 
     @property
@@ -52,10 +52,10 @@ class Weights:
 
         rng, samples, sizes, design = self._rng, self._samples, self._sizes, self._design
         top = self._odds.max(axis=0)
-        raised = np.exp(self._odds - top)
+        exps = np.exp(self._odds - top)
         for k, odds in enumerate(self._odds if len(self._odds) > 1 else []):
-            raised[k] = 0
-            rest = np.log(raised.sum(axis=0) + 1e-100) + top
+            exps[k] = 0
+            rest = np.log(exps.sum(axis=0) + 1e-100) + top
             # The quicker of the package's samplers goes wrong above about 177.
             sampler = "devroye" if abs(odds - rest).max() < 150 else "alternate"
             omega = random_polyagamma(1, odds - rest, method=sampler, random_state=rng)
@@ -68,16 +68,16 @@ class Weights:
                     _draw_field(odds, *graph, samples, omega, target, *prior, rng)
                 roughness = odds @ (self._laplacian @ odds)
                 self.within[k] = self._variance(len(odds) - len(sizes), roughness)
-            levels = np.bincount(samples, odds) / sizes
+            means = np.bincount(samples, odds) / sizes
             precision = np.bincount(samples, omega) + 1 / between
-            shift = np.bincount(samples, target - omega * odds) + (expected - levels) / between
+            shift = np.bincount(samples, target - omega * odds) + (expected - means) / between
             shift = rng.normal(shift / precision, precision**-0.5)
             odds += shift[samples]
-            levels += shift
-            raised[k] = np.exp(odds - top)
-            known = design.T @ design / between + _COEFFICIENT_PRECISION * np.eye(design.shape[1])
-            self.coefficients[k] = draw_normal(known, design.T @ levels / between, rng)
-            misfit = np.square(levels - design @ self.coefficients[k]).sum()
+            means += shift
+            exps[k] = np.exp(odds - top)
+            gram = design.T @ design / between + _COEFFICIENT_PRECISION * np.eye(design.shape[1])
+            self.coefficients[k] = draw_normal(gram, design.T @ means / between, rng)
+            misfit = np.square(means - design @ self.coefficients[k]).sum()
             self.between[k] = self._variance(len(sizes), misfit)
 
     def _variance(self, count: int, squares: float) -> float:
@@ -85,7 +85,7 @@ class Weights:
         return (scale + squares / 2) / self._rng.gamma(shape + count / 2)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _draw_field(
     odds: np.ndarray,
     starts: np.ndarray,
@@ -98,14 +98,15 @@ def _draw_field(
     between: float,
     rng: np.random.Generator,
 ) -> None:
+    """One Gibbs sweep of `odds` (cells,). `omega` and `target` match it; `expected` (samples,)."""
     sizes, totals = np.bincount(samples), np.bincount(samples, odds)
     for i, s in enumerate(samples):
         around = 0.0
         for other in others[starts[i] : starts[i + 1]]:
             around += odds[other]
         totals[s] -= odds[i]
-        tie = 1 / (between * sizes[s] ** 2)  # to the prior of the sample's mean
-        precision = omega[i] + (starts[i + 1] - starts[i]) / within + tie
-        pull = target[i] + around / within + tie * (expected[s] * sizes[s] - totals[s])
-        odds[i] = pull / precision + rng.standard_normal() / np.sqrt(precision)
+        coupling = 1 / (between * sizes[s] ** 2)  # to the prior of the sample's mean
+        precision = omega[i] + (starts[i + 1] - starts[i]) / within + coupling
+        linear = target[i] + around / within + coupling * (expected[s] * sizes[s] - totals[s])
+        odds[i] = linear / precision + rng.standard_normal() / np.sqrt(precision)
         totals[s] += odds[i]

@@ -1,8 +1,8 @@
 """SPRUCE's model of a cell's features, and the Gibbs updates of its parameters.
 
-In domain k, features are ``mean[k] + effect + half * skew[k] + noise``. The noise is normal with
-``covariance[k] / precision``, and `half` is half-normal with variance ``1 / precision``. Precisions
-are one, or gamma for heavy tails. Effects are a multivariate intrinsic CAR field.
+In domain k, features are ``mean[k] + effect + latent * skew[k] + noise``. The noise is normal with
+``covariance[k] / precision``, and `latent` is half-normal with variance ``1 / precision``.
+Precisions are one, or gamma for heavy tails. Effects are a multivariate intrinsic CAR field.
 """
 
 from __future__ import annotations
@@ -10,17 +10,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import csr_matrix
+from scipy.special import gammaln
 
-from napari_stx.methods.analyse.domains.cell_draws import draw_cells
-from napari_stx.methods.analyse.domains.conjugate import Covariances, draw_normal
-from napari_stx.methods.analyse.domains.observed import Observed
-from napari_stx.methods.analyse.graphs import laplacian
+from napari_stx.methods.analyse.domains.observations import Observations
+from napari_stx.methods.analyse.domains.spruce.cell_updates import draw_cells
+from napari_stx.methods.analyse.domains.spruce.conjugate import Covariances, draw_normal
+from napari_stx.numerics.graphs import laplacian
 
 _MEAN_PRECISION = 0.01  # of the prior, for features of unit variance
 
 
 @dataclass(frozen=True)
-class Form:
+class ModelParts:
     """Which parts the model has."""
 
     skewed: bool
@@ -30,52 +32,57 @@ class Form:
     """Whether the domains have one covariance."""
 
 
-class Components:
+class ComponentSampler:
     """The state of the chain, apart from the mixing weights."""
 
     def __init__(
-        self, seen: Observed, form: Form, labels: np.ndarray, count: int, rng: np.random.Generator
+        self,
+        observed: Observations,
+        parts: ModelParts,
+        labels: np.ndarray,
+        count: int,
+        rng: np.random.Generator,
     ) -> None:
-        self.features, self.form, self.rng, self.count = seen.features, form, rng, count
-        self._graph, self._laplacian = seen.graph, laplacian(seen.graph)
-        self._rank = len(labels) - len(seen.data.members)
+        self.features, self.parts, self.rng, self.count = observed.features, parts, rng, count
+        self._graph, self._laplacian = observed.graph, laplacian(observed.graph)
+        self._rank = len(labels) - len(observed.data.members)
         self._identity = np.eye(self.features.shape[1])
         self.labels, self.freedom, self._skew_precision = labels, 10.0, 0.25
-        self.halves, self.precisions = np.zeros(len(labels)), np.ones(len(labels))
+        self.latents, self.precisions = np.zeros(len(labels)), np.ones(len(labels))
         self.means, self.skews = np.zeros((2, count, len(self._identity)))
         self.effects = np.zeros_like(self.features)
         self.covariances = np.array([self._identity] * count)
         self.spatial = 0 * self._identity
         self._noise, self._field = (Covariances(len(self._identity), rng) for _ in range(2))
         self._draw_regressions(skewed=False)
-        if form.effects:
+        if parts.effects:
             residuals = self.features - self.means[labels]
-            self.effects = np.array(seen.tissue.smoothed(residuals, 2), float, order="C")
+            self.effects = np.array(observed.tissue.smoothed(residuals, 2), float, order="C")
             self._draw_spatial()
-        if form.skewed:
-            self._guess_halves()
-        self._draw_regressions(form.skewed)
+        if parts.skewed:
+            self._initialise_latents()
+        self._draw_regressions(parts.skewed)
 
     def step(self, log_weights: np.ndarray) -> np.ndarray:
         """Update everything once; give each cell's log likelihood with its label unknown."""
-        fits = self._draw_cells(log_weights)
-        if self.form.heavy:
+        logliks = self._draw_cells(log_weights)
+        if self.parts.heavy:
             self._draw_tails()
-        self._draw_regressions(self.form.skewed)
-        if self.form.effects:
-            self._trade_with_effects()
+        self._draw_regressions(self.parts.skewed)
+        if self.parts.effects:
+            self._recentre_effects()
             self._draw_spatial()
-        if self.form.skewed:
-            self._stretch_halves()
+        if self.parts.skewed:
+            self._rescale_latents()
             # A fixed, wide prior would favour large skews in the many directions that data allows.
             rate = 0.002 + np.square(self.skews).sum() / 2
             self._skew_precision = self.rng.gamma(0.5 + self.skews.size / 2, 1 / rate)
-        return fits
+        return logliks
 
     def _members(self) -> list[np.ndarray]:
         return [np.flatnonzero(self.labels == k) for k in range(self.count)]
 
-    def _guess_halves(self) -> None:
+    def _initialise_latents(self) -> None:
         """Start along each domain's third moment, since a chain is slow to leave zero skew."""
         for rows in self._members():
             if len(rows) > 2 * len(self._identity):
@@ -87,44 +94,42 @@ class Components:
                     along = white @ (np.square(along / (along.std() or 1)) @ white)
                 draws = np.sort(abs(self.rng.normal(size=len(rows))))
                 blurred = along + 0.5 * along.std() * self.rng.normal(size=len(rows))
-                self.halves[rows[np.argsort(blurred)]] = draws
+                self.latents[rows[np.argsort(blurred)]] = draws
 
     def _draw_cells(self, log_weights: np.ndarray) -> np.ndarray:
         root = np.linalg.cholesky(self.covariances)
         whiten = np.linalg.inv(root)
-        spatial, turn = np.linalg.eigh(whiten @ self.spatial @ whiten.mT)
-        axes, levels = turn.mT @ whiten, -np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1)
+        spatial, rotation = np.linalg.eigh(whiten @ self.spatial @ whiten.mT)
+        axes, log_dets = rotation.mT @ whiten, -np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1)
         starts, others = self._graph.indptr, self._graph.indices
-        if not self.form.effects:
+        if not self.parts.effects:
             starts, others = 0 * starts, others[:0]
         means, skews = (np.einsum("kij,kj->ki", axes, one) for one in (self.means, self.skews))
         cells = self.features, starts, others, log_weights, self.precisions
-        components = axes, root @ turn, spatial.clip(0), levels, means, skews
-        self.labels, self.halves, fits = draw_cells(*cells, *components, self.effects, self.rng)
-        return fits
+        components = axes, root @ rotation, spatial.clip(0), log_dets, means, skews
+        self.labels, self.latents, logliks = draw_cells(*cells, *components, self.effects, self.rng)
+        return logliks
 
     def _residuals(self, k: int, rows: np.ndarray) -> np.ndarray:
         residuals = self.features[rows] - self.effects[rows] - self.means[k]
-        return residuals - np.outer(self.halves[rows], self.skews[k])
+        return residuals - np.outer(self.latents[rows], self.skews[k])
 
     def _draw_tails(self) -> None:
         """The degrees of freedom with the precisions integrated out, and then the precisions."""
-        from scipy.special import gammaln
-
-        distances, width = np.square(self.halves), len(self._identity) + 1
+        distances, width = np.square(self.latents), len(self._identity) + 1
         for k, rows in enumerate(self._members()):
             root = np.linalg.cholesky(np.linalg.inv(self.covariances[k]))
             distances[rows] += np.square(self._residuals(k, rows) @ root).sum(axis=1)
 
-        def fit(freedom: float) -> float:
-            level = gammaln((freedom + width) / 2) - gammaln(freedom / 2)
-            level -= width / 2 * np.log(freedom)
+        def log_density(freedom: float) -> float:
+            constant = gammaln((freedom + width) / 2) - gammaln(freedom / 2)
+            constant -= width / 2 * np.log(freedom)
             tails = (freedom + width) / 2 * np.log1p(distances / freedom).sum()
-            return len(distances) * level - tails
+            return len(distances) * constant - tails
 
-        offered = self.freedom * np.exp(self.rng.normal(0, 8 / np.sqrt(len(distances))))
-        if 2 < offered < 100 and self._accepts(fit(offered) - fit(self.freedom)):
-            self.freedom = offered
+        proposed = self.freedom * np.exp(self.rng.normal(0, 8 / np.sqrt(len(distances))))
+        if 2 < proposed < 100 and self._accepts(log_density(proposed) - log_density(self.freedom)):
+            self.freedom = proposed
         self.precisions = self.rng.gamma((self.freedom + width) / 2, 2 / (self.freedom + distances))
 
     def _draw_regressions(self, skewed: bool) -> None:
@@ -133,7 +138,7 @@ class Components:
         prior = np.repeat([_MEAN_PRECISION, self._skew_precision][:terms], width)
         scatters, members = np.empty_like(self.covariances), self._members()
         for k, rows in enumerate(members):
-            design = np.array([np.ones(len(rows)), self.halves[rows]][:terms])
+            design = np.array([np.ones(len(rows)), self.latents[rows]][:terms])
             weighted, inverse = design * self.precisions[rows], np.linalg.inv(self.covariances[k])
             target = weighted @ (self.features[rows] - self.effects[rows]) @ inverse
             precision = np.kron(weighted @ design.T, inverse) + np.diag(prior)
@@ -142,20 +147,18 @@ class Components:
             residuals = self._residuals(k, rows)
             scatters[k] = (residuals.T * self.precisions[rows]) @ residuals
         sizes = np.bincount(self.labels, minlength=self.count)
-        if self.form.shared:
+        if self.parts.shared:
             sizes, scatters = sizes.sum(keepdims=True), scatters.sum(axis=0, keepdims=True)
         self.covariances[:] = self._noise.draw(sizes, scatters)
 
-    def _trade_with_effects(self) -> None:
+    def _recentre_effects(self) -> None:
         """Draw means and skews again with each cell's fitted value held, and the effects not.
 
         Otherwise a domain's mean and the level of the effects under it could each move only as far
         as the other allows. Only the field's roughness tells them apart, so this is exact.
         """
-        from scipy.sparse import csr_matrix
-
-        cells, terms = len(self.labels), 1 + self.form.skewed
-        values = np.column_stack([np.ones(cells), self.halves])[:, :terms]
+        cells, terms = len(self.labels), 1 + self.parts.skewed
+        values = np.column_stack([np.ones(cells), self.latents])[:, :terms]
         columns = self.labels[:, None] + self.count * np.arange(terms)
         design = csr_matrix(
             (values.ravel(), columns.ravel(), terms * np.arange(cells + 1)),
@@ -170,14 +173,14 @@ class Components:
         change = draw_normal(precision, target.T, self.rng).T @ axes.T
         self.effects -= design @ change
         self.means += change[: self.count]
-        self.skews += change[-self.count :] * self.form.skewed
-        level = self.effects.mean(axis=0)
-        self.effects -= level
-        self.means += level
+        self.skews += change[-self.count :] * self.parts.skewed
+        offset = self.effects.mean(axis=0)
+        self.effects -= offset
+        self.means += offset
 
-    def _stretch_halves(self) -> None:
+    def _rescale_latents(self) -> None:
         """Scale a domain's half-normal variables up and its skew down, which leaves the fit."""
-        squares = np.bincount(self.labels, self.precisions * self.halves**2, self.count)
+        squares = np.bincount(self.labels, self.precisions * self.latents**2, self.count)
         shapes = (np.bincount(self.labels, minlength=self.count) - len(self._identity)) / 2
         scales = np.ones(self.count)
         for k in np.flatnonzero(shapes > 0):
@@ -186,7 +189,7 @@ class Components:
                 self._skew_precision / 2 * (self.skews[k] ** 2).sum() * (1 - 1 / squared)
             ):
                 scales[k] = np.sqrt(squared)
-        self.halves *= scales[self.labels]
+        self.latents *= scales[self.labels]
         self.skews /= scales[:, None]
 
     def _draw_spatial(self) -> None:

@@ -4,37 +4,33 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
+from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse.domains.features import (
-    Tissue,
+    Features,
     aligned,
     are_spots,
     describe,
     describe_features,
 )
-from napari_stx.methods.analyse.domains.mixture import Tied, one_hot
+from napari_stx.methods.analyse.domains.mixture import TiedMixture, one_hot
 from napari_stx.methods.analyse.domains.search import count_domains, divide
-from napari_stx.methods.analyse.graphs import kd_tree, spatial_graph, undirected
+from napari_stx.methods.analyse.graphs import spatial_graph
+from napari_stx.methods.analyse.options import MOST_FEATURES
 from napari_stx.methods.analyse.prepare import Prepared
-from napari_stx.model.parameters import Advanced
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.graphs import undirected
+from napari_stx.numerics.neighbours import kd_tree
+from napari_stx.numerics.pca import principal_axes
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_matrix
-
-MOST_FEATURES = 32
 _ROUNDS = (2, 3, 5, 8, 12, 20)
-
-Averaging = Advanced[Annotated[int, Field(ge=0, le=50)] | None]
-FeatureCount = Advanced[Annotated[int, Field(ge=1, le=MOST_FEATURES)] | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Observed:
+class Observations:
     """Features with a mean of zero and a deviation of one, and the graph of their cells."""
 
     data: Prepared
@@ -45,7 +41,7 @@ class Observed:
     """With `centre`, what turns the features back into the units that are reported."""
     graph: csr_matrix
     """Symmetric, with each sample in one piece."""
-    tissue: Tissue
+    tissue: Features
     count: int
     """The number of domains that was asked for, or else the search's."""
     start: np.ndarray
@@ -61,7 +57,9 @@ class Observed:
         ]
         if self.given and not self.averaged and count > 1:
             local = self.features - self.tissue.smoothed(self.features, 12)
-            found += [_mixture(x, count, "full", rng).predict(x) for x in (self.features, local)]
+            found += [
+                _gaussian_mixture(x, count, "full", rng).predict(x) for x in (self.features, local)
+            ]
         return found
 
 
@@ -74,7 +72,7 @@ def observe(
     align: bool,
     rng: np.random.Generator,
     least_features: int = 8,
-) -> Observed:
+) -> Observations:
     """Describe the cells as the shared parameters ask, and record what was chosen."""
     given = _are_features(data) and (n_features or MOST_FEATURES) >= len(data.genes)
     if given:
@@ -90,11 +88,11 @@ def observe(
     if averaging is None and given and (are_spots(data) or not _has_types(tissue, start, rng)):
         averaging = 0
     elif averaging is None:
-        seen = features.shape[1] if given else width
-        averaging = _best_averaging(tissue, one_hot(start, count), seen, rng)
+        used = features.shape[1] if given else width
+        averaging = _best_averaging(tissue, one_hot(start, count), used, rng)
     features = tissue.smoothed(features, averaging)
     if not given:
-        features = _leading(features, width)
+        features = _pca_scores(features, width)
         names = [f"component {i + 1}" for i in range(features.shape[1])]
     scale = features.std(axis=0)
     varies = scale > 1e-9 * abs(features).max(axis=0).clip(scale.max())
@@ -102,21 +100,20 @@ def observe(
     names = [name for name, kept in zip(names, varies, strict=True) if kept]
     centre = features.mean(axis=0)
     record(averaging=averaging, n_features=len(names))
-    graph = _joined_up(undirected(spatial_graph(data, None, neighbours)), data)
+    graph = _connect_islands(undirected(spatial_graph(data, None, neighbours)), data)
     features = np.ascontiguousarray((features - centre) / scale)
-    return Observed(
+    return Observations(
         data, features, names, centre, scale, graph, tissue, count, start, given, averaging > 0
     )
 
 
-def _leading(features: np.ndarray, width: int) -> np.ndarray:
-    """Principal components."""
+def _pca_scores(features: np.ndarray, width: int) -> np.ndarray:
     centred = features - features.mean(axis=0)
-    return centred @ np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :width]
+    return centred @ principal_axes(centred, width)
 
 
 def _best_averaging(
-    tissue: Tissue, members: np.ndarray, width: int, rng: np.random.Generator
+    tissue: Features, members: np.ndarray, width: int, rng: np.random.Generator
 ) -> int:
     """The rounds with which a plain mixture best keeps the search's domains.
 
@@ -126,7 +123,7 @@ def _best_averaging(
     some, features, kept = rng.permutation(len(tissue))[:20_000], tissue.components, []
     for more in np.diff(_ROUNDS, prepend=0).tolist():
         features = tissue.smoothed(features, more)
-        fitted = Tied(_leading(features[some], width)).improved(members[some], 60)
+        fitted = TiedMixture(_pca_scores(features[some], width)).em(members[some], 60)
         kept.append((fitted * members[some]).sum())
     return _ROUNDS[np.argmax(kept)]
 
@@ -139,7 +136,7 @@ def _are_features(data: Prepared) -> bool:
     return bool(np.median(np.sum(values == values.min(axis=0), axis=0)) <= 1 + 0.02 * len(data))
 
 
-def _has_types(tissue: Tissue, domains: np.ndarray, rng: np.random.Generator) -> bool:
+def _has_types(tissue: Features, domains: np.ndarray, rng: np.random.Generator) -> bool:
     """Whether cells' own features show types: more clusters than domains, and other ones."""
     from sklearn.metrics import adjusted_rand_score
 
@@ -149,7 +146,7 @@ def _has_types(tissue: Tissue, domains: np.ndarray, rng: np.random.Generator) ->
     fitted, withheld = tissue.components[some[::2]], tissue.components[some[1::2]]
 
     def best(count: int) -> tuple[float, Any]:
-        models = [_mixture(fitted, count, kind, rng) for kind in ("tied", "full")]
+        models = [_gaussian_mixture(fitted, count, kind, rng) for kind in ("tied", "full")]
         return max(((model.score(withheld), model) for model in models), key=lambda x: x[0])
 
     score, model = best(count)
@@ -161,7 +158,9 @@ def _has_types(tissue: Tissue, domains: np.ndarray, rng: np.random.Generator) ->
     return False
 
 
-def _mixture(features: np.ndarray, count: int, covariance: str, rng: np.random.Generator) -> Any:
+def _gaussian_mixture(
+    features: np.ndarray, count: int, covariance: str, rng: np.random.Generator
+) -> Any:
     """scikit-learn's Gaussian mixture, fitted to some of the rows."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
@@ -175,16 +174,15 @@ def _mixture(features: np.ndarray, count: int, covariance: str, rng: np.random.G
         return model.fit(features[rng.permutation(len(features))[:5000]])
 
 
-def _joined_up(graph: csr_matrix, data: Prepared) -> csr_matrix:
+def _connect_islands(graph: csr_matrix, data: Prepared) -> csr_matrix:
     """Tie each island to its sample's largest piece, or its CAR effects would float freely."""
-    from scipy.sparse import csr_matrix
     from scipy.sparse.csgraph import connected_components
 
     piece = connected_components(graph, directed=False)[1]
     ties = [np.empty((2, 0), np.intp)]
     for members in data.members:
-        inland = piece[members] == np.bincount(piece[members]).argmax()
-        main, rest = members[inland], members[~inland]
+        in_main = piece[members] == np.bincount(piece[members]).argmax()
+        main, rest = members[in_main], members[~in_main]
         distances, nearest = kd_tree(data.positions[main]).query(data.positions[rest])
         order = np.argsort(distances)
         closest = order[np.unique(piece[rest[order]], return_index=True)[1]]

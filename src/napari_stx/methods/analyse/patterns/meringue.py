@@ -1,4 +1,4 @@
-"""Groups of genes that lie in the same places."""
+"""MERINGUE's modules: genes clustered by their spatial cross-correlation."""
 
 from __future__ import annotations
 
@@ -8,24 +8,17 @@ import numpy as np
 import pandas as pd
 from pydantic import PositiveInt
 
-from napari_stx.methods.analyse.genes.autocorrelation import morans_i
-from napari_stx.methods.analyse.graphs import row_standardised, smoothing, spatial_graph
-from napari_stx.methods.analyse.options import (
-    GraphKind,
-    MostGenes,
-    Neighbours,
-    Normalise,
-    Obsp,
-    Radius,
-    shared_help,
-)
+from napari_stx.methods.analyse import options
+from napari_stx.methods.analyse.genes.moran import morans_i
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns.products import Centred, inverse_deviation
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import fdr
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction
 from napari_stx.model.results import CellValues, GeneTable, PairMatrix, Result
 from napari_stx.model.work import record, warn
+from napari_stx.numerics.graphs import row_standardised, smoothing_matrix
+from napari_stx.numerics.pvalues import fdr
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -34,23 +27,21 @@ _GENES_SHOWN = 100
 
 
 @method
-@shared_help
+@options.shared_help
 def gene_modules(
     cells: AnnData,
     *,
     modules: PositiveInt | None = None,
     min_similarity: Advanced[Fraction] = 0.7,
     max_qvalue: Advanced[Fraction] = 0.05,
-    most_genes: MostGenes = 1000,
-    graph: GraphKind = None,
-    neighbours: Neighbours = 6,
-    radius_um: Radius = None,
-    obsp: Obsp = "",
-    normalise: Normalise = None,
+    most_genes: options.MostGenes = 1000,
+    graph: options.GraphKind = None,
+    neighbours: options.Neighbours = 6,
+    radius_um: options.Radius = None,
+    obsp: options.Obsp = "",
+    normalise: options.Normalise = None,
 ) -> CellValues:
-    """Group genes that are high in the same places, as MERINGUE does, and map each group.
-
-    A module's map is the mean z-score of its genes, averaged over each cell and its neighbours.
+    """MERINGUE: group genes that are high in the same places, and map each group.
 
     Parameters
     ----------
@@ -65,9 +56,22 @@ def gene_modules(
         If there are more such genes than this, those with the highest I are used.
     {shared}
 
+    Returns
+    -------
+    CellValues
+        For each module, the mean z-score of its ``genes``, averaged over each cell and its
+        neighbours; and the genes' spatial ``correlation``.
+
     References
     ----------
     Miller et al. (2021), Genome Research 31:1843.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> list(stx.gene_modules(cells, modules=3).table)
+    ['module_1', 'module_2', 'module_3']
     """
     data = prepare(cells, normalise)
     edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
@@ -81,7 +85,7 @@ def gene_modules(
     # Noise lowers a gene's cross-correlations and its own I alike, so the ratio is free of it.
     own = inverse_deviation(lagged)
     similarity = (lagged * np.outer(own, own)).clip(-1, 1)
-    groups = _cut(similarity, modules, min_similarity)
+    groups = _cluster_genes(similarity, modules, min_similarity)
     record(modules=len(groups), genes_used=len(chosen))
     if not groups and len(data):
         warn("No two genes share a spatial pattern, so there are no modules.")
@@ -90,7 +94,7 @@ def gene_modules(
     loadings = np.zeros((len(chosen), len(groups)))
     for index, genes in enumerate(groups):
         loadings[genes, index] = factor[genes] / len(genes)
-    scores = pd.DataFrame(smoothing(edges) @ centred.project(loadings), columns=names)
+    scores = pd.DataFrame(smoothing_matrix(edges) @ centred.project(loadings), columns=names)
     members = np.concatenate([np.empty(0, np.intp), *groups])
     table = pd.DataFrame(
         {
@@ -110,7 +114,7 @@ def gene_modules(
     return CellValues(data.per_cell(scores), label="Mean z-score", diverging=True, extras=extras)
 
 
-def _cut(similarity: np.ndarray, count: int | None, least: float) -> list[np.ndarray]:
+def _cluster_genes(similarity: np.ndarray, count: int | None, least: float) -> list[np.ndarray]:
     """The genes of each module, from the largest."""
     from scipy.cluster.hierarchy import fcluster, linkage
 

@@ -10,12 +10,12 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numba import njit
 
 from napari_stx.methods.analyse.domains.potts import pick
+from napari_stx.numerics.jit import kernel
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@kernel(fastmath=True)
 def draw_cells(
     features: np.ndarray,
     starts: np.ndarray,
@@ -23,9 +23,9 @@ def draw_cells(
     log_weights: np.ndarray,
     precisions: np.ndarray,
     axes: np.ndarray,
-    back: np.ndarray,
+    inverse: np.ndarray,
     spatial: np.ndarray,
-    levels: np.ndarray,
+    log_dets: np.ndarray,
     means: np.ndarray,
     skews: np.ndarray,
     effects: np.ndarray,
@@ -33,14 +33,15 @@ def draw_cells(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Update `effects` in place; give labels, half-normal variables and log likelihoods.
 
-    Each component has `axes` (rows), their inverse `back`, the effects' variance along each
-    (`spatial`), their log determinant (`levels`), and its mean and skew along them.
+    `features` and `effects` are (cells, features), and `log_weights` (cells, domains). `axes`, in
+    rows, and their `inverse` are (domains, features, features), with `log_dets` (domains,). Along
+    them lie `means`, `skews` and the effects' variances `spatial`, each (domains, features).
     """
     (cells, width), count = features.shape, len(means)
-    labels, halves, fits = np.empty(cells, np.intp), np.zeros(cells), np.empty(cells)
+    labels, latents, logliks = np.empty(cells, np.intp), np.zeros(cells), np.empty(cells)
     around, rest = np.empty(width), np.empty(width)
-    odds, sharp, pull = np.empty(count), np.empty(count), np.empty(count)
-    turned = np.empty((count, width))
+    odds, precision, target = np.empty(count), np.empty(count), np.empty(count)
+    rotated = np.empty((count, width))
     for i in range(cells):
         share, noise = 1 / max(starts[i + 1] - starts[i], 1), 1 / precisions[i]
         around[:] = 0
@@ -50,35 +51,35 @@ def draw_cells(
         for g in range(width):
             rest[g] = features[i, g] - around[g]
         for k in range(count):
-            volume, distance, sharp[k], pull[k] = 1.0, 0.0, precisions[i], 0.0
+            volume, distance, precision[k], target[k] = 1.0, 0.0, precisions[i], 0.0
             for j in range(width):
                 along = _dot(axes[k, j], rest) - means[k, j]
                 variance = noise + share * spatial[k, j]
-                turned[k, j] = along
+                rotated[k, j] = along
                 volume *= variance
                 distance += along * along / variance
-                sharp[k] += skews[k, j] * skews[k, j] / variance
-                pull[k] += skews[k, j] * along / variance
-            lean = pull[k] / math.sqrt(sharp[k])
-            odds[k] = log_weights[i, k] + levels[k] + log_twice_normal(lean)
-            odds[k] += 0.5 * (lean * lean - distance - math.log(volume * sharp[k] * noise))
+                precision[k] += skews[k, j] * skews[k, j] / variance
+                target[k] += skews[k, j] * along / variance
+            zscore = target[k] / math.sqrt(precision[k])
+            odds[k] = log_weights[i, k] + log_dets[k] + log_twice_normal(zscore)
+            odds[k] += 0.5 * (zscore * zscore - distance - math.log(volume * precision[k] * noise))
         best = odds.argmax()
-        fits[i] = odds[best]
+        logliks[i] = odds[best]
         k = labels[i] = pick(odds, rng.random())
-        fits[i] -= math.log(odds[best])
-        deviation = 1 / math.sqrt(sharp[k])
-        halves[i] = deviation * _above_zero(pull[k] * deviation, rng)
+        logliks[i] -= math.log(odds[best])
+        deviation = 1 / math.sqrt(precision[k])
+        latents[i] = deviation * _truncated_normal(target[k] * deviation, rng)
         if len(others):
             for j in range(width):
                 kept = share * spatial[k, j] / (noise + share * spatial[k, j])
-                rest[j] = kept * (turned[k, j] - halves[i] * skews[k, j])
+                rest[j] = kept * (rotated[k, j] - latents[i] * skews[k, j])
                 rest[j] += math.sqrt(kept * noise) * rng.standard_normal()
             for g in range(width):
-                effects[i, g] = around[g] + _dot(back[k, g], rest)
-    return labels, halves, fits - 0.5 * width * math.log(2 * math.pi)
+                effects[i, g] = around[g] + _dot(inverse[k, g], rest)
+    return labels, latents, logliks - 0.5 * width * math.log(2 * math.pi)
 
 
-@njit(cache=True, nogil=True, fastmath=True, inline="always")
+@kernel(fastmath=True, inline="always")
 def _dot(first: np.ndarray, second: np.ndarray) -> float:
     total = 0.0
     for g in range(len(first)):
@@ -86,7 +87,7 @@ def _dot(first: np.ndarray, second: np.ndarray) -> float:
     return total
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def log_twice_normal(value: float) -> float:
     """The log of twice the normal distribution function, far into its lower tail too."""
     if value > -30:
@@ -94,8 +95,8 @@ def log_twice_normal(value: float) -> float:
     return -0.5 * value * value - math.log(-value * math.sqrt(math.pi / 2))
 
 
-@njit(cache=True, nogil=True)
-def _above_zero(mean: float, rng: np.random.Generator) -> float:
+@kernel
+def _truncated_normal(mean: float, rng: np.random.Generator) -> float:
     """A normal of unit variance given that it is positive; in the tail, by Robert (1995)."""
     while mean > -0.3:
         value = mean + rng.normal(0.0, 1.0)

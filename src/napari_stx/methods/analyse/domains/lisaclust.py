@@ -1,4 +1,4 @@
-"""Regions from the cell types that lie around each cell."""
+"""lisaClust: regions from local indicators of spatial association between cell types."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.domains.features import describe_features
-from napari_stx.methods.analyse.domains.outcome import DomainCount, cells_to_divide, domain_result
+from napari_stx.methods.analyse.domains.results import cells_to_divide, domain_result
 from napari_stx.methods.analyse.domains.search import count_domains
-from napari_stx.methods.analyse.graphs import kd_tree, spacing
-from napari_stx.methods.analyse.neighbours.labelled import USUAL, cell_types
+from napari_stx.methods.analyse.neighbours.labelled import cell_types
 from napari_stx.methods.analyse.neighbours.outline import tissue_window
-from napari_stx.methods.analyse.options import Normalise, Radius, shared_help
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Labels, Seed
+from napari_stx.model.parameters import USUAL_LABELS, Labels, Seed
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import progress, record, track
+from napari_stx.numerics.neighbours import kd_tree, spacing
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -28,20 +28,17 @@ _MOST_TYPES = 100
 
 
 @method
-@shared_help
+@options.shared_help
 def lisaclust(
     cells: AnnData,
     *,
-    n_domains: DomainCount = None,
-    labels: Labels = USUAL,
-    radius_um: Radius = None,
-    normalise: Normalise = None,
+    n_domains: options.DomainCount = None,
+    labels: Labels = USUAL_LABELS,
+    radius_um: options.Radius = None,
+    normalise: options.Normalise = None,
     seed: Seed = 0,
 ) -> CellValues:
-    """Find regions from which cell types lie around each cell, at three distances.
-
-    Each cell's local L functions, one for each type, are clustered by k-means. Expression is used
-    only for the regions' marker genes.
+    """lisaClust: k-means on local L functions, which tell the cell types around each cell.
 
     Parameters
     ----------
@@ -50,9 +47,21 @@ def lisaclust(
         within which a cell has 80 others.
     {shared}
 
+    Returns
+    -------
+    CellValues
+        Domains, with their ``cell_types`` and ``markers``. Expression serves only the markers.
+
     References
     ----------
     Patrick et al. (2023), Cytometry Part A 103:593.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> cells = stx.simulate.tissue().to_anndata()
+    >>> stx.lisaclust(cells, n_domains=4, labels="type").describe()
+    '4 domains among 200 cells'
     """
     from sklearn.cluster import KMeans
 
