@@ -13,8 +13,6 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Names, as_names
 from napari_stx.model.results import GeneTable
 from napari_stx.model.work import progress, record
-from napari_stx.numerics.graphs import leiden_clusters as communities  # noqa: F401
-from napari_stx.numerics.neighbours import knn_graph as similar_cells  # noqa: F401
 from napari_stx.numerics.pca import pca
 from napari_stx.numerics.pvalues import fdr
 

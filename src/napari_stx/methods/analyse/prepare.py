@@ -213,12 +213,6 @@ def labels_of(cells: AnnData, names: Names) -> pd.Categorical:
     return labels.rename_categories([str(label) for label in labels.categories])
 
 
-def split_names(text: str) -> list[str]:
-    """The names in a list that a user typed, separated by commas or semicolons."""
-    names = (name.strip() for name in text.replace(";", ",").split(","))
-    return list(dict.fromkeys(name for name in names if name))
-
-
 def _controls(var: pd.DataFrame) -> np.ndarray:
     controls = np.array([kind_of(str(name)) != "gene" for name in var.index], bool)
     if "is_control" in var:
