@@ -7,7 +7,7 @@ from napari_stx.io.open import open_data
 from napari_stx.methods.registry import Method
 from napari_stx.model.parameters import Hint
 
-OPEN = Method(open_data)
+OPEN = Method(open_data, "open")
 
 
 @pytest.mark.parametrize("rounds", ["3,1", [3, 1], ("3", "1"), np.array([3, 1])])

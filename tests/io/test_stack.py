@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from io_folders import opened, plain, save
 from numpy.testing import assert_array_equal
 
-from napari_stx.io.stack import Turn
+from napari_stx.io.stack import Orientation
 from napari_stx.model.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(9999, size=(3, 37, 53), dtype=np.uint16)
@@ -41,7 +41,7 @@ def stack(request, tmp_path_factory):
 def test_any_window_equals_numpy(stack, key, turn):
     expected = PIXELS.transpose(0, 2, 1) if turn[0] else PIXELS
     expected = expected[:, :: 1 - 2 * turn[1], :: 1 - 2 * turn[2]]
-    assert_array_equal(replace(stack, turn=Turn(*turn))[key], expected[key], strict=True)
+    assert_array_equal(replace(stack, orientation=Orientation(*turn))[key], expected[key], strict=True)
 
 
 def test_a_stack_is_small_and_leaves_no_file_open(stack):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from napari_stx.io import text
@@ -64,3 +66,34 @@ def shallowest(names: Iterable[str]) -> list[str]:
 def stem(name: str) -> str:
     """A file's name as a key, without its folder and suffixes."""
     return text.key(Path(name.lower().removesuffix(".gz")).stem)
+
+
+@dataclass
+class Folder:
+    """A folder's files, and a record of those that were used."""
+
+    root: Path
+    names: Sequence[str]
+    used: list[Path] = field(default_factory=list)
+
+    def all(self, pattern: str) -> list[str]:
+        """The files whose whole path fits a regular expression, in any case."""
+        return [name for name in self.names if re.fullmatch(pattern, name, re.I)]
+
+    def take(self, *patterns: str) -> Path | None:
+        """The file that fits the earliest pattern; Parquet before text."""
+        for pattern in patterns:
+            found = shallowest(self.all(pattern))
+            if len({stem(name) for name in found}) > 1:
+                raise InputError(
+                    f"{self.root} holds both {found[0]} and {found[-1]}: open one sample's folder, "
+                    "or leave the other out with --exclude."
+                )
+            if found:
+                return self.use(min(found, key=lambda name: not name.endswith(".parquet")))
+        return None
+
+    def use(self, name: str) -> Path:
+        """A file's path, noting that it is read."""
+        self.used.append(self.root / name)
+        return self.root / name

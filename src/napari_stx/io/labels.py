@@ -6,15 +6,17 @@ import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
+from scipy import ndimage, sparse
 
 from napari_stx.io import text
 from napari_stx.io.formats import read_headers
-from napari_stx.io.raw.parts import split
+from napari_stx.io.raw.series import split
 from napari_stx.io.stack import Stack
-from napari_stx.io.vendors.parts import lazy_image
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Array, load
+from napari_stx.numerics.windows import central_window
 
 _WHOLE_PIXELS = 2**28
 """Up to this size a mask is read whole to check it."""
@@ -39,18 +41,14 @@ def read_labels(path: Path) -> LabelFile:
             raise InputError(f"{path} holds {len(entries)} images: save the labels on their own.")
         header, planes = entries[0].header, entries[0].planes
         assert header is not None
-        if len(planes[0].frames) > 1:
-            _refuse_colours(
-                path, Stack(tuple(planes[0]._replace(frames=(f,)) for f in planes[0].frames))
+        colours = Stack(tuple(planes[0]._replace(frames=(f,)) for f in planes[0].frames))
+        if len(colours) > 1 and np.ptp(colours[:3], axis=0).any():
+            raise InputError(
+                f"{path} is a colour picture: save the labels as whole numbers in a TIFF."
             )
-        data = lazy_image(Stack(planes))
+        data = Stack(planes).to_dask()
         found = LabelFile({"": data}, header.pixel_um, header.plane_um, entries[0].stage_um)
     return found._replace(arrays={name: _checked(path, a) for name, a in found.arrays.items()})
-
-
-def _refuse_colours(path: Path, colours: Stack) -> None:
-    if np.ptp(colours[:3], axis=0).any():
-        raise InputError(f"{path} is a colour picture: save the labels as whole numbers in a TIFF.")
 
 
 def _from_numpy(path: Path) -> LabelFile:
@@ -81,9 +79,6 @@ def _arrays(path: Path) -> LabelFile:
 
 
 def _sparse(path: Path) -> Any:
-    import dask.array as da
-    from scipy import sparse
-
     matrix = sparse.csr_matrix(sparse.load_npz(path))
     blocks = da.from_array(matrix, 2048, asarray=False, fancy=False)
     return blocks.map_blocks(sparse.csr_matrix.toarray, meta=np.empty((0, 0), matrix.dtype))
@@ -93,14 +88,11 @@ def _checked(path: Path, data: Array) -> Array:
     data = data.squeeze() if data.ndim > 2 else data
     if data.ndim not in (2, 3) or data.dtype.kind not in "biuf":
         raise InputError(f"{path} has shape {data.shape}: give labels as (y, x) or (z, y, x).")
-    middle = [slice(max(n // 2 - 1024, 0), n // 2 + 1024) for n in data.shape[-2:]]
-    sample = load(data[..., middle[0], middle[1]])
+    sample = load(data[..., *central_window(data.shape, 2048)])
     if sample.min() < 0 or (sample.dtype.kind == "f" and (sample % 1 != 0).any()):
         raise InputError(f"{path} is not a label image: give 0 for background and a number a cell.")
     labelled = sample[sample > 0]
     if len(labelled) and labelled.min() == labelled.max() and data.size <= _WHOLE_PIXELS:
-        from scipy import ndimage
-
         whole = load(data)
         if whole[whole > 0].min() == whole.max():
             pieces, count = ndimage.label(whole)

@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from napari_stx.io.formats.header import Header, Place
-from napari_stx.io.stack import Plane, Turn
+from napari_stx.io.formats.header import Header, StagePosition
+from napari_stx.io.stack import Orientation, Plane
 from napari_stx.model.errors import InputError
 
 COLUMNS = ("file", "part", "tile", "round", "channel", "z", "role", "note")
@@ -44,14 +44,14 @@ class Entry:
     note: str = ""
     header: Header | None = None
     planes: tuple[Plane, ...] = ()
-    stage_um: Place | None = None
+    stage_um: StagePosition | None = None
     cell: tuple[int, int] | None = None
     """The tile's row and column in a grid."""
     number: int | None = None
     """The channel's number, which orders channels that have names."""
     aliases: tuple[str, ...] = ()
     """Other names for the image, such as its readout probe's."""
-    excused: bool = False
+    excluded: bool = False
     """The user left it out, so the hole that it leaves is no fault."""
 
     @property
@@ -61,17 +61,17 @@ class Entry:
 
 
 @dataclass
-class Listing:
-    """One reading of a folder."""
+class Layout:
+    """One way to read a folder as tiles, rounds and channels."""
 
     entries: list[Entry]
     choice: str = ""
-    """The flags that choose this reading, where there are several."""
-    doubtful: bool = False
-    """Whether to ask even if no other reading fits."""
+    """The flags that choose this layout, where there are several."""
+    ambiguous: bool = False
+    """Whether to ask even if no other layout fits."""
     pixel_um: float | None = None
     plane_um: float | None = None
-    turn: Turn = Turn()  # noqa: RUF009
+    orientation: Orientation = Orientation()  # noqa: RUF009
     tables: list[str] = field(default_factory=list)
     """The other files that were read."""
     codebook: str | None = None
@@ -105,23 +105,22 @@ def corrections(
     return list(merged.values())
 
 
-def matches(file: str, pattern: str) -> bool:
-    """Whether `pattern` names the file or a folder above it, exactly or with * and ?."""
-    pattern = pattern.replace("\\", "/").removeprefix("./").rstrip("/")
-    if pattern in (file, file.rpartition("/")[2]) or file.startswith(f"{pattern}/"):
-        return True
-    wild = pattern.replace("[", "[[]")
-    return bool({"*", "?"} & set(pattern)) and any(
-        fnmatchcase(file, form) for form in (wild, f"*/{wild}", f"{wild}/*")
-    )
+def matches(file: str, *patterns: str) -> bool:
+    """Whether a pattern names the file or a folder above it, exactly or with * and ?."""
+    for pattern in (one.replace("\\", "/").removeprefix("./").rstrip("/") for one in patterns):
+        if pattern in (file, file.rpartition("/")[2]) or file.startswith(f"{pattern}/"):
+            return True
+        wild = pattern.replace("[", "[[]")
+        forms = (wild, f"*/{wild}", f"{wild}/*") if {"*", "?"} & set(pattern) else ()
+        if any(fnmatchcase(file, form) for form in forms):
+            return True
+    return False
 
 
-def is_excluded(entry: Entry, patterns: Iterable[str]) -> bool:
+def is_excluded(entry: Entry, patterns: Sequence[str]) -> bool:
     """Whether a pattern names the entry's file, or its place as in "tile=3 round=2"."""
     for pattern in patterns:
         pairs = re.findall(r"\b(tile|round|channel)=(.+?)(?=[ ,]+\w+=|$)", pattern)
         if pairs and all(getattr(entry, name) == value.strip() for name, value in pairs):
             return True
-        if matches(entry.file, pattern):
-            return True
-    return False
+    return matches(entry.file, *patterns)

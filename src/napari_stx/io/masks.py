@@ -16,7 +16,7 @@ from napari_stx.io import folder, polygons
 from napari_stx.io.labels import read_labels
 from napari_stx.io.options import Options
 from napari_stx.io.vendors.cells import Cells, link, painted, whole_ids
-from napari_stx.io.vendors.plain import box_of, share_inside
+from napari_stx.io.vendors.table import box_of, share_inside
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Masks, Raster, load
@@ -72,7 +72,7 @@ def _extent(data: Dataset) -> Extent | None:
     return Extent(box_of(data.molecules), "molecules", 0.8 if len(data.molecules) > 500 else 0.5)
 
 
-def _misfit(
+def _scale_error(
     path: Path, extent: Extent, reach: np.ndarray, step: float, options: Options
 ) -> ScaleError:
     """`reach` is the masks' greatest x and y in their own units."""
@@ -91,18 +91,18 @@ def _with_labels(data: Dataset, path: Path, options: Options) -> Dataset:
     size = np.array(widest.shape[:-3:-1], float)
     own = data.images.pixel_um if data.images else options.pixel_size_um or 1.0
     # What the file says of its pixels may be stale, or the data may be in pixels itself.
-    placings = [(file.pixel_um, file.origin or (0.0, 0.0))] if file.pixel_um else []
-    placings += [(own, (0.0, 0.0)), (own, file.origin or (0.0, 0.0))]
+    transforms = [(file.pixel_um, file.origin or (0.0, 0.0))] if file.pixel_um else []
+    transforms += [(own, (0.0, 0.0)), (own, file.origin or (0.0, 0.0))]
     if given := options.mask_pixel_um:
-        placings = [(given, file.origin or (0.0, 0.0)), (given, (0.0, 0.0))]
+        transforms = [(given, file.origin or (0.0, 0.0)), (given, (0.0, 0.0))]
     if extent:
-        drawn = size if data.images or given else _drawn(widest)
-        fits = partial(_touches, extent, size) if given else partial(_fits, extent, size, drawn)
-        fitting = [one for one in placings if fits(*one)]
+        labelled = size if data.images or given else _labelled_extent(widest)
+        fits = partial(_touches, extent, size) if given else partial(_fits, extent, size, labelled)
+        fitting = [one for one in transforms if fits(*one)]
         if not fitting:
-            raise _misfit(path, extent, size, placings[0][0], options)
-        placings = fitting
-    step, origin = placings[0]
+            raise _scale_error(path, extent, size, transforms[0][0], options)
+        transforms = fitting
+    step, origin = transforms[0]
     plane = options.plane_um or file.plane_um or (data.images.plane_um if data.images else step)
     masks = {
         name or _kind(path, options, "nuclei"): Raster(array, step, plane, origin)
@@ -112,7 +112,7 @@ def _with_labels(data: Dataset, path: Path, options: Options) -> Dataset:
     return replace(data, masks=Masks(**masks), assignment=None, unit=unit)
 
 
-def _drawn(labels: np.ndarray) -> np.ndarray:
+def _labelled_extent(labels: np.ndarray) -> np.ndarray:
     """The greatest x and y that have a label; for a huge mask, its size."""
     if labels.size > _SURVEYED_PIXELS:
         return np.array(labels.shape[:-3:-1], float)
@@ -126,11 +126,11 @@ def _touches(extent: Extent, size: np.ndarray, step: float, origin: tuple[float,
 
 
 def _fits(
-    extent: Extent, size: np.ndarray, drawn: np.ndarray, step: float, origin: tuple[float, float]
+    extent: Extent, size: np.ndarray, labelled: np.ndarray, step: float, origin: tuple[float, float]
 ) -> bool:
     reach = (extent.box[2:] - origin[::-1]) / step
     beyond = (reach / size).min() > (1.1 if extent.noun == "images" else 1.25)
-    return not beyond and (reach / drawn).max() >= extent.slack
+    return not beyond and (reach / labelled).max() >= extent.slack
 
 
 def _with_polygons(data: Dataset, path: Path, options: Options) -> Dataset:
@@ -138,8 +138,8 @@ def _with_polygons(data: Dataset, path: Path, options: Options) -> Dataset:
     if not len(outlines):
         raise InputError(f"{path} holds no polygon with an area: export the outlines again.")
     scale = _polygon_scale(data, path, outlines, options)
-    given = Cells(data.molecules, outlines=polygons.moved(outlines, scale))
-    given.nuclei = None if nuclei is None else polygons.moved(nuclei, scale)
+    given = Cells(data.molecules, outlines=polygons.scaled(outlines, scale))
+    given.nuclei = None if nuclei is None else polygons.scaled(nuclei, scale)
     whole = nuclei is not None or _kind(path, options, "cells") == "cells"
     if whole and data.molecules is not None:
         given.molecules = _with_own_ids(data, outlines.index)
@@ -158,13 +158,11 @@ def _with_own_ids(data: Dataset, names: pd.Index) -> pd.DataFrame | None:
     made = data.assignment
     if not made or made.molecules is None or made.outlines is not None:
         return data.molecules
-    if (
-        made.cells.obs_names.isin(names).mean() < 0.9
-        or names.isin(made.cells.obs_names).mean() < 0.5
-    ):
+    listed = made.cells.obs_names
+    if listed.isin(names).mean() < 0.9 or names.isin(listed).mean() < 0.5:
         return data.molecules
     at = pd.Index(made.cells.obs["cell_id"]).get_indexer(made.molecules["cell_id"])
-    cell = pd.Categorical.from_codes(at + 1, ["", *made.cells.obs_names])
+    cell = pd.Categorical.from_codes(at + 1, ["", *listed])
     return made.molecules.drop(columns="cell_id").assign(cell=cell)
 
 
@@ -178,14 +176,13 @@ def _polygon_scale(
         return steps[0], steps[0]
     for sign in (1, -1):
         for step in steps:
-            placed = polygons.moved(outlines, (step, sign * step))
+            placed = polygons.scaled(outlines, (step, sign * step))
             reach = shapely.total_bounds(placed.to_numpy(object))[2:]
-            huddled = len(placed) >= 20 and (extent.box[2:] > 2 * np.abs(reach)).all()
+            too_small = len(placed) >= 20 and (extent.box[2:] > 2 * np.abs(reach)).all()
             share = share_inside(placed, extent.box)
-            if (share > 0.7 and not huddled) or (options.mask_pixel_um and share):
+            if (share > 0.7 and not too_small) or (options.mask_pixel_um and share):
                 if sign < 0:
                     warn(f"The y of {path.name} runs against the data's, and was mirrored.")
                 return step, sign * step
-    raise _misfit(
-        path, extent, shapely.total_bounds(outlines.to_numpy(object))[2:], steps[0], options
-    )
+    reach = shapely.total_bounds(outlines.to_numpy(object))[2:]
+    raise _scale_error(path, extent, reach, steps[0], options)

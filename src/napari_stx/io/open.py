@@ -15,7 +15,9 @@ from napari_stx.io import folder, text
 from napari_stx.io.formats import format_of
 from napari_stx.io.layout import matches
 from napari_stx.io.options import Options
-from napari_stx.io.raw.images import open_images
+from napari_stx.io.raw.names import LABELS
+from napari_stx.io.raw.reader import open_images
+from napari_stx.io.summary import summarise
 from napari_stx.io.vendors import detect
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -172,7 +174,7 @@ def _open(path: Path, options: Options) -> Dataset:
     if not path.is_dir():
         return detect.open_file(path, options)
     files = [name for name in folder.list_files(path) if path / name != options.masks]
-    wanted = [name for name in files if not any(matches(name, one) for one in options.exclude)]
+    wanted = [name for name in files if not matches(name, *options.exclude)]
     if found := detect.open_folder(path, wanted, options):
         return found
     if "experiment.json" in files or any(map(format_of, files)):
@@ -187,7 +189,7 @@ def _masks_beside(path: Path, dataset: Dataset) -> Path | None:
     """The one label image in a folder whose molecules have no cells yet."""
     if dataset.images or dataset.assignment or not path.is_dir():
         return None
-    found = [one for one in path.iterdir() if detect.LABELS.fullmatch(one.name)]
+    found = [one for one in path.iterdir() if LABELS.fullmatch(one.name)]
     found = [one for one in found if not one.name.startswith(".")]
     return found[0] if len(found) == 1 else None
 
@@ -204,8 +206,6 @@ class Description:
 
 def describe(data: Path | str, **keywords: Any) -> Description:
     """Say what is recognised, missing and surplus, also when `open_data` would refuse the data."""
-    from napari_stx.io.summary import summarise
-
     work = Work(on_progress=current().on_progress, cancel=current().cancel)
     dataset, problem = None, None
     try:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 import shapely
 
 from napari_stx.io import text
-from napari_stx.io.vendors.molecules import columns_of
+from napari_stx.io.columns import columns_of
 from napari_stx.model.errors import InputError
 
 _IDS = ("cellid", "entityid", "cell", "polyid", "polygonid", "label", "id", "index", "name")
@@ -64,10 +65,8 @@ def joined(outer: pd.Series, inner: pd.Series) -> pd.Series:
     width = len(inner.cat.categories)
     pairs = outer.cat.codes.to_numpy(np.int64) * width + inner.cat.codes.to_numpy()
     codes, unique = pd.factorize(pairs)
-    parts = zip(
-        outer.cat.categories[unique // width], inner.cat.categories[unique % width], strict=True
-    )
-    names = np.array([f"{a}_{b}" if b else "" for a, b in parts], object)
+    parts = outer.cat.categories[unique // width], inner.cat.categories[unique % width]
+    names = np.array([f"{a}_{b}" if b else "" for a, b in zip(*parts, strict=True)], object)
     merged, categories = pd.factorize(names)
     return pd.Series(pd.Categorical.from_codes(merged[codes], list(categories)), inner.index)
 
@@ -86,10 +85,7 @@ def from_vertices(corners: np.ndarray, names: pd.Series, pieces: bool = False) -
     outlines = largest(rings, owners)
     if pieces and (several := pd.Index(owners).duplicated(keep=False)).any():
         parts = pd.Series(shapely.make_valid(rings[several]), owners[several], dtype=object)
-        whole = parts.groupby(level=0).agg(
-            lambda group: _areas(shapely.union_all(group.to_numpy()))
-        )
-        outlines.update(whole)
+        outlines.update(parts.groupby(level=0).agg(lambda one: _areas(shapely.union_all([*one]))))
     return outlines
 
 
@@ -111,15 +107,11 @@ def _areas(shape: Any) -> Any:
 
 def _parsed(path: Path, column: pd.Series) -> np.ndarray:
     values = np.array([v if isinstance(v, str | bytes) else None for v in column], object)
-    parse = (
-        shapely.from_wkb if any(isinstance(v, bytes) for v in values[:100]) else shapely.from_wkt
-    )
+    binary = any(isinstance(v, bytes) for v in values[:100])
     try:
-        return parse(values)
-    except (shapely.errors.ShapelyError, TypeError) as error:
-        raise InputError(
-            f"{path} has a faulty {column.name} ({error}): export it again."
-        ) from error
+        return shapely.from_wkb(values) if binary else shapely.from_wkt(values)
+    except (shapely.errors.ShapelyError, TypeError) as why:
+        raise InputError(f"{path} has a faulty {column.name} ({why}): export it again.") from why
 
 
 def _from_geojson(path: Path) -> tuple[pd.Series, pd.Series | None]:
@@ -137,10 +129,8 @@ def _from_geojson(path: Path) -> tuple[pd.Series, pd.Series | None]:
             names = [str(number + 1) for number in range(len(features))]
         shapes = [_shape(one.get("geometry", one)) for one in features]
         nuclei = [_shape(one.get("nucleusGeometry")) for one in features]
-    except (AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError) as error:
-        raise InputError(
-            f"{path} is not GeoJSON of polygons ({error}): export it again."
-        ) from error
+    except (AttributeError, KeyError, TypeError, ValueError, shapely.errors.ShapelyError) as why:
+        raise InputError(f"{path} is not GeoJSON of polygons ({why}): export it again.") from why
     inner = largest(np.array(nuclei, object), names) if any(nuclei) else None
     return largest(np.array(shapes, object), names), inner
 
@@ -155,7 +145,7 @@ def _shape(geometry: dict[str, Any] | None) -> Any:
     return shapely.geometry.shape(geometry) if geometry else None
 
 
-def moved(outlines: pd.Series, scale: float | tuple[float, float]) -> pd.Series:
+def scaled(outlines: pd.Series, scale: float | tuple[float, float]) -> pd.Series:
     """The outlines with x and y multiplied."""
     shapes = shapely.transform(outlines.to_numpy(object), lambda xy: xy * scale)
     return pd.Series(shapes, outlines.index, dtype=object)
@@ -163,10 +153,8 @@ def moved(outlines: pd.Series, scale: float | tuple[float, float]) -> pd.Series:
 
 def containing(outlines: pd.Series, molecules: pd.DataFrame) -> np.ndarray:
     """The place in `outlines` of the smallest that holds each molecule, or -1."""
-    from scipy.spatial import KDTree
-
     xy, found = molecules[["x", "y"]].to_numpy(), np.full(len(molecules), -1)
-    tree = KDTree(xy, leafsize=64, balanced_tree=False, compact_nodes=False)
+    tree = scipy.spatial.KDTree(xy, leafsize=64, balanced_tree=False, compact_nodes=False)
     shapes = outlines.to_numpy(object)
     boxes = shapely.bounds(shapes).reshape(-1, 2, 2)
     for at in np.argsort(-shapely.area(shapes), kind="stable"):

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from dask.tokenize import tokenize
 
 from napari_stx.io import formats
-from napari_stx.io.formats.header import Source
+from napari_stx.io.formats.header import PixelSource
 from napari_stx.model.errors import InputError
+from napari_stx.model.warp import Window
 
 Projection = Literal["none", "max", "mean"]
 
 
-class Turn(NamedTuple):
+class Orientation(NamedTuple):
     """How to lay the camera's frame on the stage's: transpose first, then flip."""
 
     transpose: bool = False
@@ -29,7 +31,7 @@ class Turn(NamedTuple):
 class Plane(NamedTuple):
     """One plane: a frame, or the brightest of a picture's colours."""
 
-    source: Source
+    source: PixelSource
     frames: tuple[int, ...]
 
 
@@ -39,13 +41,13 @@ class Stack:
 
     planes: tuple[Plane, ...]
     projection: Projection = "none"
-    turn: Turn = Turn()  # noqa: RUF009
+    orientation: Orientation = Orientation()  # noqa: RUF009
     ndim = 3
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Planes, rows and columns."""
-        rows, columns = self.planes[0].source.shape[:: -1 if self.turn.transpose else 1]
+        rows, columns = self.planes[0].source.shape[:: -1 if self.orientation.transpose else 1]
         return len(self.planes) if self.projection == "none" else 1, rows, columns
 
     @property
@@ -61,10 +63,19 @@ class Stack:
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         planes = [(s.path, s.stamp, s.detail, s.shape, s.dtype, f) for s, f in self.planes]
-        return "napari_stx.Stack", repr(planes), self.projection, tuple(self.turn)
+        return "napari_stx.Stack", repr(planes), self.projection, tuple(self.orientation)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
+
+    def to_dask(self) -> Any:
+        """As a dask array; (y, x) if it has one plane."""
+        import dask.array as da
+
+        meta: Any = np.empty((0, 0, 0), self.dtype)
+        name = f"image-{tokenize(self)}"
+        data = da.from_array(self, (-1, 2048, 2048), name=name, meta=meta, fancy=False)
+        return data[0] if len(self) == 1 else data
 
     def __getitem__(self, key: Any) -> np.ndarray:
         key = key if isinstance(key, tuple) else (key,)
@@ -87,34 +98,32 @@ class Stack:
 
     def _read(self, planes: Sequence[Plane], y: range, x: range) -> Iterator[np.ndarray]:
         windows, steps = [], []
-        for side, size, flip in zip((y, x), self.shape[1:], self.turn[1:], strict=True):
+        for side, size, flip in zip((y, x), self.shape[1:], self.orientation[1:], strict=True):
             ends = [size - 1 - end if flip else end for end in (side[0], side[-1])]
             windows.append(slice(min(ends), max(ends) + 1))
             steps.append(slice(None, None, -side.step if flip else side.step))
-        rows, columns = windows[::-1] if self.turn.transpose else windows
+        rows, columns = windows[::-1] if self.orientation.transpose else windows
         for source, group in groupby(planes, lambda plane: plane.source):
             wanted = [plane.frames for plane in group]
-            found = _frames(source, [f for frames in wanted for f in frames], rows, columns)
+            found = _frames(source, [f for frames in wanted for f in frames], (rows, columns))
             for frames in wanted:
                 pixels = next(found)
                 for _ in frames[1:]:
                     pixels = np.maximum(pixels, next(found))
-                yield (pixels.T if self.turn.transpose else pixels)[tuple(steps)]
+                yield (pixels.T if self.orientation.transpose else pixels)[tuple(steps)]
             next(found, None)  # Lets the reader close its file.
 
 
-def _frames(source: Source, frames: list[int], rows: slice, columns: slice) -> Iterator[np.ndarray]:
+def _frames(source: PixelSource, frames: list[int], window: Window) -> Iterator[np.ndarray]:
     try:
         if source.strides is None:
-            yield from formats.module(source.kind, source.path).read(source, frames, rows, columns)
+            yield from formats.module(source.kind, source.path).read(source, frames, window)
             return
         with Path(source.path).open("rb") as file:
             for frame in frames:
                 # A map for each plane, unmapped with its last view, keeps resident memory small.
                 raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                yield np.ndarray(source.shape, source.dtype, raw, frame, source.strides)[
-                    rows, columns
-                ]
+                yield np.ndarray(source.shape, source.dtype, raw, frame, source.strides)[window]
     except (InputError, MemoryError):
         raise
     except FileNotFoundError as error:

@@ -31,7 +31,7 @@ _POINTED_THOUSANDS = r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"
 csv.field_size_limit(max(csv.field_size_limit(), _LINE_CHARACTERS))
 
 
-Fits = Callable[[list[str]], object]
+HeaderTest = Callable[[list[str]], object]
 """Says whether a row is the header."""
 
 
@@ -40,6 +40,10 @@ class Row(NamedTuple):
 
     line: int
     cells: list[str]
+
+    def cell(self, at: int) -> str:
+        """The text in a column, which is "" beyond the row's end."""
+        return self.cells[at] if at < len(self.cells) else ""
 
 
 def key(name: object) -> str:
@@ -93,7 +97,7 @@ def _open(path: Path) -> IO[str]:
 
 
 def _small_text(path: Path, limit: int) -> str:
-    with reading(path), _open(path) as file:
+    with _open(path) as file:
         content = file.read(limit + 1)
     if len(content) > limit:
         raise InputError(f"{path} is over {limit >> 20} MB: check that it is the right file.")
@@ -117,24 +121,24 @@ def _separator(lines: Sequence[str]) -> str:
     return last or (" " if filled and " " in filled[-1] else ",")
 
 
-def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _rows(path: Path, lines: Sequence[str]) -> tuple[list[Row], str]:
+    rows, separator = [], _separator(lines[:HEAD_LINES])
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for raw in reader:
         cells = [clean(cell) for cell in raw]
         while cells and not cells[-1]:
             cells.pop()
         if cells and not cells[0].startswith(("```", "sep=")):
-            yield Row(reader.line_num, cells)
+            rows.append(Row(reader.line_num, cells))
+    if not rows:
+        raise InputError(f"{path} is empty: export or copy it again.")
+    return rows, separator
 
 
 def read_rows(path: Path) -> list[Row]:
     """All rows of a small table, as text."""
-    lines = _small_text(path, SMALL_BYTES).splitlines(keepends=True)
     with reading(path):
-        rows = list(_rows(lines, _separator(lines[:HEAD_LINES])))
-    if not rows:
-        raise InputError(f"{path} is empty: export or copy it again.")
-    return rows
+        return _rows(path, _small_text(path, SMALL_BYTES).splitlines(keepends=True))[0]
 
 
 def head(path: Path) -> tuple[list[Row], str]:
@@ -145,15 +149,11 @@ def head(path: Path) -> tuple[list[Row], str]:
 
             return [Row(1, pq.read_schema(path).names)], ","
         with _open(path) as file:
-            lines = list(islice(iter(lambda: file.readline(_LINE_CHARACTERS), ""), HEAD_LINES))
-        separator = _separator(lines)
-        rows = list(_rows(lines, separator))
-    if not rows:
-        raise InputError(f"{path} is empty: export or copy it again.")
-    return rows, separator
+            lines = iter(lambda: file.readline(_LINE_CHARACTERS), "")
+            return _rows(path, list(islice(lines, HEAD_LINES)))
 
 
-def header_of(rows: Sequence[Row], fits: Fits | None = None) -> Row:
+def header_of(rows: Sequence[Row], fits: HeaderTest | None = None) -> Row:
     """The first row that `fits`, or else the first that is about as wide as the table."""
     if fits and (found := next((row for row in rows if fits(row.cells)), None)):
         return found
@@ -161,7 +161,7 @@ def header_of(rows: Sequence[Row], fits: Fits | None = None) -> Row:
     return next(row for row in rows if len(row.cells) >= max(width - 1, min(width, 2)))
 
 
-def layout_of(path: Path, fits: Fits | None = None) -> tuple[Row, list[Row], str]:
+def layout_of(path: Path, fits: HeaderTest | None = None) -> tuple[Row, list[Row], str]:
     """The header, the first rows below it, and the separator."""
     rows, separator = head(path)
     header = header_of(rows, fits)
@@ -173,24 +173,14 @@ def layout_of(path: Path, fits: Fits | None = None) -> tuple[Row, list[Row], str
     return header, body, separator
 
 
-def names_of(path: Path, fits: Fits | None = None) -> list[str]:
+def names_of(path: Path, fits: HeaderTest | None = None) -> list[str]:
     """The names of a table's columns."""
     return layout_of(path, fits)[0].cells
 
 
-def read_table(
-    path: Path,
-    *,
-    fits: Fits | None = None,
-    columns: Iterable[str] | None = None,
-    text: Iterable[str] = (),
-) -> pd.DataFrame:
-    """A text or Parquet table with a header, indexed by the line of the file.
-
-    `fits` recognises the header below a title. Columns in `text` stay as they were typed (long ids,
-    leading zeros, a gene called NaN), as categories. Pass other columns through `numbers`.
-    """
-    (table,) = read_chunks(Path(path), None, fits=fits, columns=columns, text=text)
+def read_table(path: Path, **options: Any) -> pd.DataFrame:
+    """A whole table, with the options of `read_chunks`."""
+    (table,) = read_chunks(Path(path), None, **options)
     return table
 
 
@@ -198,11 +188,15 @@ def read_chunks(
     path: Path,
     rows: int | None,
     *,
-    fits: Fits | None = None,
+    fits: HeaderTest | None = None,
     columns: Iterable[str] | None = None,
     text: Iterable[str] = (),
 ) -> Iterator[pd.DataFrame]:
-    """`read_table`, some rows at a time."""
+    """A text or Parquet table with a header, `rows` at a time, indexed by the line of the file.
+
+    `fits` recognises the header below a title. Columns in `text` stay as they were typed (long ids,
+    leading zeros, a gene called NaN), as categories. Pass other columns through `numbers`.
+    """
     text = list(dict.fromkeys(text))
     wanted = None if columns is None else list(dict.fromkeys(columns))
     header, body, separator = layout_of(path, fits)
@@ -218,7 +212,7 @@ def read_chunks(
         if path.suffix.lower() == ".parquet":
             tables: Iterable[pd.DataFrame] = [_read_parquet(path, wanted, text)]
         else:
-            tables = _read_text(path, header, wanted, text, rows, separator, decimal)
+            tables = _read_text(path, header, wanted, text, rows, sep=separator, decimal=decimal)
         for table in tables:
             for name in text:
                 table[name] = labels(table[name])
@@ -253,13 +247,7 @@ def _read_parquet(path: Path, columns: list[str] | None, text: list[str]) -> pd.
 
 
 def _read_text(
-    path: Path,
-    header: Row,
-    columns: list[str] | None,
-    text: list[str],
-    rows: int | None,
-    separator: str,
-    decimal: str,
+    path: Path, header: Row, columns: Any, text: list[str], rows: int | None, **dialect: Any
 ) -> Iterator[pd.DataFrame]:
     names = header.cells
     first = {name: at for at, name in reversed(list(enumerate(names)))}
@@ -270,16 +258,15 @@ def _read_text(
         found = pd.read_csv(
             file,
             names=range(len(names)),
-            sep=separator,
             index_col=False,
             usecols=used,
             dtype={first[name]: "category" for name in text},
-            decimal=decimal,
             keep_default_na=False,
             na_values=[""],
             skipinitialspace=True,
             skip_blank_lines=False,
             chunksize=rows,
+            **dialect,
         )
         for table in found if rows else [found]:
             table.columns = pd.Index([names[at] for at in used], dtype=object)

@@ -60,3 +60,11 @@ def read_headers(path: Path, name: str | None = None) -> list[Header]:
     for header in found:
         header.source.name = name or path.name
     return found
+
+
+def try_headers(root: Path, name: str) -> tuple[list[Header], str]:
+    """The headers of a file in the data folder, or none and the reason."""
+    try:
+        return read_headers(root / name, name), ""
+    except InputError as error:
+        return [], str(error)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from napari_stx.io.formats.header import Header, Source
+from napari_stx.io.formats.header import Header, PixelSource
 from napari_stx.model.errors import InputError
 
 
@@ -20,7 +20,7 @@ def headers(path: Path) -> list[Header]:
     if not size or not count:
         raise InputError(f"{notes} lacks the frames' dimensions or number: copy it again.")
     dtype = ">u2" if "big endian" in text else "<u2"
-    source = Source.of(path, "dax", (int(size[2]), int(size[1])), dtype)
+    source = PixelSource.of(path, "dax", (int(size[2]), int(size[1])), dtype)
     x, y = (re.search(rf"Stage {axis}\s*=\s*(-?[\d.]+)", text) for axis in "XY")
     stage = {0: (float(y[1]), float(x[1]))} if x and y else {}
     return [Header(source, "Q", source.packed(0, [int(count[1])]), stage_um=stage)]

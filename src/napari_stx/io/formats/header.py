@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-Place = tuple[float, float]
+StagePosition = tuple[float, float]
 """(y, x) of the stage."""
 
 _MICROMETRES = {"nm": 1e-3, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
@@ -18,7 +18,7 @@ _SPELLINGS |= {"milli": "mm", "centi": "cm", "meter": "m"}
 
 
 @dataclass
-class Source:
+class PixelSource:
     """Planes of one size in one file, and how to reach them.
 
     With `strides` the pixels lie raw in the file, and a frame is the offset of a plane's first
@@ -38,7 +38,7 @@ class Source:
     """The path within the data folder, for messages."""
 
     @classmethod
-    def of(cls, path: Path, kind: str, shape: Sequence[int], dtype: object) -> Source:
+    def of(cls, path: Path, kind: str, shape: Sequence[int], dtype: object) -> PixelSource:
         """A source for the file as it is now."""
         status = path.stat()
         size, stamp = (int(shape[0]), int(shape[1])), (status.st_size, status.st_mtime_ns)
@@ -58,7 +58,7 @@ class Source:
 class Header:
     """One series of a file."""
 
-    source: Source
+    source: PixelSource
     axes: str
     """A letter for each axis of `frames`: P (tile), T, C, Z, S (colour), or Q if it is unknown."""
     frames: np.ndarray
@@ -66,7 +66,7 @@ class Header:
     channels: Sequence[str] = ()
     pixel_um: float | None = None
     plane_um: float | None = None
-    stage_um: dict[int, Place] = field(default_factory=dict)
+    stage_um: dict[int, StagePosition] = field(default_factory=dict)
     """By index along P."""
     name: str = ""
     tile: int | None = None
@@ -76,6 +76,12 @@ class Header:
         # Resolution tags often hold 0, or a screen's or printer's dots per inch.
         self.pixel_um = self.pixel_um if self.pixel_um and 0.005 <= self.pixel_um <= 25 else None
         self.plane_um = self.plane_um if self.plane_um and 0.005 <= self.plane_um <= 100 else None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its pixels, without compression."""
+        item = np.dtype(self.source.dtype).itemsize
+        return self.frames.size * math.prod(self.source.shape) * item
 
 
 def numbered(shape: Sequence[int]) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import liffile
 import numpy as np
 
-from napari_stx.io.formats.header import Header, Source
+from napari_stx.io.formats.header import Header, PixelSource
 from napari_stx.model.errors import InputError
 
 _AXES = {"M": "P", "T": "T", "C": "C", "Z": "Z", "S": "S"}
@@ -24,7 +24,7 @@ def _header(path: Path, image: Any) -> Header:
     sizes, block = dict(image.sizes), image.memory_block
     if block.size != image.nbytes or block.offset < 0:
         raise InputError(f"{path} stores {image.name} padded or elsewhere: export it as TIFF.")
-    source = Source.of(path, "leica", (sizes.get("Y", 1), sizes.get("X", 1)), image.dtype)
+    source = PixelSource.of(path, "leica", (sizes.get("Y", 1), sizes.get("X", 1)), image.dtype)
     if block.offset + block.size > source.stamp[0]:
         raise ValueError(f"{image.name} is cut short")
     # An XZ scan stores z innermost, so a (y, x) plane need not be in one piece.

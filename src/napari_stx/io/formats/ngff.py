@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import zarr
 
-from napari_stx.io.formats.header import Header, Source, micrometres, numbered
+from napari_stx.io.formats.header import Header, PixelSource, micrometres, numbered
+from napari_stx.model.warp import Window
 
 
 def headers(path: Path) -> list[Header]:
@@ -54,7 +55,7 @@ def _image(path: Path, group: Any, attributes: Any) -> Header:
 
 
 def _header(path: Path, array: Any, axes: str, **known: Any) -> Header:
-    source = Source.of(path, "ngff", array.shape[-2:], array.dtype)
+    source = PixelSource.of(path, "ngff", array.shape[-2:], array.dtype)
     source.detail = array.path
     # A folder's own time stamp misses chunks that were written again.
     chunks = [file.stat() for file in (path / array.path).rglob("*") if file.is_file()]
@@ -62,9 +63,9 @@ def _header(path: Path, array: Any, axes: str, **known: Any) -> Header:
     return Header(source, axes, numbered(array.shape[:-2]), **known)
 
 
-def read(source: Source, frames: Sequence[int], rows: slice, columns: slice) -> Iterator[Any]:
+def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator[np.ndarray]:
     """Windows of planes."""
     array: Any = zarr.open_array(source.path, path=source.detail, mode="r")
     for frame in frames:
         lead = [int(at) for at in np.unravel_index(frame, array.shape[:-2])]
-        yield array[(*lead, rows, columns)]
+        yield array[(*lead, *window)]

@@ -9,7 +9,8 @@ from typing import Any
 import nd2
 import numpy as np
 
-from napari_stx.io.formats.header import Header, Source, numbered
+from napari_stx.io.formats.header import Header, PixelSource, numbered
+from napari_stx.model.warp import Window
 
 
 def headers(path: Path) -> list[Header]:
@@ -17,7 +18,7 @@ def headers(path: Path) -> list[Header]:
     with nd2.ND2File(path) as opened:
         file: Any = opened
         sizes = {axis: n for axis, n in file.sizes.items() if axis not in "YX"}
-        source = Source.of(path, "nikon", (file.sizes["Y"], file.sizes["X"]), file.dtype)
+        source = PixelSource.of(path, "nikon", (file.sizes["Y"], file.sizes["X"]), file.dtype)
         # Channels and colours share one of the file's frames, and are its last axes.
         within = sizes.get("C", 1) * sizes.get("S", 1)
         source.detail = str(within)
@@ -35,15 +36,13 @@ def headers(path: Path) -> list[Header]:
     return [Header(source, axes, frames, names, pixel, plane, stage)]
 
 
-def read(
-    source: Source, frames: Sequence[int], rows: slice, columns: slice
-) -> Iterator[np.ndarray]:
+def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator[np.ndarray]:
     """Windows of planes."""
     with nd2.ND2File(source.path) as file:
         colours = file.sizes.get("S", 1)
         for frame in frames:
             index, within = divmod(frame, int(source.detail))
             pixels = file.read_frame(index).reshape(-1, *source.shape, colours)
-            window = np.array(pixels[within // colours, rows, columns, within % colours])
+            plane = np.array(pixels[within // colours, *window, within % colours])
             del pixels  # It is a view of the file's memory map, which is about to close.
-            yield window
+            yield plane

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from napari_stx.io.formats.header import Header, Source, micrometres
+from napari_stx.io.formats.header import Header, PixelSource, micrometres
 
 _MOST_PLANES = 10**7
 
@@ -17,7 +17,7 @@ _MOST_PLANES = 10**7
 def headers(xml: str, path: Path, tiff: Any) -> Iterator[Header]:
     """A header for each OME image that has planes in this file."""
     root = ElementTree.fromstring(xml)
-    images = root.findall("{*}Image")
+    images, uuid = root.findall("{*}Image"), root.get("UUID")
     for number, image in enumerate(images):
         pixels = image.find("{*}Pixels")
         if pixels is None:
@@ -29,11 +29,7 @@ def headers(xml: str, path: Path, tiff: Any) -> Iterator[Header]:
         frames = np.full(shape, -1, np.int64)
         for block in pixels.iterfind("{*}TiffData"):
             owner = block.find("{*}UUID")
-            if (
-                owner is None
-                or owner.text == root.get("UUID")
-                or owner.get("FileName") == path.name
-            ):
+            if owner is None or owner.text == uuid or owner.get("FileName") == path.name:
                 first = [int(block.get(f"First{axis}", 0)) for axis in axes]
                 rest = frames.reshape(-1)[np.ravel_multi_index(first, shape) :]
                 every = 1 if "IFD" in block.attrib else min(len(tiff.pages), rest.size)
@@ -45,11 +41,9 @@ def headers(xml: str, path: Path, tiff: Any) -> Iterator[Header]:
             raise ValueError(f"it has {len(tiff.pages)} of {frames.max() + 1} planes")
         page, plane = tiff.pages.get(int(frames.max())), pixels.find("{*}Plane")
         place = [_length(plane, f"Position{axis}") for axis in "YX"]
-        channels = [
-            one.get("Name") or one.get("Fluor", "") for one in pixels.iterfind("{*}Channel")
-        ]
+        channels = [c.get("Name") or c.get("Fluor", "") for c in pixels.iterfind("{*}Channel")]
         yield Header(
-            Source.of(path, "tiff", (page.imagelength, page.imagewidth), page.dtype),
+            PixelSource.of(path, "tiff", (page.imagelength, page.imagewidth), page.dtype),
             axes,
             frames,
             channels,

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from napari_stx.io.formats.header import Header, Source, numbered
+from napari_stx.io.formats.header import Header, PixelSource, numbered
+from napari_stx.model.warp import Window
 
 _GREY = {"1": "u1", "L": "u1", "P": "u1", "I;16": "u2", "I": "i4"}
 
@@ -19,23 +20,19 @@ def headers(path: Path) -> list[Header]:
     with Image.open(path) as picture:
         mode, shape = picture.mode, picture.size[::-1]
         picture.verify()
-    source = Source.of(path, "picture", shape, _GREY.get(mode, "u1"))
-    return [
-        Header(source, "", numbered([])) if mode in _GREY else Header(source, "S", numbered([3]))
-    ]
+    source = PixelSource.of(path, "picture", shape, _GREY.get(mode, "u1"))
+    axes = "" if mode in _GREY else "S"
+    return [Header(source, axes, numbered([3] * len(axes)))]
 
 
 @lru_cache(maxsize=2)
 def _decoded(path: str, stamp: tuple[int, int]) -> np.ndarray:
     with Image.open(path) as picture:
-        return np.atleast_3d(
-            np.asarray(picture if picture.mode in _GREY else picture.convert("RGB"))
-        )
+        pixels = np.asarray(picture if picture.mode in _GREY else picture.convert("RGB"))
+    return np.atleast_3d(pixels)
 
 
-def read(
-    source: Source, frames: Sequence[int], rows: slice, columns: slice
-) -> Iterator[np.ndarray]:
+def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator[np.ndarray]:
     """Windows of planes."""
     for frame in frames:
-        yield _decoded(source.path, source.stamp)[rows, columns, frame]
+        yield _decoded(source.path, source.stamp)[*window, frame]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
+import os
 import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,9 @@ import numpy as np
 import tifffile
 
 from napari_stx.io.formats import ome
-from napari_stx.io.formats.header import Header, Source, micrometres, numbered
+from napari_stx.io.formats.header import Header, PixelSource, micrometres, numbered
 from napari_stx.model.errors import InputError
+from napari_stx.model.warp import Window
 
 # Damage is reported by the checks here, once, and not also on the terminal.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -41,20 +43,16 @@ def headers(path: Path) -> list[Header]:
         if model.source.stamp[0] == stamp[0] and _around_pixels(path, model) == around:
             return [replace(model, source=replace(model.source, path=str(path), stamp=stamp))]
     found = _parse(path)
-    source = found[0].source
-    pixels = found[0].frames.size * math.prod(source.shape) * np.dtype(source.dtype).itemsize
-    if len(found) == 1 and source.strides and stamp[0] - pixels < 2**20:
+    if len(found) == 1 and found[0].source.strides and stamp[0] - found[0].nbytes < 2**20:
         _RECENT.appendleft((found[0], _around_pixels(path, found[0])))
     return found
 
 
 def _around_pixels(path: Path, header: Header) -> bytes:
     """A digest of all of a file but its one run of raw pixels."""
-    start, (rows, columns) = int(header.frames.flat[0]), header.source.shape
-    length = header.frames.size * rows * columns * np.dtype(header.source.dtype).itemsize
     with path.open("rb", buffering=0) as file:
-        before = file.read(start)
-        file.seek(start + length)
+        before = file.read(int(header.frames.flat[0]))
+        file.seek(header.nbytes, os.SEEK_CUR)
         return hashlib.blake2b(before + file.read()).digest()
 
 
@@ -88,12 +86,11 @@ def _check_whole(tiff: Any) -> None:
 def _header(path: Path, tiff: Any, series: Any) -> Header:
     page = series.keyframe
     dtype = np.dtype(page.dtype).newbyteorder(tiff.byteorder)
-    source = Source.of(path, "tiff", (page.imagelength, page.imagewidth), dtype)
+    source = PixelSource.of(path, "tiff", (page.imagelength, page.imagewidth), dtype)
     samples = page.samplesperpixel
     count = series.size // (page.imagelength * page.imagewidth)
-    lead = [
-        (a, n) for a, n in zip(series.axes, series.shape, strict=True) if a not in "YX" and n > 1
-    ]
+    sizes = zip(series.axes, series.shape, strict=True)
+    lead = [(axis, n) for axis, n in sizes if axis not in "YX" and n > 1]
     if math.prod(n for _, n in lead) != count:
         lead = [("Q", count)]
     colour = samples > 1 and page.planarconfig == 1
@@ -116,15 +113,10 @@ def _header(path: Path, tiff: Any, series: Any) -> Header:
 def _calibration(tiff: Any, page: Any, imagej: dict[str, Any]) -> dict[str, Any]:
     if tiff.is_metaseries:
         plane = tiff.metaseries_metadata.get("PlaneInfo", {})
-        known = plane.get("spatial-calibration-state")
-        size = micrometres(
-            plane.get("spatial-calibration-x"), plane.get("spatial-calibration-units")
-        )
+        known, x, units = (plane.get(f"spatial-calibration-{k}") for k in ("state", "x", "units"))
         place = plane.get("stage-position-y"), plane.get("stage-position-x")
-        return {
-            "pixel_um": size if known else None,
-            "stage_um": {} if None in place else {0: place},
-        }
+        stage = {} if None in place else {0: place}
+        return {"pixel_um": micrometres(x, units) if known else None, "stage_um": stage}
     if tiff.is_stk and (stk := tiff.stk_metadata or {}).get("SpatialCalibration"):
         return {"pixel_um": micrometres(stk.get("XCalibration"), stk.get("CalibrationUnits"))}
     pixels, length = page.tags.valueof("XResolution", (0, 0))
@@ -155,20 +147,20 @@ def _micromanager(path: Path, tiff: Any) -> Header | None:
         size = size or plane.get("PixelSizeUm")
         if "XPositionUm" in plane and "YPositionUm" in plane:
             stage[at] = float(plane["YPositionUm"]), float(plane["XPositionUm"])
-    source = Source.of(path, "tiff", page.shape, page.dtype)
+    source = PixelSource.of(path, "tiff", page.shape, page.dtype)
     step = abs(float(summary.get("z-step_um") or 0))
     names = summary.get("ChNames", ())
     only = int(tiles[0]) if len(tiles) == 1 else None
     return Header(source, "PTCZ", frames, names, float(size or 0), step, stage, tile=only)
 
 
-def read(source: Source, frames: Sequence[int], rows: slice, columns: slice) -> Iterator[Any]:
+def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator[np.ndarray]:
     """Windows of planes, decoding only the strips or tiles that they touch."""
     with _open(source.path) as tiff:
         samples = int(source.detail or 1)
         for frame in frames:
             page = tiff.pages.get(frame // samples)
-            yield _window(tiff, page, frame % samples, rows, columns)
+            yield _window(tiff, page, frame % samples, *window)
 
 
 def _window(tiff: Any, page: Any, sample: int, rows: slice, columns: slice) -> np.ndarray:

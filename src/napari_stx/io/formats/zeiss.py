@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 import czifile
 import numpy as np
 
-from napari_stx.io.formats.header import Header, Source, micrometres
+from napari_stx.io.formats.header import Header, PixelSource, micrometres
+from napari_stx.model.warp import Window
 
 # czifile changed its interface in 2026, and Python 3.11 gets the older one.
 _OLD = not hasattr(czifile.CziFile, "scenes")
@@ -48,20 +49,18 @@ def headers(path: Path) -> list[Header]:
         colours = np.arange(min(size.get("0", 1), 3))
         frames = np.full((*where.max(0) + 1, len(colours)), -1, np.int64)
         frames[tuple(where.T)] = np.array([3 * number for number, *_ in blocks])[:, None] + colours
-        source = Source.of(path, "zeiss", (size["Y"], size["X"]), np.dtype(block.dtype).base)
+        source = PixelSource.of(path, "zeiss", (size["Y"], size["X"]), np.dtype(block.dtype).base)
         stage = {0: (corner["Y"] * pixel, corner["X"] * pixel)} if pixel else {}
         found.append(Header(source, "TCZS", frames, names, pixel, plane, stage))
     return found
 
 
-def read(
-    source: Source, frames: Sequence[int], rows: slice, columns: slice
-) -> Iterator[np.ndarray]:
+def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator[np.ndarray]:
     """Windows of planes."""
     with czifile.CziFile(source.path) as file:
         for frame in frames:
             pixels = _pixels(file, file.subblock_directory[frame // 3])
-            yield pixels.reshape(*source.shape, -1)[rows, columns, frame % 3]
+            yield pixels.reshape(*source.shape, -1)[*window, frame % 3]
 
 
 def _pixels(file: Any, block: Any) -> np.ndarray:

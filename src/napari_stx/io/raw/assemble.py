@@ -1,4 +1,4 @@
-"""From one reading of the files to an experiment and its codebook."""
+"""From one layout of the files to an experiment and its codebook."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 from natsort import natsorted, realsorted
 
 from napari_stx.io import text
-from napari_stx.io.layout import Entry, LayoutError, Listing, table
+from napari_stx.io.layout import Entry, Layout, LayoutError, table
 from napari_stx.io.options import Options
 from napari_stx.io.raw import channels, checks, corrections
-from napari_stx.io.raw.binding import Grid, Slot, bind, counted, from_meanings
+from napari_stx.io.raw.code_mapping import SignalGrid, Slot, from_meanings, map_codebook
 from napari_stx.io.raw.placement import place
 from napari_stx.io.raw.tables import Tables
 from napari_stx.io.stack import Stack
@@ -23,16 +23,17 @@ from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image, Tile
+from napari_stx.model.results import counted
 
 _STAINS = {"nuclei": "nuclear stain", "cells": "cell stain", "beads": "beads", "anchor": "anchor"}
 
 
 @dataclass
-class Assembly:
-    """One attempt to open a listing. Its warnings count only if it is the one that is kept."""
+class DatasetBuilder:
+    """One attempt to open a layout. Its warnings count only if it is the one that is kept."""
 
     root: Path
-    listing: Listing
+    layout: Layout
     tables: Tables
     options: Options
     entries: list[Entry] = field(default_factory=list)
@@ -42,31 +43,25 @@ class Assembly:
 
     def dataset(self) -> Dataset:
         """The data, or a `LayoutError` that shows how far the files were understood."""
-        self.entries = [replace(entry) for entry in self.listing.entries]
-        self.warnings = [*self.listing.warnings, *self.tables.warnings]
+        self.entries = [replace(entry) for entry in self.layout.entries]
+        self.warnings = [*self.layout.warnings, *self.tables.warnings]
         try:
             images, codebook = self._open()
         except InputError as error:
             channels.apply(self.entries, [], None)
             raise LayoutError(str(error), table(self.entries)) from error
-        files = [self.root / name for name in self.listing.tables] + self.read
+        files = [self.root / name for name in self.layout.tables] + self.read
         files += [self.root / entry.file for entry in self.entries if entry.used]
-        return Dataset(
-            _description(images, codebook),
-            tuple(dict.fromkeys(files)),
-            images.unit,
-            images,
-            codebook,
-            layout=table(self.entries),
-        )
+        description, used = _description(images, codebook), tuple(dict.fromkeys(files))
+        return Dataset(description, used, images.unit, images, codebook, layout=table(self.entries))
 
     def _open(self) -> tuple[Experiment, Codebook | None]:
         self.entries = corrections.relabel(self.root, self.entries, self.options)
-        said = channels.apply(self.entries, self.tables.pairs, self.tables.channel_table)
-        corrections.recast(self.entries, self.options)
+        spec = channels.apply(self.entries, self.tables.pairs, self.tables.channel_table)
+        corrections.apply_roles(self.entries, self.options)
         self.read = [self.tables.channel_table] if self.tables.channel_table else []
         checks.refuse_damaged(self.entries)
-        grid, codebook = self._bind(said)
+        grid, codebook = self._fit_codebook(spec)
         stacks = defaultdict(list)
         for entry in realsorted(self.entries, key=lambda entry: entry.z):
             if entry.used:
@@ -74,23 +69,23 @@ class Assembly:
         if not stacks:
             raise InputError(f"No image in {self.root} is left to use: exclude or ignore fewer.")
         checks.refuse_unequal(self.root, stacks, self.options.projection != "none")
-        expected = {where[1:] for where in stacks} | _holes(grid, codebook)
+        expected = {where[1:] for where in stacks} | _missing_slots(grid, codebook)
         missing = checks.find_missing(self.entries, natsorted(expected), self.options.exclude)
         self.entries += missing
         checks.refuse_missing(self.root, missing, self.entries)
         self.warnings += grid.warnings + checks.skipped_rounds(self.entries)
         return self._experiment(stacks, grid), codebook
 
-    def _bind(self, said: channels.Channels) -> tuple[Grid, Codebook | None]:
+    def _fit_codebook(self, spec: channels.ChannelSpec) -> tuple[SignalGrid, Codebook | None]:
         """The rounds and channels with signal, and the one codebook that fits them."""
         signal = [entry for entry in self.entries if entry.role == "signal"]
         fitting, faults = [], []
         for codes in self.tables.codebooks if signal else ():
             # An excluded round or channel still counts, if the codebook needs it.
-            for entries in (signal, signal + corrections.excused_signal(self.entries)):
-                grid, skipped = self._grid(entries, said)
+            for entries in (signal, signal + corrections.excluded_signal(self.entries)):
+                grid, skipped = self._grid(entries, spec)
                 try:
-                    fitting.append((codes.path, grid, bind(codes, grid, skipped)))
+                    fitting.append((codes.path, grid, map_codebook(codes, grid, skipped)))
                     break
                 except InputError as error:
                     faults.append(error)
@@ -105,24 +100,26 @@ class Assembly:
         if faults and (self.tables.certain or (coded and len({e.round for e in signal}) > 1)):
             raise faults[0]
         self.warnings += [f"No codebook is used. {fault}" for fault in faults[:1]]
-        grid, _ = self._grid(signal, said)
+        grid, _ = self._grid(signal, spec)
         return grid, from_meanings(grid)
 
-    def _grid(self, entries: list[Entry], said: channels.Channels) -> tuple[Grid, list[int]]:
+    def _grid(
+        self, entries: list[Entry], spec: channels.ChannelSpec
+    ) -> tuple[SignalGrid, list[int]]:
         rounds, skipped = corrections.round_order(entries, self.options.rounds)
         names: dict[Slot, set[str]] = {}
         for entry in entries:
             slot = entry.round, entry.channel
             if entry.channel and entry.round in rounds and slot not in names:
-                known = (entry.channel, *entry.aliases, said.meanings.get(slot, entry.channel))
+                known = (entry.channel, *entry.aliases, spec.meanings.get(slot, entry.channel))
                 names[slot] = set(map(text.key, known))
         present = {channel for _, channel in names}
-        order = [*said.order, *natsorted(present - set(said.order))]
-        return Grid(rounds, [name for name in order if name in present], names, said), skipped
+        order = [*spec.order, *natsorted(present - set(spec.order))]
+        return SignalGrid(rounds, [name for name in order if name in present], names, spec), skipped
 
-    def _without_uncoded(self, grid: Grid, book: Codebook) -> tuple[Grid, Codebook]:
+    def _without_uncoded(self, grid: SignalGrid, book: Codebook) -> tuple[SignalGrid, Codebook]:
         """Set aside whole rounds that no code uses, such as MERlin's sequential genes."""
-        coded = np.array(book.codes.any((0, 2))) | (not self.listing.spare_rounds)
+        coded = np.array(book.codes.any((0, 2))) | (not self.layout.spare_rounds)
         for label in np.array(grid.rounds)[~coded]:
             self.warnings.append(f"Round {label} is in no code, and is not decoded.")
             for entry in self.entries:
@@ -131,26 +128,26 @@ class Assembly:
         grid.rounds = [label for label, kept in zip(grid.rounds, coded, strict=True) if kept]
         return grid, Codebook(book.names, book.codes[:, coded])
 
-    def _experiment(self, stacks: dict[checks.Key, list[Entry]], grid: Grid) -> Experiment:
+    def _experiment(self, stacks: dict[checks.Key, list[Entry]], grid: SignalGrid) -> Experiment:
         rounds = [*grid.rounds, *natsorted({key[1] for key in stacks} - set(grid.rounds))]
         order = [*grid.channels, *natsorted({key[2] for key in stacks} - set(grid.channels))]
         fields: dict[str, dict[Image, Stack]] = defaultdict(dict)
         for key in sorted(stacks, key=lambda key: (rounds.index(key[1]), order.index(key[2]))):
             planes = tuple(plane for entry in stacks[key] for plane in entry.planes)
             role: Any = stacks[key][0].role
-            stack = Stack(planes, self.options.projection, self.listing.turn)
+            stack = Stack(planes, self.options.projection, self.layout.orientation)
             fields[key[0]][Image(key[1], key[2], role)] = stack
-        pixel = self.options.pixel_size_um or self.listing.pixel_um or self._agreed_pixel()
+        pixel = self.options.pixel_size_um or self.layout.pixel_um or self._agreed_pixel()
         first = {name: next(iter(stacks.values())) for name, stacks in fields.items()}
-        table_given = self.tables.positions if len(fields) > 1 else None
+        positions = self.tables.positions if len(fields) > 1 else None
         # SpaceTx gives positions and pixels in one unit, whatever the user says that unit is.
-        stage_pixel = (self.listing.pixel_um if self.listing.codebook else None) or pixel
-        origins, placement, doubt = place(
-            self.entries, first, table_given, stage_pixel, self.options
+        stage_pixel = (self.layout.pixel_um if self.layout.codebook else None) or pixel
+        origins, placement, warning = place(
+            self.entries, first, positions, stage_pixel, self.options
         )
-        self.read += [table_given] if table_given else []
-        self.warnings += [doubt] if doubt else []
-        if pixel == 1 and not self.options.pixel_size_um and self.listing.pixel_um:
+        self.read += [positions] if positions else []
+        self.warnings += [warning] if warning else []
+        if pixel == 1 and not self.options.pixel_size_um and self.layout.pixel_um:
             pixel = None  # SpaceTx coordinates that are just pixels.
         tiles = tuple(Tile(name, fields[name], origins[name]) for name in natsorted(fields))
         deep = any(len(stack) > 1 for stack in tiles[0].stacks.values())
@@ -171,18 +168,18 @@ class Assembly:
 
     def _plane(self, deep: bool) -> float | None:
         found = (e.header.plane_um for e in self.entries if e.used and e.header)
-        step = self.options.plane_um or self.listing.plane_um or next(filter(None, found), None)
+        step = self.options.plane_um or self.layout.plane_um or next(filter(None, found), None)
         if deep and not step:
             self.warnings.append("The step between planes is unknown, so 1 um: give --plane-um.")
         return float(f"{step:.7g}") if step else None
 
 
-def _holes(grid: Grid, codebook: Codebook | None) -> set[Slot]:
+def _missing_slots(grid: SignalGrid, codebook: Codebook | None) -> set[Slot]:
     """The slots without an image that ought to have one."""
     empty = [slot for slot in grid.slots if slot not in grid.names]
     if codebook and codebook.is_barcoded:
-        lit = dict(zip(grid.slots, codebook.codes.any(0).ravel(), strict=True))
-        return {slot for slot in empty if lit[slot]}
+        used = dict(zip(grid.slots, codebook.codes.any(0).ravel(), strict=True))
+        return {slot for slot in empty if used[slot]}
     # Without codes, colours may vary by round; a lone gap in a regular series is a lost file.
     rounds = Counter(label for label, _ in empty)
     return set(empty) if 2 * len(rounds) <= len(grid.rounds) - 1 else set()
@@ -198,7 +195,6 @@ def _description(images: Experiment, codebook: Codebook | None) -> str:
     if codebook:
         genes = len({n for n, k in zip(codebook.names, codebook.kinds, strict=True) if k == "gene"})
         controls = int((codebook.kinds != "gene").sum())
-        held.append(
-            counted(genes, "gene") + f" and {counted(controls, 'control')}" * bool(controls)
-        )
+        held.append(counted(genes, "gene"))
+        held[-1] += f" and {counted(controls, 'control')}" if controls else ""
     return ", ".join(held)

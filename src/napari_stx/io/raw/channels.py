@@ -29,7 +29,7 @@ Pair = tuple[str, str]
 
 
 @dataclass
-class Channels:
+class ChannelSpec:
     """The signal channels in order, and what the user said of them."""
 
     order: list[str]
@@ -81,10 +81,8 @@ def in_order(entries: Sequence[Entry]) -> tuple[list[str], bool]:
     signal = {e.channel for e in entries if (e.role or role_of(e.channel)) == "signal"}
     for ranks in (numbers, {name: wavelength(name) for name in names}):
         if all(ranks[name] is not None for name in signal):
-            ranked = sorted(
-                zip((ranks[name] or 0 for name in names), range(len(names)), strict=True)
-            )
-            return [names[at] for _, at in ranked], ranks is numbers or len(signal) < 2
+            rank = {name: ranks[name] or 0 for name in names}
+            return sorted(names, key=rank.__getitem__), ranks is numbers or len(signal) < 2
     return names, len(signal) < 2 or all(re.fullmatch(r"\D{0,7}\d\d?", name) for name in signal)
 
 
@@ -104,11 +102,11 @@ class _Index:
         return self._entries.get(_key(name)) or self._entries.get(f"{at}/{_key(channel)}", [])
 
 
-def apply(entries: Sequence[Entry], pairs: Sequence[Pair], source: Path | None) -> Channels:
+def apply(entries: Sequence[Entry], pairs: Sequence[Pair], source: Path | None) -> ChannelSpec:
     """Give each entry its role. `source` is the channel table that the pairs are from, if any."""
-    live = [entry for entry in entries if entry.channel and (entry.used or entry.excused)]
+    live = [entry for entry in entries if entry.channel and (entry.used or entry.excluded)]
     order, certain = in_order(live)
-    found, named = Channels(order, certain=certain), _Index(live if pairs else [])
+    found, named = ChannelSpec(order, certain=certain), _Index(live if pairs else [])
     if source and not any(named(name) for name, _ in pairs) and len(pairs) == len(order):
         pairs = [("", meaning) for _, meaning in pairs]
     listed = [meaning for name, meaning in pairs if not name]
@@ -116,16 +114,16 @@ def apply(entries: Sequence[Entry], pairs: Sequence[Pair], source: Path | None) 
         first = [named(name)[0].channel for name in listed]
         found.order, found.certain = list(dict.fromkeys(first + order)), True
     elif listed:
-        for chosen, meaning in zip(_by_place(live, order, listed), listed, strict=True):
-            _mean(chosen, meaning, found)
+        for chosen, meaning in zip(_by_position(live, order, listed), listed, strict=True):
+            _set_meaning(chosen, meaning, found)
     # What is said of one round's image overrules what is said of its channel.
     for name, meaning in sorted(pairs, key=lambda pair: "/" in pair[0]):
         if text.key(name) == "dark":
             found.dark = meaning
         elif named(name):
-            _mean(named(name), meaning, found)
+            _set_meaning(named(name), meaning, found)
         elif name and not source and named(meaning):  # The other way round, as in 'A=Y5'.
-            _mean(named(meaning), name, found)
+            _set_meaning(named(meaning), name, found)
         elif name and not source:
             raise InputError(
                 f"--channels names {name!r}, which the images lack: use {', '.join(order)}."
@@ -136,7 +134,7 @@ def apply(entries: Sequence[Entry], pairs: Sequence[Pair], source: Path | None) 
     return found
 
 
-def _by_place(entries: list[Entry], order: list[str], listed: list[str]) -> list[list[Entry]]:
+def _by_position(entries: list[Entry], order: list[str], listed: list[str]) -> list[list[Entry]]:
     """The entries that each item of a plain list stands for: a channel, or else an image."""
     signal = [e for e in entries if (e.role or role_of(e.channel)) == "signal"]
     for some in (entries, signal):
@@ -152,10 +150,10 @@ def _by_place(entries: list[Entry], order: list[str], listed: list[str]) -> list
     )
 
 
-def _mean(entries: list[Entry], meaning: str, found: Channels) -> None:
+def _set_meaning(entries: list[Entry], meaning: str, found: ChannelSpec) -> None:
     role = _WORDS.get(text.key(meaning)) or role_of(meaning)
     for entry in entries:
-        if not entry.excused and (role != "signal" or entry.role != "anchor"):
+        if not entry.excluded and (role != "signal" or entry.role != "anchor"):
             entry.role = role
         if role == "signal" and text.key(meaning) not in _WORDS:
             found.meanings[entry.round, entry.channel] = meaning

@@ -68,7 +68,7 @@ def find_missing(
     entries: Sequence[Entry], expected: Collection[tuple[str, str]], exclude: Sequence[str]
 ) -> list[Entry]:
     """An entry for each expected round and channel that a tile lacks without excuse."""
-    files = {(e.tile, e.round, e.channel): e.file for e in entries if e.used or e.excused}
+    files = {(e.tile, e.round, e.channel): e.file for e in entries if e.used or e.excluded}
     tiles = dict.fromkeys(entry.tile for entry in entries if entry.used)
     missing: list[Entry] = []
     for tile in tiles:
@@ -80,28 +80,24 @@ def find_missing(
             name = _likely_name((tile, round_, channel), files) if len(missing) < 200 else ""
             entry = Entry(name, "", tile, round_, channel, role="missing", note="not found")
             if is_excluded(entry, exclude):
-                entry.role, entry.note, entry.excused = "ignore", "excluded", True
+                entry.role, entry.note, entry.excluded = "ignore", "excluded", True
             missing.append(entry)
     return missing
 
 
 def refuse_missing(root: Path, missing: Sequence[Entry], entries: Sequence[Entry]) -> None:
     """Refuse to go on without these of the `entries`."""
-    absent = [entry for entry in missing if not entry.excused]
+    absent = [entry for entry in missing if not entry.excluded]
     if absent:
         first = absent[0]
         place = f"tile={first.tile} round={first.round} channel={first.channel}"
         more = f", with {len(absent) - 1} more" * (len(absent) > 1)
         what = root / first.file if first.file else f"An image in {root}"
         # A place that holds all that are missing, and nothing else, spares a flag for each.
-        shared = [
-            a for a in ("tile", "round", "channel") if len({getattr(e, a) for e in absent}) == 1
-        ]
-        spared = any(
-            entry.used and all(getattr(entry, a) == getattr(first, a) for a in shared)
-            for entry in entries
-        )
-        whole = " ".join(f"{a}={getattr(first, a)}" for a in shared) if more and not spared else ""
+        axes = ("tile", "round", "channel")
+        shared = {a: getattr(first, a) for a in axes if len({getattr(e, a) for e in absent}) == 1}
+        spared = any(entry.used and shared.items() <= vars(entry).items() for entry in entries)
+        whole = " ".join(f"{a}={value}" for a, value in shared.items() if more and not spared)
         raise InputError(
             f"{what} (tile {first.tile}, round {first.round}, {first.channel}) is missing{more}: "
             f'restore it, or go on without it by --exclude "{whole or first.file or place}".'

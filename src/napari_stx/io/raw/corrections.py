@@ -13,7 +13,7 @@ from napari_stx.io.formats import read_headers
 from napari_stx.io.layout import EDITABLE, ROLES, Entry, is_excluded, matches
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import role_of
-from napari_stx.io.raw.parts import split
+from napari_stx.io.raw.series import split
 from napari_stx.model.errors import InputError
 
 
@@ -58,32 +58,32 @@ def relabel(root: Path, entries: list[Entry], options: Options) -> list[Entry]:
             entry.tile, entry.round = entry.tile or known.tile, entry.round or known.round or "1"
             entry.channel = entry.channel or Path(entry.file).stem
         if entry.role != "ignore" and is_excluded(entry, options.exclude):
-            entry.role, entry.note, entry.excused = "ignore", "excluded", True
+            entry.role, entry.note, entry.excluded = "ignore", "excluded", True
     return entries
 
 
-def recast(entries: Sequence[Entry], options: Options) -> None:
+def apply_roles(entries: Sequence[Entry], options: Options) -> None:
     """Apply the roles of single files, which overrule those of their channels."""
     latest = {id(e): (e, edit["role"]) for e, edit in _edits(entries, options) if "role" in edit}
     for entry, role in latest.values():
-        settled = entry.excused or entry.role == role or not (entry.planes or role == "ignore")
+        settled = entry.excluded or entry.role == role or not (entry.planes or role == "ignore")
         if not settled:
-            entry.excused = role == "ignore"
-            entry.role, entry.note = role, "left out" * entry.excused
+            entry.excluded = role == "ignore"
+            entry.role, entry.note = role, "left out" * entry.excluded
     if options.rounds:
-        rounds, _ = round_order([e for e in entries if e.used or e.excused], options.rounds)
+        rounds, _ = round_order([e for e in entries if e.used or e.excluded], options.rounds)
         for entry in entries:
             if entry.role == "signal" and entry.round not in rounds:
                 entry.role, entry.note = "ignore", "not among the rounds"
 
 
-def excused_signal(entries: Sequence[Entry]) -> list[Entry]:
+def excluded_signal(entries: Sequence[Entry]) -> list[Entry]:
     """The entries that would be signal, had the user not left them out."""
     stains = {entry.channel for entry in entries if entry.used and entry.role != "signal"}
     return [
         entry
         for entry in entries
-        if entry.excused and entry.channel not in stains and role_of(entry.channel) == "signal"
+        if entry.excluded and entry.channel not in stains and role_of(entry.channel) == "signal"
     ]
 
 

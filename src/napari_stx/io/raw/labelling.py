@@ -1,4 +1,4 @@
-"""Giving each image of a set of files its tile, round and channel, by one reading."""
+"""Giving each image of a set of files its tile, round and channel, by one choice of axes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from itertools import product
 from natsort import natsort_keygen
 
 from napari_stx.io.formats.header import Header
-from napari_stx.io.layout import Entry, Listing
+from napari_stx.io.layout import Entry, Layout
+from napari_stx.io.raw.axis_inference import AXES, AxisLabels
 from napari_stx.io.raw.names import Name, number_in, role_of
-from napari_stx.io.raw.readings import AXES, Reading
 
 ANCHOR = re.compile(r"anchors?|do|dots|ref(erence)?|general", re.I)
 _RETAKE = re.compile(r"(re(do|done|peat|scan|take|run|imag|hyb)[a-z]*|new|again|v\d)\d*", re.I)
@@ -34,20 +34,20 @@ def unread(file: File) -> Entry:
     """The one entry of a file whose header cannot be read."""
     entry = Entry(file.path, role="missing", note=file.fault)
     if file.excluded:
-        entry.role, entry.note, entry.excused = "ignore", "excluded", True
+        entry.role, entry.note, entry.excluded = "ignore", "excluded", True
     return entry
 
 
 def labelled(
-    files: list[File], inside: dict[str, list[Entry]], reading: Reading, listing: Listing
+    files: list[File], inside: dict[str, list[Entry]], candidate: AxisLabels, layout: Layout
 ) -> list[Entry]:
     """The files' entries, with the labels of their names added to those found `inside`."""
     entries = []
     dyes_of = defaultdict(set)
-    for file, label in zip(files, reading.labels["channel"], strict=True):
+    for file, label in zip(files, candidate.labels["channel"], strict=True):
         dyes_of[label].add(tuple(file.name.dyes))
     for at, file in enumerate(files):
-        labels = {axis: reading.labels[axis][at] for axis in AXES}
+        labels = {axis: candidate.labels[axis][at] for axis in AXES}
         own = [Entry(**vars(entry)) for entry in inside[file.path]] or [unread(file)]
         several = {a for a in AXES if len({getattr(entry, a) for entry in own}) > 1}
         for entry in own:
@@ -57,9 +57,9 @@ def labelled(
                 setattr(entry, axis, f"{outer}_{inner}" if both else outer or inner)
             entry.cell = file.name.cell
             if file.excluded:
-                entry.role, entry.note, entry.excused = "ignore", "excluded", True
+                entry.role, entry.note, entry.excluded = "ignore", "excluded", True
         if "channel" in several:
-            _name_from_file(own, file, listing)
+            _name_from_file(own, file, layout)
         else:
             for entry in own:
                 _name_channel(entry, file.name, labels["channel"], dyes_of)
@@ -87,7 +87,7 @@ def _name_channel(entry: Entry, name: Name, label: str, dyes_of: dict[str, set])
         entry.channel = own
 
 
-def _name_from_file(entries: list[Entry], file: File, listing: Listing) -> None:
+def _name_from_file(entries: list[Entry], file: File, layout: Layout) -> None:
     """Unnamed channels take the dyes that their file's name lists."""
     dyes = [dye for dye in file.name.dyes if role_of(dye) != "anchor"]
     count = len({entry.channel for entry in entries})
@@ -99,7 +99,7 @@ def _name_from_file(entries: list[Entry], file: File, listing: Listing) -> None:
             entry.channel = dyes[entry.number]
         elif entry.number == 0 and len(dyes) > count and role_of(dyes[0]) == "nuclei":
             entry.channel = dyes[0]
-            listing.warnings = [
+            layout.warnings = [
                 f"The name of {file.path} lists more channels than it holds, and the first was "
                 f"taken to be {dyes[0]}: if it is not, give --channels."
             ]
@@ -121,9 +121,7 @@ def _fill_gaps(entries: list[Entry], names: dict[str, Name]) -> None:
     """Settle the files that lack a label which the others have."""
     first = {}
     for axis in ("tile", "round", "channel"):
-        given = {
-            getattr(entry, axis) for entry in entries if entry.role != "ignore" or entry.excused
-        } - {""}
+        given = {getattr(e, axis) for e in entries if e.role != "ignore" or e.excluded} - {""}
         signal = [label for label in given if axis != "channel" or role_of(label) == "signal"]
         first[axis] = min(signal, key=natural, default="")
     coloured = {(entry.tile, entry.round) for entry in entries if entry.channel}
@@ -142,7 +140,7 @@ def _fill_gaps(entries: list[Entry], names: dict[str, Name]) -> None:
             entry.role, entry.note = "ignore", "its name gives no tile"
         elif entry.used and uncoloured and first["channel"]:
             entry.role, entry.note = "ignore", "its name gives no channel"
-        if entry.used or entry.excused:
+        if entry.used or entry.excluded:
             entry.tile, entry.round = entry.tile or "1", entry.round or first["round"] or "1"
         if entry.used:
             entry.channel = entry.channel or first["channel"] or "spots"

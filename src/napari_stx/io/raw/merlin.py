@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from napari_stx.io import folder, text
-from napari_stx.io.formats import format_of, read_headers
-from napari_stx.io.formats.header import Header
-from napari_stx.io.layout import Entry, Listing
+from napari_stx.io.formats import format_of, try_headers
+from napari_stx.io.layout import Entry, Layout
 from napari_stx.io.raw.names import role_of
-from napari_stx.io.stack import Plane, Turn
+from napari_stx.io.stack import Orientation, Plane
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import track
 
@@ -44,10 +43,10 @@ def find_organization(root: Path, files: Sequence[str]) -> str | None:
     return found[0] if found else None
 
 
-def recognise(root: Path, files: Sequence[str], table: str) -> Listing:
+def recognise(root: Path, files: Sequence[str], table: str) -> Layout:
     """The images that `table` describes, with the camera's orientation if a file gives it."""
     images = [name for name in files if format_of(name) in ("tiff", "dax")]
-    listing, rows = Listing([], tables=[table], spare_rounds=True), _rows(root / table)
+    layout, rows = Layout([], tables=[table], spare_rounds=True), _rows(root / table)
 
     @cache
     def by_pattern(pattern: str) -> dict[tuple[str, int], dict[str, str]]:
@@ -63,7 +62,7 @@ def recognise(root: Path, files: Sequence[str], table: str) -> Listing:
             label = rounds.setdefault((kind, number), f"{number} {kind}" if clash else str(number))
             found = by_pattern(row["imageregexp"]).get((kind, number), {})
             frames, step = _frames(row)
-            listing.plane_um = listing.plane_um or step
+            layout.plane_um = layout.plane_um or step
             name = row.get("channelname") or row.get("bitname") or row.get("readoutname", "")
             channel = name if role_of(name) != "signal" else row.get("color") or name
             aliases = tuple(filter(None, (name, row.get("readoutname"))))
@@ -72,23 +71,21 @@ def recognise(root: Path, files: Sequence[str], table: str) -> Listing:
                 place = row["fiducialimagetype"], int(float(row["fiducialimaginground"]))
                 beads = by_pattern(row["fiducialregexp"]).get(place, {})
                 wanted += _wanted(beads, label, "beads", (), [int(float(row["fiducialframe"]))])
-        except (KeyError, ValueError, OverflowError) as error:
-            raise InputError(
-                f"Row {line} of {root / table} is faulty ({error}): mend it."
-            ) from error
+        except (KeyError, ValueError, OverflowError) as why:
+            raise InputError(f"Row {line} of {root / table} is faulty ({why}): mend it.") from why
         if not found:
             raise InputError(
                 f"No file in {root} is {kind}, round {number}, which row {line} of {table} "
                 "needs: add the images, or delete the row."
             )
     _read(root, wanted, table)
-    listing.entries = [entry for entry, _ in wanted]
-    used = {entry.file for entry in listing.entries}
-    listing.entries += [
+    layout.entries = [entry for entry, _ in wanted]
+    used = {entry.file for entry in layout.entries}
+    layout.entries += [
         Entry(name, role="ignore", note=f"not in {table}") for name in images if name not in used
     ]
-    _microscope(root, files, listing)
-    return listing
+    _microscope(root, files, layout)
+    return layout
 
 
 def _rows(path: Path) -> list[tuple[int, dict[str, str]]]:
@@ -140,36 +137,34 @@ def _wanted(
 
 
 def _read(root: Path, wanted: list[tuple[Entry, list[int]]], table: str) -> None:
-    headers: dict[str, Header] = {}
-    faults = {}
-    for file in track(dict.fromkeys(entry.file for entry, _ in wanted), "Reading headers"):
-        try:
-            headers[file] = read_headers(root / file, file)[0]
-        except InputError as error:
-            faults[file] = str(error)
+    files = track(dict.fromkeys(entry.file for entry, _ in wanted), "Reading headers")
+    read = {file: try_headers(root, file) for file in files}
     for entry, frames in wanted:
-        header = headers.get(entry.file)
+        headers, fault = read[entry.file]
+        header = headers[0] if headers else None
         if header and 0 <= min(frames) <= max(frames) < header.frames.size:
             held = header.frames.ravel()[frames].tolist()
             entry.planes = tuple(Plane(header.source, (frame,)) for frame in held)
             entry.header, entry.stage_um = header, header.stage_um.get(0)
         else:
             entry.role = "missing"
-            entry.note = faults.get(entry.file) or (
+            entry.note = fault or (
                 f"{root / entry.file} lacks frame {max(frames)}, which {table} needs: copy it "
                 f'again, or leave it out with --exclude "{entry.file}".'
             )
 
 
-def _microscope(root: Path, files: Sequence[str], listing: Listing) -> None:
+def _microscope(root: Path, files: Sequence[str], layout: Layout) -> None:
     for name in folder.shallowest(name for name in files if name.lower().endswith(".json")):
         try:
             given = text.read_json(root / name)
         except InputError:
             continue
         if isinstance(given, dict) and isinstance(given.get("microns_per_pixel"), int | float):
-            listing.pixel_um = given["microns_per_pixel"]
+            layout.pixel_um = given["microns_per_pixel"]
             # MERlin's own defaults, for keys that the file leaves out.
             defaults = {"transpose": True, "flip_vertical": False, "flip_horizontal": True}
-            listing.turn = Turn(*(bool(given.get(key, value)) for key, value in defaults.items()))
-            listing.tables.append(name)
+            layout.orientation = Orientation(
+                *(bool(given.get(key, value)) for key, value in defaults.items())
+            )
+            layout.tables.append(name)

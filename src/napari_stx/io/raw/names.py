@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+
+from napari_stx.io.formats import format_of
 
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _END = r"(?![a-z\d])"
@@ -57,6 +60,8 @@ _YOKOGAWA = re.compile(r"(?<=\d)(F\d+)L\d+A\d+(?=Z\d+C\d+)")  # L and A follow t
 SAMPLE = r"(?i:sample|slide|mouse|animal|brain|embryo|patient|section|replicate|rep)"
 """Words whose number tells specimens apart."""
 _SUFFIX = re.compile(r"(\.ome)?\.\w+$", re.I)
+LABELS = re.compile(r"(.*[\W_])?(masks?|labels?|segmentation)([\W_].*)?\.(tiff?|png|npz|npy)", re.I)
+_PLANE = re.compile(r"(?<![a-z])z\d+", re.I)
 
 
 @dataclass
@@ -150,6 +155,16 @@ def role_of(channel: str) -> str:
         if re.search(rf"{_START}(?i:{words})(?![a-z])", channel):
             return role
     return "signal"
+
+
+def stain_files(names: Sequence[str]) -> dict[str, list[str]]:
+    """The one image of each stain, or its planes. Several fields or rounds give none."""
+    stems = {name: name.rpartition("/")[2] for name in names if format_of(name)}
+    found = {
+        key: [n for n, s in stems.items() if role_of(s) == role and not LABELS.fullmatch(s)]
+        for key, role in (("nuclear_stain", "nuclei"), ("cell_stain", "cells"))
+    }
+    return {k: v for k, v in found.items() if len({_PLANE.sub("", name) for name in v}) == 1}
 
 
 def wavelength(channel: str) -> int | None:

@@ -27,14 +27,14 @@ def measure_overlap(stacks: Mapping[tuple[int, int], Array]) -> float:
     ]
     shares = []
     for pair in pairs[:: max(len(pairs) // _PAIRS, 1)][:_PAIRS]:
-        a, b = (_detail(stack[stack.shape[0] // 2]) for stack in pair)
-        score, share = max(_seek(*two) for two in ((a, b), (b, a), (a.T, b.T), (b.T, a.T)))
+        a, b = (_high_pass(stack[stack.shape[0] // 2]) for stack in pair)
+        score, share = max(_match_edge(*two) for two in ((a, b), (b, a), (a.T, b.T), (b.T, a.T)))
         shares += [share] if score > _MATCH else []
     agreeing = [share for share in shares if abs(share - np.median(shares)) < 0.03]
     return float(np.median(agreeing)) if len(agreeing) >= min(2, len(pairs)) > 0 else 0.0
 
 
-def _detail(plane: np.ndarray) -> np.ndarray:
+def _high_pass(plane: np.ndarray) -> np.ndarray:
     pixels = cv2.medianBlur(np.nan_to_num(plane.astype(np.float32)), 3)
     while max(pixels.shape) > 1024:
         pixels = cv2.pyrDown(pixels)
@@ -43,7 +43,7 @@ def _detail(plane: np.ndarray) -> np.ndarray:
     return np.tanh(detail / (2 * np.median(np.abs(detail)) + 1e-6)).astype(np.float32)
 
 
-def _seek(left: np.ndarray, right: np.ndarray) -> tuple[float, float]:
+def _match_edge(left: np.ndarray, right: np.ndarray) -> tuple[float, float]:
     height, width = left.shape
     margin, strip = height // 16 + 1, max(width // 32, 6)
     if min(height, width) < 32:

@@ -12,6 +12,7 @@ from natsort import natsorted
 from napari_stx.io.layout import Entry
 from napari_stx.io.options import Options
 from napari_stx.io.raw import positions
+from napari_stx.io.raw.overlap import measure_overlap
 from napari_stx.io.stack import Stack
 from napari_stx.model.errors import InputError
 
@@ -29,20 +30,20 @@ def place(
 
     `stacks` has one image of each tile. Excluded tiles keep their place, so the rest do not move.
     """
-    placed = [e for e in reversed(entries) if e.tile and (e.used or e.excused)]
+    placed = [e for e in reversed(entries) if e.tile and (e.used or e.excluded)]
     names, shape = natsorted({e.tile for e in placed}), next(iter(stacks.values())).shape[1:]
     stage = {entry.tile: entry.stage_um for entry in placed if entry.stage_um}
     cells = {entry.tile: entry.cell for entry in placed if entry.cell}
     staged = set(stacks) <= set(stage) and len(set(stage.values())) == len(stage)
     if staged and pixel_um and len(stage) > 1:
-        staged = not _heaped(np.array([*stage.values()]) / pixel_um, shape)
+        staged = not _coincide(np.array([*stage.values()]) / pixel_um, shape)
     placement: Placement = "stage"
-    doubt = ""
+    warning = ""
     if len(names) == 1:
         places, placement = np.zeros((1, 2)), "exact"
     elif table:
         places = positions.read_positions(table, names, pixel_um)
-        if _heaped(places, shape):
+        if _coincide(places, shape):
             raise InputError(
                 f"{table} puts the tiles on top of each other: check --pixel-size, or name the "
                 "columns' unit, as in x_mm and y_mm. For rows and columns of tiles, use --grid."
@@ -58,21 +59,23 @@ def place(
         at = positions.grid_cells(grid, names) if grid else positions.ranks(cells, names)
         overlap = options.overlap
         if overlap is None:
-            from napari_stx.io.raw.overlap import measure_overlap
-
             pairs = zip(names, at.tolist(), strict=True)
             overlap = measure_overlap({(y, x): stacks[n] for n, (y, x) in pairs if n in stacks})
-            doubt = "" if overlap else "The tiles seem not to overlap: if they do, give --overlap."
+            warning = (
+                "" if overlap else "The tiles seem not to overlap: if they do, give --overlap."
+            )
         places, placement = at * np.multiply(shape, 1 - overlap), "stage" if overlap else "exact"
     else:
         places, placement = positions.side_by_side(len(names), shape), "unknown"
         remedy = "--pixel-size" if staged else "--positions or --grid"
-        doubt = f"The tiles' places are unknown, so they lie apart: if they overlap, give {remedy}."
+        warning = (
+            f"The tiles' places are unknown, so they lie apart: if they overlap, give {remedy}."
+        )
     whole = np.round(places - places.min(0)).astype(int).tolist()
-    return {name: (y, x) for name, (y, x) in zip(names, whole, strict=True)}, placement, doubt
+    return {name: (y, x) for name, (y, x) in zip(names, whole, strict=True)}, placement, warning
 
 
-def _heaped(places: np.ndarray, shape: tuple[int, ...]) -> bool:
+def _coincide(places: np.ndarray, shape: tuple[int, ...]) -> bool:
     """Whether tiles nearly cover their neighbours, so that most would count for nothing."""
     places = places / shape
     some = places[:: len(places) // 100 + 1]

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from napari_stx.io import text
+from napari_stx.io.columns import PIXELS
 from napari_stx.io.raw.names import number_in
 from napari_stx.model.errors import InputError
 
 _TILES = ("tile", "fov", "field", "position", "pos", "tileid", "fovid", "name", "label", "id")
 _UNITS = {"um": 1.0, "micron": 1.0, "microns": 1.0, "nm": 1e-3, "mm": 1e3, "m": 1e6}
-_PIXELS = ("px", "pixel", "pixels")
 _WORDS = "(?:stage|pos|position|global|cent(?:er|re)|coord|coordinate|offset|origin)*"
-_COLUMN = re.compile(rf"{_WORDS}([xy]){_WORDS}({'|'.join([*_UNITS, *_PIXELS])})?")
+_COLUMN = re.compile(rf"{_WORDS}([xy]){_WORDS}({'|'.join([*_UNITS, *PIXELS])})?")
 
 
 def _axes(cells: Sequence[str]) -> dict[str, tuple[int, str]]:
@@ -51,9 +51,9 @@ def read_positions(path: Path, tiles: Sequence[str], pixel_um: float | None) -> 
         label = 0 if counts or not text.is_number(first[0]) else None
         axes = {"x": (int(label == 0), "um"), "y": (int(label == 0) + 1, "um")}
     places = np.array([[_number(path, row, axes[axis][0]) for axis in "yx"] for row in body])
-    labels = [] if label is None else [[*row.cells, ""][min(label, len(row.cells))] for row in body]
+    labels = [] if label is None else [row.cell(label) for row in body]
     places = places[_rows_of(path, tiles, labels, len(body))]
-    if axes["x"][1] in _PIXELS:
+    if axes["x"][1] in PIXELS:
         return places
     if pixel_um is None:
         raise InputError(
@@ -64,7 +64,7 @@ def read_positions(path: Path, tiles: Sequence[str], pixel_um: float | None) -> 
 
 
 def _number(path: Path, row: text.Row, at: int) -> float:
-    cell = row.cells[at] if at < len(row.cells) else ""
+    cell = row.cell(at)
     if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) and text.head(path)[1] != ";":
         cell = f"{cell} (thousands, or decimals?)"
     if not text.is_number(cell) or not math.isfinite(value := float(cell.replace(",", "."))):

@@ -6,10 +6,10 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from napari_stx.io.formats import read_headers
-from napari_stx.io.layout import Entry, Listing
+from napari_stx.io.formats import try_headers
+from napari_stx.io.layout import Entry, Layout
 from napari_stx.io.raw.names import role_of
-from napari_stx.io.raw.parts import split
+from napari_stx.io.raw.series import split
 from napari_stx.io.text import read_json
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import track
@@ -23,44 +23,38 @@ def is_experiment(path: Path) -> bool:
     return isinstance(content, dict) and isinstance(content.get("images"), dict)
 
 
-def recognise(path: Path) -> Listing:
+def recognise(path: Path) -> Layout:
     """The planes that `path`, an experiment.json, leads to."""
     root, top = path.parent, read_json(path)
-    listing, source = Listing([], tables=[path.name], codebook=top.get("codebook")), path.name
+    layout, source = Layout([], tables=[path.name], codebook=top.get("codebook")), path.name
     planes = []
     try:
         for kind, manifest in top["images"].items():
             source = _beside(path.name, manifest, root)
-            listing.tables.append(source)
+            layout.tables.append(source)
             for tile, name in read_json(root / manifest)["contents"].items():
                 source = _beside(manifest, name, root)
-                listing.tables.append(source)
+                layout.tables.append(source)
                 field = read_json(root / source)
                 planes += [(kind, tile, source, field["shape"], one) for one in field["tiles"]]
         for kind, tile, source, shape, plane in track(planes, "Reading headers"):
-            entry = _entry(root, _beside(source, plane["file"], root))
+            headers, fault = try_headers(root, file := _beside(source, plane["file"], root))
+            entry = split(file, headers)[0] if headers else Entry(file, role="missing", note=fault)
             _label(entry, kind, tile, shape, plane["indices"])
-            _place(entry, plane.get("coordinates", {}), listing)
-            listing.entries.append(entry)
-        listing.plane_um = _plane_step(planes)
+            _place(entry, plane.get("coordinates", {}), layout)
+            layout.entries.append(entry)
+        layout.plane_um = _plane_step(planes)
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise InputError(
             f"{root / source} is not as SpaceTx describes ({error!r}): write it again."
         ) from error
-    return listing
+    return layout
 
 
 def _beside(source: str, name: str, root: Path) -> str:
     if "://" in name:
         raise InputError(f"{root / source} points to {name}: download it and give its local path.")
     return posixpath.normpath(posixpath.join(posixpath.dirname(source), name))
-
-
-def _entry(root: Path, file: str) -> Entry:
-    try:
-        return split(file, read_headers(root / file, file))[0]
-    except InputError as error:
-        return Entry(file, role="missing", note=str(error))
 
 
 def _label(entry: Entry, kind: str, tile: str, shape: Any, at: Any) -> None:
@@ -77,7 +71,7 @@ def _label(entry: Entry, kind: str, tile: str, shape: Any, at: Any) -> None:
         entry.note = "" if entry.used else "an auxiliary image of unknown use"
 
 
-def _place(entry: Entry, coordinates: Any, listing: Listing) -> None:
+def _place(entry: Entry, coordinates: Any, layout: Layout) -> None:
     if not entry.planes or "xc" not in coordinates:
         return
     left, right = coordinates["xc"]
@@ -85,7 +79,7 @@ def _place(entry: Entry, coordinates: Any, listing: Listing) -> None:
     # Writers put in 0 to 0.0001 when they know nothing, and often whole pixels.
     if size >= 0.005:
         entry.stage_um = min(coordinates["yc"]), min(left, right)
-        listing.pixel_um = listing.pixel_um or size
+        layout.pixel_um = layout.pixel_um or size
 
 
 def _plane_step(planes: list[Any]) -> float | None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from napari_stx.io import folder, text
-from napari_stx.io.codebook import Codes, read_codebook
 from napari_stx.io.options import Options
 from napari_stx.io.raw import channels
+from napari_stx.io.raw.codebook import CodeTable, read_codebook
 from napari_stx.model.errors import InputError
 
 _CODEBOOK = re.compile(r"codebook|barcode|taglist|codeword")
@@ -23,7 +23,7 @@ _NOTES = re.compile(r"readme|licen[cs]e|notes?$|log$|metadata|comments|settings"
 class Tables:
     """What was given or found."""
 
-    codebooks: list[Codes] = field(default_factory=list)
+    codebooks: list[CodeTable] = field(default_factory=list)
     certain: bool = True
     """False if the codebooks are only tables that read as such, to be used if they fit."""
     pairs: list[channels.Pair] = field(default_factory=list)
@@ -67,7 +67,7 @@ def find_tables(root: Path, files: Sequence[str], options: Options, lone: bool) 
     return found
 
 
-def _readable(root: Path, names: Sequence[str], limit: int) -> list[Codes]:
+def _readable(root: Path, names: Sequence[str], limit: int) -> list[CodeTable]:
     books = []
     for name in names:
         try:
@@ -78,7 +78,7 @@ def _readable(root: Path, names: Sequence[str], limit: int) -> list[Codes]:
     return books
 
 
-def _named_codebooks(root: Path, names: list[str], found: Tables) -> list[Codes]:
+def _named_codebooks(root: Path, names: list[str], found: Tables) -> list[CodeTable]:
     plain = [name for name in names if folder.stem(name).endswith("codebook")]
     if len(names) > 1 and len(plain) == 1:
         others = ", ".join(name for name in names if name != plain[0])

@@ -16,6 +16,7 @@ from napari_stx.io.vendors.molecules import among
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError
+from napari_stx.model.labels import paint_outlines
 from napari_stx.model.raster import Masks
 from napari_stx.model.work import warn
 
@@ -111,10 +112,8 @@ def link(given: Cells) -> Assignment | None:
 
 
 def _refuse_mixed_samples(held: pd.DataFrame) -> None:
-    if (
-        "sample" in held
-        and (held.groupby("cell", observed=True)["sample"].nunique() > 1).mean() > 0.1
-    ):
+    cells = held.groupby("cell", observed=True)
+    if "sample" in held and (cells["sample"].nunique() > 1).mean() > 0.1:
         raise InputError(
             "The samples share coordinates, so one set of outlines cannot fit them all: run each "
             "sample with its own outlines."
@@ -129,8 +128,6 @@ def _by_id(shapes: pd.Series | None, ids: pd.Series) -> pd.Series | None:
 
 def painted(outlines: pd.Series | None, nuclei: pd.Series | None) -> Masks | None:
     """Lazy masks on one grid, from outlines by id."""
-    from napari_stx.model.labels import paint_outlines
-
     cells = None if outlines is None else paint_outlines(outlines)
     inner = None if nuclei is None else paint_outlines(nuclei, cells)
     return Masks(inner, cells) if cells or inner else None
@@ -150,9 +147,8 @@ def _positions(given: Cells, molecules: pd.DataFrame | None) -> pd.DataFrame:
         means = means.loc[natsorted(means.index)]
         # Cells in a section are all about one layer; only a thick sample gives them a depth.
         spread = groups["z"].std().drop(index="", errors="ignore").fillna(0).median()
-        sources.append(
-            means if not sources and means["z"].std() > spread + 1e-9 else means[["x", "y"]]
-        )
+        thick = not sources and means["z"].std() > spread + 1e-9
+        sources.append(means if thick else means[["x", "y"]])
     if not sources:
         return pd.DataFrame()
     table = pd.concat([source for source in sources if len(source)] or sources)

@@ -9,15 +9,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import tifffile
 
 from napari_stx.io import polygons, text
+from napari_stx.io.folder import Folder
+from napari_stx.io.formats import read_headers
 from napari_stx.io.options import Options
+from napari_stx.io.stack import Orientation, Plane, Stack
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
 from napari_stx.io.vendors.molecules import read_molecules, scaled
-from napari_stx.io.vendors.parts import TABLE, Folder, dataset
+from napari_stx.io.vendors.parts import TABLE, dataset
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.experiment import Experiment, Image, Tile
+from napari_stx.model.mosaic import mosaic
 from napari_stx.model.work import warn
 
 PLANE_UM = 0.8
@@ -51,7 +56,7 @@ def read(files: Folder, options: Options) -> Dataset:
             names = labels["fov"] + "_" + labels["cell_ID"]
         cells.matrix = matrices.annotated(counts[inside], names[inside], genes)
     if path := files.take(f"[^/]*polygons{TABLE}"):
-        cells.outlines = polygons.moved(polygons.read_polygons(path, per_field=True)[0], step)
+        cells.outlines = polygons.scaled(polygons.read_polygons(path, per_field=True)[0], step)
     stains = _stains(files, table, step)
     return dataset("CosMx", cells, files.used, "um" if pixel else "px", **stains)
 
@@ -61,21 +66,14 @@ def _stains(files: Folder, cells: pd.DataFrame | None, step: float) -> dict[str,
     names = {str(int(found[1])): name for name in files.names if (found := _IMAGE.fullmatch(name))}
     if not names:
         return {}
-    from napari_stx.io.formats import read_headers
-    from napari_stx.io.stack import Plane, Stack, Turn
-    from napari_stx.model.mosaic import mosaic
-
     channels, tiles = _channels(files.root / next(iter(names.values()))), []
     for field, (left, y, falls) in _corners(cells).iterrows():
         if field in names:
             header = read_headers(files.use(names[field]))[0]
             planes = [Plane(header.source, (int(frame),)) for frame in header.frames.flat]
             # The slide's y runs up each image.
-            stacks = {
-                image: Stack((planes[at],), turn=Turn(flip_rows=True))
-                for image, at in channels.items()
-                if at < len(planes)
-            }
+            flipped = [Stack((plane,), orientation=Orientation(flip_rows=True)) for plane in planes]
+            stacks = {image: flipped[at] for image, at in channels.items() if at < len(planes)}
             top = y - (header.source.shape[0] - 1) * falls
             tiles += [Tile(field, stacks, (round(top), round(left)))] * bool(stacks)
     if not tiles:
@@ -87,8 +85,6 @@ def _stains(files: Folder, cells: pd.DataFrame | None, step: float) -> dict[str,
 
 def _channels(path: Path) -> dict[Image, int]:
     """The page of each stain. The instrument's ultraviolet channel, U, is always the nuclei."""
-    import tifffile
-
     with text.reading(path), tifffile.TiffFile(path) as tiff:
         notes = tiff.pages.first.description
 

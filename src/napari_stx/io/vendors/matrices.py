@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from napari_stx.io import text
 from napari_stx.model.errors import InputError
@@ -23,7 +24,6 @@ def annotated(counts: Any, cells: Sequence[object], genes: Sequence[object]) -> 
     """Sparse counts with names; a name that recurs is numbered."""
     from anndata import AnnData
     from anndata.utils import make_index_unique
-    from scipy import sparse
 
     matrix = sparse.csr_matrix(counts)
     if (matrix.data % 1 == 0).all() and matrix.data.max(initial=0) < 2**31:
@@ -40,8 +40,6 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
 
     The label columns are those whose keys are in `labels`, or else the first that has text.
     """
-    from scipy import sparse
-
     header, body, _ = text.layout_of(path)
     names = header.cells
     # A column of remarks or of second names has no number in it.
@@ -49,7 +47,7 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
     worded = [
         name
         for at, name in enumerate(names)
-        if body and not any(figure.fullmatch("".join(row.cells[at : at + 1])) for row in body)
+        if body and not any(figure.fullmatch(row.cell(at)) for row in body)
     ]
     named = [name for name in names if text.key(name) in labels] or (worded or names)[:1]
     rest = [name for name in names if name and name not in named and name not in worded]
@@ -59,9 +57,8 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
     rows, blocks = [], []
     for table in text.read_chunks(path, max(2 * 10**7 // len(names), 1), text=named):
         values = table[rest]
-        if any(kind.kind not in "iuf" for kind in values.dtypes) or not np.isfinite(values).all(
-            axis=None
-        ):
+        numeric = all(dtype.kind in "iuf" for dtype in values.dtypes)
+        if not numeric or not np.isfinite(values).all(axis=None):
             values = np.column_stack([text.numbers(table, name) for name in rest])
         blocks.append(sparse.csr_matrix(np.asarray(values, float)))
         rows.append(table[named].astype(str))
@@ -78,8 +75,6 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
 
 def read_10x(path: Path) -> AnnData:
     """A feature-barcode matrix, from its .h5 file or its folder. ``var["control"]`` is set."""
-    from scipy import sparse
-
     with text.reading(path):
         if path.is_dir():
             from scipy.io import mmread

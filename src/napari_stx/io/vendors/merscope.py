@@ -9,11 +9,12 @@ import pandas as pd
 import shapely
 
 from napari_stx.io import polygons, text
+from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
 from napari_stx.io.vendors.molecules import read_molecules, scaled
-from napari_stx.io.vendors.parts import TABLE, Folder, dataset, first_stack, lazy_image
+from napari_stx.io.vendors.parts import TABLE, dataset, first_stack
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import track, warn
@@ -71,7 +72,7 @@ def _stains(files: Folder) -> dict[str, Any]:
         middle = files.all(rf"images/mosaic_{stain}_z3\.tiff?") or planes[len(planes) // 2 :]
         stack = first_stack([files.use(middle[0])])
         if placement := _placement(files, stack.shape[2]):
-            found[name] = Raster(lazy_image(stack), placement[0], origin_um=placement[1])
+            found[name] = Raster(stack.to_dask(), placement[0], origin_um=placement[1])
         else:
             warn("The mosaics are not used, as micron_to_mosaic_pixel_transform.csv is missing.")
     return found

@@ -3,76 +3,21 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from napari_stx.io import text
+from napari_stx.io.columns import columns_of, is_header, named_columns
 from napari_stx.io.options import Options
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.work import warn
 
-_AXIS = (
-    "global{} {}global {}location {}centroid center{} vertex{} {} {}pos pos{} position{} "
-    "{}position {}coord {}coordinate centroid{}"
-)
-_GENES = ("gene", "featurename", "target", "genename", "genes", "genesymbol", "targetname")
-_MICROMETRES = ("um", "micron", "microns")
-NAMES = {
-    **{
-        axis: (
-            *(
-                form.format(axis) + unit
-                for form in _AXIS.split()
-                for unit in (*_MICROMETRES, "", "px", "pixel", "pixels")
-            ),
-            f"spotlocation{number}",
-        )
-        for number, axis in enumerate("xyz", 1)
-    },
-    "gene": (*_GENES, "symbol", "feature", "name", "geneid"),
-    "cell": ("cellid", "cell", "entityid", "cellids", "cells", "celllabel", "assignment"),
-    "tile": ("tile", "fov", "fovname", "field", "fovid"),
-    "sample": ("sample", "sampleid"),
-    "quality": ("quality", "qv"),
-    "molecule_id": ("moleculeid",),
-    "is_control": ("iscontrol",),
-    "is_gene": ("isgene",),
-}
 _TEXT = ("gene", "cell", "tile", "sample", "is_control", "is_gene")
-
-
-def columns_of(cells: Iterable[str], given: Mapping[str, str] | None = None) -> dict[str, str]:
-    """The columns of a header, by what they hold."""
-    cells, given = list(cells), given or {}
-    wanted = NAMES | {name: (text.key(column),) * bool(column) for name, column in given.items()}
-    found = {name: text.find(cells, keys) for name, keys in wanted.items()}
-    return {name: column for name, column in found.items() if column is not None}
-
-
-def is_header(cells: Iterable[str], given: Mapping[str, str] | None = None) -> bool:
-    """Whether a row names x, y and gene."""
-    return {"x", "y", "gene"} <= set(columns_of(cells, given))
-
-
-def named_columns(options: Options) -> dict[str, str]:
-    """What the user said of the columns."""
-    pairs = [item.partition("=") for item in options.columns if item.strip()]
-    given = {name.strip().lower(): column.strip() for name, _, column in pairs}
-    if set(given) - set(NAMES):
-        raise InputError(
-            f"--columns '{','.join(options.columns)}' is not understood: give pairs such as "
-            "'x=posX', for x, y, z, gene, cell, tile, sample or quality."
-        )
-    return given
-
-
-def in_micrometres(column: str) -> bool:
-    """Whether the name of a table's x column says so, or is a vendor's for micrometres."""
-    return text.key(column).endswith(_MICROMETRES) or text.key(column) in ("globalx", "xlocation")
 
 
 def read_molecules(path: Path, options: Options) -> tuple[pd.DataFrame, dict[str, str]]:
@@ -81,8 +26,8 @@ def read_molecules(path: Path, options: Options) -> tuple[pd.DataFrame, dict[str
     The table has the column ``cell``, of the cells' names as text, if the file has ids.
     """
     given = named_columns(options)
-    rows, _ = text.head(path)
-    header = text.header_of(rows, lambda cells: is_header(cells, given))
+    fits = partial(is_header, given=given)
+    header = text.header_of(text.head(path)[0], fits)
     columns = columns_of(header.cells, given)
     needed = ["x", "y", "gene", *(name for name, column in given.items() if column)]
     if absent := next((name for name in needed if name not in columns), None):
@@ -90,12 +35,8 @@ def read_molecules(path: Path, options: Options) -> tuple[pd.DataFrame, dict[str
             f"{path} has no column for {absent} (it has {', '.join(header.cells[:12])[:200]}): "
             f"name it {absent}, or say which it is with --columns '{absent}=NAME'."
         )
-    table = text.read_table(
-        path,
-        fits=lambda cells: is_header(cells, given),
-        columns=columns.values(),
-        text=[columns[name] for name in _TEXT if name in columns],
-    )
+    labels = [columns[name] for name in _TEXT if name in columns]
+    table = text.read_table(path, fits=fits, columns=columns.values(), text=labels)
     return from_table(table, columns, options), columns
 
 
@@ -134,9 +75,8 @@ def _with_genes(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame
         table = table[~bare]
     spellings: dict[str, str] = {}
     for name in gene.cat.categories:
-        other = spellings.setdefault(
-            unicodedata.normalize("NFKC", name).casefold().strip("."), name
-        )
+        folded = unicodedata.normalize("NFKC", name).casefold().strip(".")
+        other = spellings.setdefault(folded, name)
         if other != name:  # As for mouse and human genes, so they are not merged.
             warn(f"{path} has both {other} and {name}, which are counted as two genes.")
     return table

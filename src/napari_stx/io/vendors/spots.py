@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from napari_stx.io import text
+from napari_stx.io.columns import columns_of, named_columns
+from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import further_columns
-from napari_stx.io.vendors.molecules import columns_of, named_columns
-from napari_stx.io.vendors.parts import Folder
 from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -61,13 +61,11 @@ def as_cells(data: AnnData, path: Path, options: Options, scale: float = 1.0) ->
     return data
 
 
-def _dataset(
-    title: str, cells: AnnData, files: Sequence[Path], known: bool, **more: Any
-) -> Dataset:
+def _dataset(title: str, cells: AnnData, files: list[Path], known: bool, **shown: Any) -> Dataset:
     description = f"{title}: {cells.n_obs:,} cells or spots, {cells.n_vars:,} genes"
     description += "" if known else ", lengths in unknown units"
     unit: Any = "um" if known else "px"
-    return Dataset(description, tuple(files), unit, assignment=Assignment(cells), **more)
+    return Dataset(description, tuple(files), unit, assignment=Assignment(cells), pictures=shown)
 
 
 def read_anndata(path: Path, options: Options) -> Dataset:
@@ -83,9 +81,7 @@ def read_anndata(path: Path, options: Options) -> Dataset:
             factor = slide.get("scalefactors", {}).get(f"tissue_{size}_scalef")
             if factor and size in slide.get("images", {}):
                 pictures["tissue"] = _picture(slide["images"][size], scale / factor)
-    return _dataset(
-        "AnnData", cells, [path], known or bool(options.pixel_size_um), pictures=pictures
-    )
+    return _dataset("AnnData", cells, [path], known or bool(options.pixel_size_um), **pictures)
 
 
 def _picture(pixels: np.ndarray, step: float) -> Raster:
@@ -118,13 +114,9 @@ def read_visium(files: Folder, options: Options) -> Dataset:
     for size in ("hires", "lowres"):
         factor = factors.get(f"tissue_{size}_scalef")
         if factor and not pictures and (image := files.take(rf"spatial/tissue_{size}_image\.png")):
-            from PIL import Image
-
             with text.reading(image), Image.open(image) as opened:
                 pictures["tissue"] = _picture(np.asarray(opened.convert("RGB")), pixel / factor)
-    return _dataset(
-        "Visium", as_cells(data, path, options, pixel), files.used, True, pictures=pictures
-    )
+    return _dataset("Visium", as_cells(data, path, options, pixel), files.used, True, **pictures)
 
 
 def _visium_positions(path: Path) -> pd.DataFrame:

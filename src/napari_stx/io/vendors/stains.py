@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 from natsort import natsorted
 
+from napari_stx.io.folder import Folder
 from napari_stx.io.formats import read_headers
 from napari_stx.io.options import Options
+from napari_stx.io.raw.names import stain_files
 from napari_stx.io.stack import Stack
-from napari_stx.io.vendors.detect import stain_files
-from napari_stx.io.vendors.parts import Folder, first_stack, lazy_image
+from napari_stx.io.vendors.parts import first_stack
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import warn
+from napari_stx.numerics.windows import central_window
 
 _COMPARED_PIXELS = 2**26
 _THIN = 8  # planes; fewer are a section, which is seen from above
@@ -40,8 +42,8 @@ def read_stains(
             depth = (molecules["z"].max() / plane + 1) / len(stack.planes)
             deep = len(stack.planes) >= _THIN and 0.5 < depth < 1.2
             stack = replace(stack, projection="none") if deep else stack
-            found[key] = Raster(lazy_image(stack), pixel, plane)
-        elif crop := _as_crop(lazy_image(stack), molecules, low, high):
+            found[key] = Raster(stack.to_dask(), pixel, plane)
+        elif crop := _as_crop(stack.to_dask(), molecules, low, high):
             warn(f"{paths[0].name} has no stated place, and was laid over the molecules' extent.")
             found[key] = crop
         else:
@@ -56,8 +58,7 @@ def _looks_like_labels(stack: Stack) -> bool:
     """Whether, in the middle of an image, each value but zero makes about one patch."""
     from skimage.measure import label
 
-    rows, columns = (slice(max(n // 2 - 256, 0), n // 2 + 256) for n in stack.shape[1:])
-    pixels = stack[0, rows, columns]
+    pixels = stack[0, *central_window(stack.shape, 512)]
     values, sizes = np.unique(pixels[pixels > 0], return_counts=True)
     patches = label(pixels.astype(np.int64)).max()
     return bool(not pixels.all() and 0 < patches < 1.5 * len(values) and np.median(sizes) > 9)

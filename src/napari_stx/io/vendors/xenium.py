@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from napari_stx.io import polygons, text
+from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
 from napari_stx.io.vendors.molecules import read_molecules
-from napari_stx.io.vendors.parts import TABLE, Folder, dataset, first_stack, lazy_image
+from napari_stx.io.vendors.parts import TABLE, dataset, first_stack
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import warn
@@ -60,5 +61,5 @@ def _stains(files: Folder, cells: Cells, options: Options) -> dict[str, Any]:
             warn(f"{path.name} does not reach the molecules, as if cropped, and is not used.")
             continue
         # The origin is the image's corner, half a pixel before the first pixel's centre.
-        found[name] = Raster(lazy_image(stack), pixel, origin_um=(pixel / 2, pixel / 2))
+        found[name] = Raster(stack.to_dask(), pixel, origin_um=(pixel / 2, pixel / 2))
     return found

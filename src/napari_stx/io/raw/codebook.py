@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from napari_stx.io import text
-from napari_stx.io.codebook_images import ROUND_COLUMN, as_bit_rows
+from napari_stx.io.raw.codebook_images import ROUND_COLUMN, as_bit_rows
 from napari_stx.io.raw.names import number_in
 from napari_stx.io.text import Row
 from napari_stx.model.codebook import kind_of
@@ -33,7 +33,7 @@ _MOST_VALUES = 10**8
 
 
 @dataclass(frozen=True, eq=False)
-class Codes:
+class CodeTable:
     """A codebook as its file gives it."""
 
     path: Path
@@ -45,7 +45,7 @@ class Codes:
     """The bits' names, if the file has them."""
 
 
-def read_codebook(path: Path) -> Codes:
+def read_codebook(path: Path) -> CodeTable:
     """Names and codes from bit columns, letters, digits, a column per round or SpaceTx JSON."""
     path = Path(path)
     if path.suffix.lower() == ".json":
@@ -69,15 +69,15 @@ def read_codebook(path: Path) -> Codes:
         header, body, at = bits[0], bits[1:], list(range(1, len(bits[0].cells)))
     else:
         header, body, at = _locate(path, rows)
-    titles = [text.key(_cell(header, i)) if header else "" for i in at]
+    titles = [text.key(header.cell(i)) if header else "" for i in at]
     if all(map(ROUND_COLUMN.fullmatch, titles)) and not bit_names:
         at = [i for _, i in sorted(zip(map(number_in, titles), at, strict=True))]
     names = _names(path, header, body, at)
-    cells = [[_cell(row, i) for i in at] for row in body]
+    cells = [[row.cell(i) for i in at] for row in body]
     if len(at) == 1:
         cells = [_symbols(code) for (code,) in cells]
     else:
-        bit_names = bit_names or ([_cell(header, i) for i in at] if header else [])
+        bit_names = bit_names or ([header.cell(i) for i in at] if header else [])
         cells = _numbers(path, body, cells)
     return _checked(path, names, cells, [row.line for row in body], bit_names)
 
@@ -85,10 +85,6 @@ def read_codebook(path: Path) -> Codes:
 def _name_of(pair: re.Match[str]) -> str:
     """Controls keep their code in their name, since there are many called just "Empty"."""
     return pair[1] if kind_of(pair[1]) == "gene" else pair[0]
-
-
-def _cell(row: Row, at: int) -> str:
-    return row.cells[at] if at < len(row.cells) else ""
 
 
 def _symbols(code: str) -> list[str]:
@@ -160,16 +156,16 @@ def _is_gene(rows: list[Row], at: int) -> bool:
 def _nearly_fits(row: Row, model: Row, at: list[int]) -> bool:
     """Whether the row above the genes is a first gene with a slip in its code, and no header."""
     if len(at) > 1:
-        return bool(row.cells[0]) and any(_SINGLE.fullmatch(_cell(row, i)) for i in at)
-    return len(re.findall(r"[ACGTU\d]", _cell(row, at[0]).upper())) >= len(_cell(model, at[0])) - 1
+        return bool(row.cells[0]) and any(_SINGLE.fullmatch(row.cell(i)) for i in at)
+    return len(re.findall(r"[ACGTU\d]", row.cell(at[0]).upper())) >= len(model.cell(at[0])) - 1
 
 
 def _code_columns(header: Row | None, rows: list[Row]) -> tuple[list[int], Callable[[Row], bool]]:
     width = max((len(row.cells) for row in rows), default=0)
-    columns = [[_cell(row, at) for row in rows] for at in range(width)]
+    columns = [[row.cell(at) for row in rows] for at in range(width)]
 
     def mostly(form: re.Pattern[str], at: int) -> bool:
-        title = text.key(_cell(header, at)) if header else "?"
+        title = text.key(header.cell(at)) if header else "?"
         if _NOT_CODES.fullmatch(title) or title in _NAMES or (at == 0 and _counts_up(columns[0])):
             return False
         return 2 * sum(bool(form.fullmatch(cell)) for cell in columns[at]) >= len(rows)
@@ -183,17 +179,14 @@ def _code_columns(header: Row | None, rows: list[Row]) -> tuple[list[int], Calla
     run = bits if len(bits) > max(len(run) - 3, 5) else run
     titled = text.find(header.cells, _CODES) if header else None
     if len(run) > 2 or (len(run) == 2 and not titled):
-        return (
-            run,
-            lambda row: 2 * sum(bool(_SINGLE.fullmatch(_cell(row, i))) for i in run) > len(run),
-        )
+        return run, lambda r: 2 * sum(bool(_SINGLE.fullmatch(r.cell(i))) for i in run) > len(run)
     words = [(at, form) for form in _WORDS for at in range(width) if mostly(form, at)]
     if header and titled and header.cells.index(titled) < width:
         return [header.cells.index(titled)], bool
     if not words:
-        return run, lambda row: bool(_SINGLE.fullmatch(_cell(row, run[0])))
+        return run, lambda row: bool(_SINGLE.fullmatch(row.cell(run[0])))
     at, form = min(words, key=lambda w: (_WORDS.index(w[1]), len(columns[w[0]][-1])))
-    return [at], lambda row: bool(form.fullmatch(_cell(row, at)))
+    return [at], lambda row: bool(form.fullmatch(row.cell(at)))
 
 
 def _counts_up(cells: Sequence[str]) -> bool:
@@ -203,26 +196,26 @@ def _counts_up(cells: Sequence[str]) -> bool:
 
 def _names(path: Path, header: Row | None, body: list[Row], code: list[int]) -> list[str]:
     def unlike_genes(at: int) -> tuple[bool, ...]:
-        cells = [_cell(row, at) for row in body]
+        cells = [row.cell(at) for row in body]
         serial = len(cells) > 2 and len({re.sub(r"[\d.]+$", "", cell) for cell in cells}) == 1
         odd = 2 * sum(not re.fullmatch(r"\w[\w.:/ -]+", cell) for cell in cells) > len(cells)
         return odd, all(map(text.is_number, cells)), serial
 
     titled = text.find(header.cells, _NAMES) if header else None
     others = [at for at in range(max(len(row.cells) for row in body)) if at not in code]
-    if not others and not _cell(body[0], code[0]).isalpha():
+    if not others and not body[0].cell(code[0]).isalpha():
         raise InputError(f"{path} has codes but no names: add a column of gene names.")
     if not others:
-        return ["".join(_cell(row, at) for at in code) for row in body]
+        return ["".join(row.cell(at) for at in code) for row in body]
     at = header.cells.index(titled) if header and titled else min(others, key=unlike_genes)
-    if bare := next((row for row in body if not _cell(row, at)), None):
+    if bare := next((row for row in body if not row.cell(at)), None):
         raise InputError(f"Row {bare.line} of {path} has no name: give one, or delete the row.")
     return [row.cells[at] for row in body]
 
 
 def _checked(
     path: Path, names: list[str], codes: list[list[str]], lines: list[int], columns: Sequence[str]
-) -> Codes:
+) -> CodeTable:
     lengths = Counter(map(len, codes))
     length = max(lengths, key=lambda n: (lengths[n], n))
     letters = Counter(symbol.isalpha() for code in codes for symbol in code)
@@ -239,11 +232,11 @@ def _checked(
     values = np.array(codes)
     if np.isin(values, ("0", "1")).all():
         named = tuple(columns) if len(columns) == length else ()
-        return _distinct(Codes(path, tuple(names), "bits", values == "1", named), lines, "Rows")
-    return _distinct(Codes(path, tuple(names), "symbols", values), lines, "Rows")
+        return _distinct(CodeTable(path, tuple(names), "bits", values == "1", named), lines, "Rows")
+    return _distinct(CodeTable(path, tuple(names), "symbols", values), lines, "Rows")
 
 
-def _distinct(codes: Codes, lines: Sequence[int], noun: str) -> Codes:
+def _distinct(codes: CodeTable, lines: Sequence[int], noun: str) -> CodeTable:
     """Refuse two names for one code; drop a row that only repeats another."""
     first: dict[bytes, int] = {}
     for at, (name, code) in enumerate(zip(codes.names, codes.values, strict=True)):
@@ -254,11 +247,10 @@ def _distinct(codes: Codes, lines: Sequence[int], noun: str) -> Codes:
                 f"and {name} the same code: mend or delete one."
             )
     kept = list(first.values())
-    names = tuple(codes.names[at] for at in kept)
-    return Codes(codes.path, names, codes.kind, codes.values[kept], codes.columns)
+    return replace(codes, names=tuple(codes.names[at] for at in kept), values=codes.values[kept])
 
 
-def _from_json(path: Path) -> Codes:
+def _from_json(path: Path) -> CodeTable:
     content = text.read_json(path)
     try:
         words = content["mappings"] if isinstance(content, dict) else content
@@ -275,4 +267,4 @@ def _from_json(path: Path) -> Codes:
             f"{path} is not a SpaceTx codebook: give the file whose 'mappings' list each 'target' "
             "with its 'codeword'."
         ) from None
-    return _distinct(Codes(path, names, "grid", values), range(1, len(names) + 1), "Entries")
+    return _distinct(CodeTable(path, names, "grid", values), range(1, len(names) + 1), "Entries")

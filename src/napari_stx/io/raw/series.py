@@ -27,7 +27,7 @@ def long_axes(header: Header) -> list[tuple[str, int]]:
     return [(a, n) for a, n in zip(header.axes, counts, strict=True) if n > 1 and a != "S"]
 
 
-def meanings(header: Header, named: set[str]) -> list[str | None]:
+def axis_candidates(header: Header, named: set[str]) -> list[str | None]:
     """What the axes of a file may be, as values of `axes`; None if the file says so itself."""
     axes = long_axes(header)
     letters = [a if a != "T" else "Q" if "round" in named else "R" for a, _ in axes]
@@ -37,9 +37,8 @@ def meanings(header: Header, named: set[str]) -> list[str | None]:
     if len(unknown) == 1 and free == ["Z", "R"] and axes[unknown[0]][0] == "Q":
         free = ["Z"]
     found: list[str | None] = []
-    for chosen in permutations(
-        free if len(free) >= len(unknown) else [*free, *"PPP"], len(unknown)
-    ):
+    free += "PPP" if len(free) < len(unknown) else ""
+    for chosen in permutations(free, len(unknown)):
         for at, letter in zip(unknown, chosen, strict=True):
             letters[at] = letter
         if all(letters[at] != "C" or axes[at][1] <= _MOST_CHANNELS for at in unknown):
@@ -82,10 +81,8 @@ def split(file: str, headers: Sequence[Header], axes: str | None = None) -> list
         letters, frames = _relabel(header, axes)
         # Gather the axes as tile, time, channel, plane and colour.
         order = [at for axis in "PTCZS" for at, letter in enumerate(letters) if letter == axis]
-        shape = [
-            math.prod(n for a, n in zip(letters, frames.shape, strict=True) if a == axis)
-            for axis in "PTCZS"
-        ]
+        sizes = list(zip(letters, frames.shape, strict=True))
+        shape = [math.prod(n for a, n in sizes if a == axis) for axis in "PTCZS"]
         frames = frames.transpose(order).reshape(shape)
         names = list(header.channels) if len(set(header.channels)) >= shape[2] else []
         names = list(COLOURS) if "S" in header.axes and "S" not in letters else names
@@ -98,20 +95,14 @@ def split(file: str, headers: Sequence[Header], axes: str | None = None) -> list
             tile = [titles[:series].count(titles[series])] if by_round else [series]
             tile = [header.tile] if header.tile is not None and not by_round else tile
             tile = tile if len(headers) > 1 or header.tile is not None else []
-            entries.append(
-                Entry(
-                    file,
-                    " ".join(f"{axis}{at}" for axis, (at, n) in places.items() if n > 1),
-                    "_".join(map(str, tile + [p] * (shape[0] > 1))),
-                    titles[series] if by_round else str(t + 1) * (shape[1] > 1),
-                    (names[c] if names else "") or f"c{c}" * (shape[2] > 1),
-                    str(held[0]) if len(held) < shape[3] else "",
-                    header=header,
-                    planes=tuple(
-                        Plane(header.source, tuple(f)) for f in frames[p, t, c, held].tolist()
-                    ),
-                    stage_um=header.stage_um.get(p),
-                    number=c if shape[2] > 1 else None,
-                )
-            )
+            entry = Entry(file, header=header, stage_um=header.stage_um.get(p))
+            entry.part = " ".join(f"{axis}{at}" for axis, (at, n) in places.items() if n > 1)
+            entry.tile = "_".join(map(str, tile + [p] * (shape[0] > 1)))
+            entry.round = titles[series] if by_round else str(t + 1) * (shape[1] > 1)
+            entry.channel = (names[c] if names else "") or f"c{c}" * (shape[2] > 1)
+            entry.number = c if shape[2] > 1 else None
+            entry.z = str(held[0]) if len(held) < shape[3] else ""
+            planes = frames[p, t, c, held].tolist()
+            entry.planes = tuple(Plane(header.source, tuple(colours)) for colours in planes)
+            entries.append(entry)
     return entries

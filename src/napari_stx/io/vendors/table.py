@@ -9,11 +9,13 @@ import pandas as pd
 import shapely
 
 from napari_stx.io import polygons, text
+from napari_stx.io.columns import in_micrometres
+from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors.cells import Cells, cell_names
 from napari_stx.io.vendors.merscope import PLANE_UM
-from napari_stx.io.vendors.molecules import in_micrometres, read_molecules, scaled
-from napari_stx.io.vendors.parts import Folder, dataset
+from napari_stx.io.vendors.molecules import read_molecules, scaled
+from napari_stx.io.vendors.parts import dataset
 from napari_stx.io.vendors.stains import read_stains
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.work import warn
@@ -35,9 +37,9 @@ def read(path: Path, options: Options, files: Folder | None = None) -> Dataset:
     cells = Cells(molecules)
     if files and not options.masks and (names := files.all(_OUTLINES)):
         outlines, nuclei = polygons.read_polygons(files.use(names[0]))
-        if sign := _facing(polygons.moved(outlines, step), molecules, names[0]):
-            cells.outlines = polygons.moved(outlines, (step, sign * step))
-            cells.nuclei = None if nuclei is None else polygons.moved(nuclei, (step, sign * step))
+        if sign := _facing(polygons.scaled(outlines, step), molecules, names[0]):
+            cells.outlines = polygons.scaled(outlines, (step, sign * step))
+            cells.nuclei = None if nuclei is None else polygons.scaled(nuclei, (step, sign * step))
             # Outlines that the table's ids do not name take the molecules that they hold.
             if "cell" in molecules and outlines.index.isin(molecules["cell"].unique()).mean() < 0.5:
                 cells.molecules = molecules.drop(columns="cell")
@@ -60,7 +62,7 @@ def _facing(outlines: pd.Series, molecules: pd.DataFrame, name: str) -> int:
     """The sign of y that lays the outlines on the molecules; 0 if neither does."""
     if len(outlines) and len(molecules):
         for sign in (1, -1):
-            if share_inside(polygons.moved(outlines, (1, sign)), box_of(molecules)) > 0.5:
+            if share_inside(polygons.scaled(outlines, (1, sign)), box_of(molecules)) > 0.5:
                 if sign < 0:
                     warn(f"The y of {name} runs against the molecules', and was mirrored.")
                 return sign

@@ -9,16 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_stx.io.formats import format_of, read_headers
+from napari_stx.io.formats import format_of, try_headers
 from napari_stx.io.formats.header import Header
-from napari_stx.io.layout import Entry, Listing, matches
+from napari_stx.io.layout import Entry, Layout, matches
 from napari_stx.io.options import Options
-from napari_stx.io.raw import parts
+from napari_stx.io.raw import series
+from napari_stx.io.raw.axis_inference import AXES, infer_axes
 from napari_stx.io.raw.labelling import ANCHOR, File, labelled, natural, unread
 from napari_stx.io.raw.names import Name, parse
-from napari_stx.io.raw.readings import AXES, readings
 from napari_stx.io.stack import Plane, Stack
-from napari_stx.model.errors import InputError
 from napari_stx.model.work import track
 
 _DERIVED = re.compile(
@@ -29,58 +28,55 @@ _DERIVED = re.compile(
 _WITHIN = {"P": "tile", "T": "round", "R": "round", "C": "channel"}
 
 
-def recognise(root: Path, paths: Sequence[str], options: Options) -> list[Listing]:
-    """Each possible reading of the image files, likeliest first."""
-    files, surplus = _sift(root, paths, options)
+def recognise(root: Path, paths: Sequence[str], options: Options) -> list[Layout]:
+    """Each possible layout of the image files, likeliest first."""
+    files, surplus = _filter_files(root, paths, options)
     for file in track(files, "Reading headers"):
-        try:
-            file.headers = read_headers(root / file.path, file.path)
-        except InputError as error:
-            file.fault = str(error)
+        file.headers, file.fault = try_headers(root, file.path)
     headers = [header for file in files if not file.excluded for header in file.headers]
     if not headers:
-        return [Listing([unread(file) for file in files] + surplus)]
+        return [Layout([unread(file) for file in files] + surplus)]
     kinds = Counter((h.axes, h.frames.shape, h.source.shape[0] > 1) for h in headers)
     usual = max(kinds, key=lambda kind: (kind[2], kinds[kind]))
     typical = next(h for h in headers if (h.axes, h.frames.shape) == usual[:2])
-    if not {"C", "Q"} & {axis for axis, size in parts.long_axes(typical) if size <= 8}:
+    if not {"C", "Q"} & {axis for axis, size in series.long_axes(typical) if size <= 8}:
         _drop_sample_names([file.name for file in files])
     found = []
-    for axes in _meanings(typical, files, options):
-        inside = {file.path: parts.split(file.path, file.headers, axes) for file in files}
-        letters = (axes or "").upper() or [axis for axis, _ in parts.long_axes(typical)]
+    for axes in _axis_candidates(typical, files, options):
+        inside = {file.path: series.split(file.path, file.headers, axes) for file in files}
+        letters = (axes or "").upper() or [axis for axis, _ in series.long_axes(typical)]
         within = {_WITHIN[letter] for letter in letters if letter in _WITHIN}
-        within |= _spread(files, inside)
+        within |= _varying_axes(files, inside)
         names = [file.name for file in files]
-        for reading in readings(names, within, options.numbers):
-            flags = {"numbers": reading.numbers, "axes": axes}
+        for candidate in infer_axes(names, within, options.numbers):
+            flags = {"numbers": candidate.numbers, "axes": axes}
             choice = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value)
-            listing = Listing([], choice, reading.doubtful)
-            listing.entries = labelled(files, inside, reading, listing) + surplus
-            found.append(listing)
+            layout = Layout([], choice, candidate.ambiguous)
+            layout.entries = labelled(files, inside, candidate, layout) + surplus
+            found.append(layout)
     return found
 
 
-def _spread(files: list[File], inside: dict[str, list[Entry]]) -> set[str]:
+def _varying_axes(files: list[File], inside: dict[str, list[Entry]]) -> set[str]:
     """The axes on which the headers alone tell files, or the series of a file, apart."""
     entries = [entry for file in files for entry in inside[file.path]]
     counts = {axis: {getattr(entry, axis) for entry in entries} - {""} for axis in AXES}
     return {axis for axis, values in counts.items() if len(values) > 1}
 
 
-def _sift(root: Path, paths: Sequence[str], options: Options) -> tuple[list[File], list[Entry]]:
+def _filter_files(
+    root: Path, paths: Sequence[str], options: Options
+) -> tuple[list[File], list[Entry]]:
     """Set aside the files that are not part of the acquisition."""
-    files = [
-        File(path, excluded=any(matches(path, one) for one in options.exclude), name=parse(path))
-        for path in sorted(paths, key=natural)
-    ]
+    paths = sorted(paths, key=natural)
+    files = [File(p, excluded=matches(p, *options.exclude), name=parse(p)) for p in paths]
     surplus: list[Entry] = []
 
-    def set_aside(strays: list[bool], note: str) -> None:
-        if not all(stray or file.excluded for file, stray in zip(files, strays, strict=True)):
-            pairs = list(zip(files, strays, strict=True))
-            surplus.extend(Entry(f.path, role="ignore", note=note) for f, stray in pairs if stray)
-            files[:] = [file for file, stray in pairs if not stray]
+    def set_aside(unrelated: list[bool], note: str) -> None:
+        if not all(other or file.excluded for file, other in zip(files, unrelated, strict=True)):
+            pairs = list(zip(files, unrelated, strict=True))
+            surplus.extend(Entry(f.path, role="ignore", note=note) for f, other in pairs if other)
+            files[:] = [file for file, other in pairs if not other]
 
     def pattern(file: File) -> tuple[object, ...]:
         parent = re.sub(r"\d+", "", file.path.rpartition("/")[0])
@@ -100,8 +96,8 @@ def _sift(root: Path, paths: Sequence[str], options: Options) -> tuple[list[File
     named = [bool(f.name.axes or f.name.letters or f.name.dyes) for f in files]
     if 3 * sum(named) >= 2 * len(files):
         anchors = [any(ANCHOR.fullmatch(w) for _, w, _ in file.name.rest) for file in files]
-        strays = [not (a or b) for a, b in zip(named, anchors, strict=True)]
-        set_aside(strays, "not named like the others")
+        unrelated = [not (a or b) for a, b in zip(named, anchors, strict=True)]
+        set_aside(unrelated, "not named like the others")
     return files, surplus
 
 
@@ -115,13 +111,13 @@ def _drop_sample_names(names: list[Name]) -> None:
         name.dyes = [dye for dye in name.dyes if dye not in common]
 
 
-def _meanings(header: Header, files: list[File], options: Options) -> list[str | None]:
+def _axis_candidates(header: Header, files: list[File], options: Options) -> list[str | None]:
     if options.axes:
         return [options.axes]
     listed = list(options.channels) or [""]
     if len(files) == 1 and header.axes == "S":
         return ["C" if len(listed) > 1 or "=" in listed[0] or _colourful(header, listed) else None]
-    trial = readings([file.name for file in files], (), ())
+    trial = infer_axes([file.name for file in files], (), ())
     named = {a for a in AXES if all(len(set(one.labels[a])) > 1 for one in trial)}
     named |= {"channel"} if len({tuple(file.name.dyes) for file in files}) > 1 else set()
     named |= {"round"} if any("round" in file.name.axes for file in files) else set()
@@ -130,7 +126,7 @@ def _meanings(header: Header, files: list[File], options: Options) -> list[str |
     single = len(colours) > 1 or listed == ["nuclei"]
     if header.axes == "C" and not header.channels and single and "z" not in named:
         return ["Z"]
-    return parts.meanings(header, named)
+    return series.axis_candidates(header, named)
 
 
 def _colourful(header: Header, listed: list[str]) -> bool:

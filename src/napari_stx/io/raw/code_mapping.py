@@ -1,4 +1,4 @@
-"""Laying a codebook on the rounds and channels that were imaged."""
+"""Mapping a codebook's bits or symbols to the rounds and channels that were imaged."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from napari_stx.io.codebook import Codes
-from napari_stx.io.raw.channels import Channels
+from napari_stx.io.raw.channels import ChannelSpec
+from napari_stx.io.raw.codebook import CodeTable
 from napari_stx.io.raw.names import number_in
 from napari_stx.io.text import key
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
+from napari_stx.model.results import counted
 
 Slot = tuple[str, str]
 """A round and a channel."""
@@ -23,14 +24,14 @@ _BIT_NAME = re.compile(r"(?:round|cycle|cyc|hyb|r|h)[ _-]?(\d+)(?!\d)[ _./-]*(\w
 
 
 @dataclass
-class Grid:
+class SignalGrid:
     """The images with signal."""
 
     rounds: list[str]
     channels: list[str]
     names: Mapping[Slot, set[str]]
     """The slots that have an image, each with the keys of its other names."""
-    said: Channels
+    spec: ChannelSpec
     warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -45,40 +46,35 @@ class Grid:
 
     def relies_on_order(self) -> None:
         """Note that the codebook counts channels, which matters if they have only names."""
-        if not self.said.certain:
+        if not self.spec.certain:
             self.warnings.append(
                 f"The codebook counts channels, which were taken in the order "
                 f"{','.join(self.channels)}: give --channels if it is another."
             )
 
 
-def counted(number: int, noun: str) -> str:
-    """Such as "1 round" or "2 rounds"."""
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def from_meanings(grid: Grid) -> Codebook | None:
+def from_meanings(grid: SignalGrid) -> Codebook | None:
     """With no codebook, the genes that the user named for images or channels."""
-    if not grid.said.meanings:
+    if not grid.spec.meanings:
         return None
     slots = [slot for slot in grid.slots if slot in grid.names]
     several = len(grid.rounds) > 1
-    names = [grid.said.meanings.get((r, c), f"round {r} {c}" if several else c) for r, c in slots]
-    if not any(map(_is_gene, grid.said.meanings.values())):
+    names = [grid.spec.meanings.get((r, c), f"round {r} {c}" if several else c) for r, c in slots]
+    if not any(map(_is_gene, grid.spec.meanings.values())):
         raise InputError("--channels gives bases, but no codebook was found: give --codebook.")
-    return _placed(tuple(names), np.eye(len(slots)), slots, grid)
+    return _codebook(tuple(names), np.eye(len(slots)), slots, grid)
 
 
 def _is_gene(meaning: str) -> bool:
     return len(meaning) > 1 and "+" not in meaning
 
 
-def bind(codes: Codes, grid: Grid, skipped: Sequence[int] = ()) -> Codebook:
+def map_codebook(codes: CodeTable, grid: SignalGrid, skipped: Sequence[int] = ()) -> Codebook:
     """The codebook in the order of the images. `skipped` are its rounds that were not imaged."""
     if skipped and codes.kind != "bits":
         values = np.delete(codes.values, [s for s in skipped if s < codes.values.shape[1]], axis=1)
-        codes = Codes(codes.path, codes.names, codes.kind, values)
-    book = _with_single_genes(codes, grid) or _bound(codes, grid)
+        codes = CodeTable(codes.path, codes.names, codes.kind, values)
+    book = _with_single_genes(codes, grid) or _mapped(codes, grid)
     first: dict[bytes, str] = {}
     for name, code in zip(book.names, book.codes, strict=True):
         if not code.any():
@@ -91,13 +87,15 @@ def bind(codes: Codes, grid: Grid, skipped: Sequence[int] = ()) -> Codebook:
     return book
 
 
-def _bound(codes: Codes, grid: Grid) -> Codebook:
-    return {"bits": _bits, "symbols": _symbols, "grid": _grid}[codes.kind](codes, grid)
+def _mapped(codes: CodeTable, grid: SignalGrid) -> Codebook:
+    return {"bits": _from_bits, "symbols": _from_symbols, "grid": _from_grid}[codes.kind](
+        codes, grid
+    )
 
 
-def _with_single_genes(codes: Codes, grid: Grid) -> Codebook | None:
+def _with_single_genes(codes: CodeTable, grid: SignalGrid) -> Codebook | None:
     """The codebook on some rounds, and on the rest the genes that the user named for images."""
-    bits, meanings = set(map(key, codes.columns)), grid.said.meanings
+    bits, meanings = set(map(key, codes.columns)), grid.spec.meanings
     single = [
         s for s in grid.names if _is_gene(name := meanings.get(s, "")) and key(name) not in bits
     ]
@@ -106,57 +104,61 @@ def _with_single_genes(codes: Codes, grid: Grid) -> Codebook | None:
         return None
     names = {slot: known for slot, known in grid.names.items() if slot[0] in rounds}
     channels = [c for c in grid.channels if any((r, c) in names for r in rounds)]
-    said = replace(grid.said, meanings={s: m for s, m in meanings.items() if s[0] in rounds})
-    coded = Grid(rounds, channels, names, said, grid.warnings)
+    spec = replace(grid.spec, meanings={s: m for s, m in meanings.items() if s[0] in rounds})
+    coded = SignalGrid(rounds, channels, names, spec, grid.warnings)
     with suppress(InputError):  # The codebook may hold those rounds itself.
-        book = _bound(codes, coded)
-        barcodes = _placed(book.names, book.codes.reshape(len(book.names), -1), coded.slots, grid)
-        genes = _placed(tuple(meanings[s] for s in single), np.eye(len(single)), single, grid)
+        book = _mapped(codes, coded)
+        barcodes = _codebook(book.names, book.codes.reshape(len(book.names), -1), coded.slots, grid)
+        genes = _codebook(tuple(meanings[s] for s in single), np.eye(len(single)), single, grid)
         return Codebook(barcodes.names + genes.names, np.r_[barcodes.codes, genes.codes])
     return None
 
 
-def _unfit(codes: Codes, needs: str, grid: Grid) -> InputError:
+def _mismatch(codes: CodeTable, needs: str, grid: SignalGrid) -> InputError:
     return InputError(
         f"{codes.path} has {needs}, but the images have {grid}: choose the right codebook, add "
         "what is missing, or set aside what is not coded with --channels 'NAME=ignore' or --rounds."
     )
 
 
-def _placed(names: tuple[str, ...], bits: np.ndarray, slots: list[Slot], grid: Grid) -> Codebook:
+def _codebook(
+    names: tuple[str, ...], bits: np.ndarray, slots: list[Slot], grid: SignalGrid
+) -> Codebook:
     values = np.zeros((len(names), len(grid.slots)), np.float32)
     values[:, [grid.slots.index(slot) for slot in slots]] = bits
     return Codebook(names, values.reshape(len(names), len(grid.rounds), len(grid.channels)))
 
 
-def _grid(codes: Codes, grid: Grid) -> Codebook:
+def _from_grid(codes: CodeTable, grid: SignalGrid) -> Codebook:
     _, rounds, channels = codes.values.shape
     # The file lists only what shines, so it cannot show that a last channel is dark throughout.
     if rounds != len(grid.rounds) or channels > len(grid.channels):
-        raise _unfit(codes, f"{counted(rounds, 'round')} of {counted(channels, 'channel')}", grid)
+        raise _mismatch(
+            codes, f"{counted(rounds, 'round')} of {counted(channels, 'channel')}", grid
+        )
     grid.relies_on_order()
     unused = (0, len(grid.channels) - channels)
     return Codebook(codes.names, np.pad(codes.values, ((0, 0), (0, 0), unused)))
 
 
-def _bits(codes: Codes, grid: Grid) -> Codebook:
+def _from_bits(codes: CodeTable, grid: SignalGrid) -> Codebook:
     count = codes.values.shape[1]
     slots = _by_alias(codes, grid) or _by_round_and_channel(codes, grid)
     if slots:
-        return _placed(codes.names, codes.values, slots, grid)
+        return _codebook(codes.names, codes.values, slots, grid)
     numbers = [number_in(c) or 0 for c in codes.columns if re.fullmatch(r"(bit)?\d+", key(c))]
     bits = codes.values[:, np.argsort(numbers)] if len(numbers) == count else codes.values
     for slots in ([slot for slot in grid.slots if slot in grid.names], grid.slots):
         if len(slots) == count:
             grid.relies_on_order()
-            return _placed(codes.names, bits, slots, grid)
+            return _codebook(codes.names, bits, slots, grid)
     if count == len(grid.rounds) and len(grid.channels) == 2 and not numbers:
         digits = codes.values.astype(int).astype(str)
-        return _symbols(Codes(codes.path, codes.names, "symbols", digits), grid)
-    raise _unfit(codes, f"{count} bits", grid)
+        return _from_symbols(CodeTable(codes.path, codes.names, "symbols", digits), grid)
+    raise _mismatch(codes, f"{count} bits", grid)
 
 
-def _by_alias(codes: Codes, grid: Grid) -> list[Slot]:
+def _by_alias(codes: CodeTable, grid: SignalGrid) -> list[Slot]:
     """Bits that are named after readout probes, or after the channels of a single round."""
     owners = [
         [slot for slot, names in grid.names.items() if key(column) in names]
@@ -166,7 +168,7 @@ def _by_alias(codes: Codes, grid: Grid) -> list[Slot]:
     return slots if len(set(slots)) == len(codes.columns) else []
 
 
-def _by_round_and_channel(codes: Codes, grid: Grid) -> list[Slot]:
+def _by_round_and_channel(codes: CodeTable, grid: SignalGrid) -> list[Slot]:
     matches = [found for column in codes.columns if (found := _BIT_NAME.fullmatch(column))]
     pairs = [(int(found[1]), key(found[2])) for found in matches]
     if not pairs or len(set(pairs)) < len(codes.columns):
@@ -179,7 +181,7 @@ def _by_round_and_channel(codes: Codes, grid: Grid) -> list[Slot]:
         slots = [(str(r), own.get(c, "")) for r, c in pairs]
         if codes.values.sum(1).max() > 1 or not set(slots) <= set(grid.names):
             needs = f"{counted(len(rounds), 'round')} of {counted(len(labels), 'channel')}"
-            raise _unfit(codes, needs, grid)
+            raise _mismatch(codes, needs, grid)
         spare = "; ".join(f"round {r} {c}" for r, c in grid.names if (r, c) not in slots)
         grid.warnings.append(f"{codes.path.name} gives no gene for {spare}: add any that it lacks.")
         return slots
@@ -189,24 +191,24 @@ def _by_round_and_channel(codes: Codes, grid: Grid) -> list[Slot]:
         channel = dict(zip(labels, grid.channels, strict=True))
         grid.relies_on_order()
     else:
-        raise _unfit(codes, f"the channels {', '.join(labels)}", grid)
+        raise _mismatch(codes, f"the channels {', '.join(labels)}", grid)
     return [(grid.rounds[rounds.index(r)], channel[c]) for r, c in pairs]
 
 
-def _reordered(grid: Grid) -> bool:
+def _reordered(grid: SignalGrid) -> bool:
     """Whether the user put numbered channels in another order than that of their numbers."""
     labels = [re.fullmatch(r"(?:c|ch|channel)(\d+)", key(name)) for name in grid.channels]
     numbers = [int(label[1]) for label in labels if label]
     return len(numbers) == len(labels) and numbers != sorted(numbers)
 
 
-def _symbols(codes: Codes, grid: Grid) -> Codebook:
+def _from_symbols(codes: CodeTable, grid: SignalGrid) -> Codebook:
     if codes.values.shape[1] != len(grid.rounds):
-        raise _unfit(codes, f"codes of {counted(codes.values.shape[1], 'round')}", grid)
+        raise _mismatch(codes, f"codes of {counted(codes.values.shape[1], 'round')}", grid)
     alphabet = [str(symbol) for symbol in np.unique(codes.values)]
-    shown = {slot: set(meaning.upper().split("+")) for slot, meaning in grid.said.meanings.items()}
+    shown = {slot: set(meaning.upper().split("+")) for slot, meaning in grid.spec.meanings.items()}
     shown = {(r, c): shown.get((r, c)) or _usual(shown, c) for r, c in grid.slots} if shown else {}
-    dark = {grid.said.dark.upper(), *(["0"] if alphabet[0] == "0" else [])}
+    dark = {grid.spec.dark.upper(), *(["0"] if alphabet[0] == "0" else [])}
     if not shown and alphabet[0].isdecimal():
         first = _first_digit(codes, grid, sorted(map(int, alphabet)))
         shown = {(r, c): {str(first + grid.channels.index(c))} for r, c in grid.slots}
@@ -227,26 +229,26 @@ def _symbols(codes: Codes, grid: Grid) -> Codebook:
     bits = [
         np.isin(codes.values[:, grid.rounds.index(r)], list(shown[r, c])) for r, c in grid.slots
     ]
-    return _placed(codes.names, np.transpose(bits), grid.slots, grid)
+    return _codebook(codes.names, np.transpose(bits), grid.slots, grid)
 
 
 def _usual(shown: Mapping[Slot, set[str]], channel: str) -> set[str]:
     return next((symbols for (_, c), symbols in shown.items() if c == channel), set())
 
 
-def _first_digit(codes: Codes, grid: Grid, digits: list[int]) -> int:
+def _first_digit(codes: CodeTable, grid: SignalGrid, digits: list[int]) -> int:
     """The digit that stands for the first channel."""
     count, low, high = len(grid.channels), digits[0], digits[-1]
     grid.relies_on_order()
-    if high > count or (high == count and grid.said.dark not in ("", "0", str(count))):
-        raise _unfit(codes, f"the digits {low} to {high}", grid)
+    if high > count or (high == count and grid.spec.dark not in ("", "0", str(count))):
+        raise _mismatch(codes, f"the digits {low} to {high}", grid)
     if high == count:
         # With a digit to spare, one means a dark round: 0, unless only the highest is in each
         # code equally often, as dark rounds are.
         even = [np.ptp((codes.values == str(d)).sum(1)) == 0 for d in (0, high)]
-        highest = grid.said.dark == str(high) or (not grid.said.dark and even == [False, True])
+        highest = grid.spec.dark == str(high) or (not grid.spec.dark and even == [False, True])
         return 0 if low == 0 and highest else 1
-    if low == 0 and high == count - 1 and grid.said.dark != "0":
+    if low == 0 and high == count - 1 and grid.spec.dark != "0":
         return 0
     example = ",".join(f"{c}={at + 1}" for at, c in enumerate(grid.channels))
     raise InputError(

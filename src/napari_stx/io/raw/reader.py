@@ -1,4 +1,4 @@
-"""Opening raw images: recognise the files, try each reading, and ask if several fit."""
+"""Opening raw images: recognise the files, try each layout, and ask if several fit."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from napari_stx.io.formats import format_of
-from napari_stx.io.layout import LayoutError, Listing, is_excluded, matches, table
+from napari_stx.io.layout import Layout, LayoutError, is_excluded, matches, table
 from napari_stx.io.options import Options
-from napari_stx.io.raw import channels, loose, merlin, spacetx
-from napari_stx.io.raw.assemble import Assembly
+from napari_stx.io.raw import autodetect, channels, merlin, spacetx
+from napari_stx.io.raw.assemble import DatasetBuilder
 from napari_stx.io.raw.tables import Tables, find_tables
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -20,47 +20,45 @@ from napari_stx.model.work import warn
 def open_images(root: Path, files: Sequence[str], options: Options, only: str = "") -> Dataset:
     """Open the images among a folder's `files`, or `only` that one with the tables beside it."""
     data, lone = root / only, bool(only)
-    others = [
-        f for f in files if not format_of(f) and not any(matches(f, p) for p in options.exclude)
-    ]
+    others = [name for name in files if not format_of(name) and not matches(name, *options.exclude)]
     manifest = data if lone else root / "experiment.json"
     if spacetx.is_experiment(manifest):
-        listings = [spacetx.recognise(manifest)]
-        if listings[0].codebook and not options.codebook:
-            options = replace(options, codebook=root / listings[0].codebook)
+        layouts = [spacetx.recognise(manifest)]
+        if layouts[0].codebook and not options.codebook:
+            options = replace(options, codebook=root / layouts[0].codebook)
         others, lone = [], False
     elif not lone and (organization := merlin.find_organization(root, others)):
-        listings = [merlin.recognise(root, files, organization)]
+        layouts = [merlin.recognise(root, files, organization)]
     else:
         images = [data.name] if lone else [name for name in files if format_of(name)]
-        listings = loose.recognise(root, images, options)
+        layouts = autodetect.recognise(root, images, options)
     try:
         tables = find_tables(root, others, options, lone)
     except InputError as error:
-        channels.apply(listings[0].entries, [], None)
-        raise LayoutError(str(error), table(listings[0].entries)) from error
-    assembly = Assembly(root, _choose(data, root, listings, tables, options), tables, options)
-    dataset = assembly.dataset()
+        channels.apply(layouts[0].entries, [], None)
+        raise LayoutError(str(error), table(layouts[0].entries)) from error
+    builder = DatasetBuilder(root, _choose(data, root, layouts, tables, options), tables, options)
+    dataset = builder.dataset()
     for pattern in options.exclude:
-        named = any(is_excluded(entry, [pattern]) for entry in assembly.entries)
+        named = any(is_excluded(entry, [pattern]) for entry in builder.entries)
         if not named and not any(matches(name, pattern) for name in files):
             warn(f"--exclude '{pattern}' matches nothing, so nothing is left out for it.")
-    for message in dict.fromkeys(assembly.warnings):
+    for message in dict.fromkeys(builder.warnings):
         warn(message)
     return dataset
 
 
 def _choose(
-    data: Path, root: Path, listings: list[Listing], tables: Tables, options: Options
-) -> Listing:
-    """The one reading that fits. Corrections apply to the table that the user was shown."""
-    if len(listings) == 1 and not listings[0].doubtful:
-        return listings[0]
+    data: Path, root: Path, layouts: list[Layout], tables: Tables, options: Options
+) -> Layout:
+    """The one layout that fits. Corrections apply to the table that the user was shown."""
+    if len(layouts) == 1 and not layouts[0].ambiguous:
+        return layouts[0]
     fitting = []
-    for listing in listings:
+    for layout in layouts:
         try:
             plain = replace(options, layout=(), overlap=0.0)
-            fitting.append((listing, Assembly(root, listing, tables, plain).dataset()))
+            fitting.append((layout, DatasetBuilder(root, layout, tables, plain).dataset()))
         except LayoutError:
             continue
     for prefer in (
@@ -70,18 +68,18 @@ def _choose(
         fitting = [one for one in fitting if prefer(one[1])] or fitting
     fitting = [one for one in fitting if _plausible(*one)] or fitting
     if not fitting:
-        return listings[0]
+        return layouts[0]
     first, dataset = fitting[0]
     as_rounds = "round" in first.choice
-    doubtful = first.doubtful and not (as_rounds and _barcoded(dataset))
-    if options.layout or (len(fitting) == 1 and not doubtful):
+    ambiguous = first.ambiguous and not (as_rounds and _barcoded(dataset))
+    if options.layout or (len(fitting) == 1 and not ambiguous):
         return first
-    if doubtful and not as_rounds:
+    if ambiguous and not as_rounds:
         message = (
             f"{data} has several folders of like images: open one of them, or pool them with "
             f"{first.choice}."
         )
-    elif doubtful and len(fitting) == 1:
+    elif ambiguous and len(fitting) == 1:
         message = (
             f"{data} has several sets of like images: open each sample on its own, pool them with "
             f"{first.choice.replace('round', 'tile')}, or if they are rounds give {first.choice}."
@@ -95,9 +93,9 @@ def _choose(
     raise LayoutError(message, fitting[0][1].layout)
 
 
-def _plausible(listing: Listing, dataset: Dataset) -> bool:
+def _plausible(layout: Layout, dataset: Dataset) -> bool:
     """Unlabelled frames are not rounds unless a codebook says so."""
-    return _barcoded(dataset) or "R" not in listing.choice
+    return _barcoded(dataset) or "R" not in layout.choice
 
 
 def _barcoded(dataset: Dataset) -> bool:

@@ -30,17 +30,17 @@ def as_bit_rows(path: Path, rows: Sequence[Row], names: Sequence[str]) -> list[R
                 for row in rows[at + 1 :]
                 if row.cells != header.cells
             ]
-            if lit := _listed(path, header, title, body) or _by_round(header, title, body):
-                return _bit_rows(path, header, lit)
+            if codewords := _listed(path, header, title, body) or _by_round(header, title, body):
+                return _bit_rows(path, header, codewords)
     return None
 
 
-Body = list[tuple[int, dict[str, str]]]
-Lit = list[tuple[int, str, set[tuple[int, str]]]]
+Records = list[tuple[int, dict[str, str]]]
+Codewords = list[tuple[int, str, set[tuple[int, str]]]]
 """For each codeword its line, its name, and the rounds and channels in which it shines."""
 
 
-def _listed(path: Path, header: Row, title: str, body: Body) -> Lit:
+def _listed(path: Path, header: Row, title: str, body: Records) -> Codewords:
     """A row for each gene and image."""
     round_ = text.find(header.cells, _ROUNDS)
     channel = text.find(header.cells, _CHANNELS + _COLOURS if round_ else _CHANNELS)
@@ -62,24 +62,26 @@ def _listed(path: Path, header: Row, title: str, body: Body) -> Lit:
     return list(genes.values())
 
 
-def _by_round(header: Row, title: str, body: Body) -> Lit:
+def _by_round(header: Row, title: str, body: Records) -> Codewords:
     """A column for each round, which holds a dye or a wavelength."""
     rounds = [cell for cell in header.cells if ROUND_COLUMN.fullmatch(text.key(cell))]
-    lit: Lit = []
+    codewords: Codewords = []
     for line, cells in body:
         dyes = [(number_in(r) or 0, cells.get(r, "")) for r in rounds]
-        lit.append((line, cells.get(title, ""), {d for d in dyes if text.key(d[1]) not in _DARK}))
+        codewords.append(
+            (line, cells.get(title, ""), {d for d in dyes if text.key(d[1]) not in _DARK})
+        )
     dye = re.compile(r"[3-7]\d\d|(?!true$|false$)[a-z].+|[3-7]\d\d ?nm", re.I)
-    named = [bool(dye.fullmatch(name)) for *_, images in lit for _, name in images]
-    return lit if len(rounds) > 1 and 2 * sum(named) > len(named) else []
+    named = [bool(dye.fullmatch(name)) for *_, images in codewords for _, name in images]
+    return codewords if len(rounds) > 1 and 2 * sum(named) > len(named) else []
 
 
-def _bit_rows(path: Path, header: Row, lit: Lit) -> list[Row]:
-    codes = [{(number, text.key(dye)) for number, dye in images} for *_, images in lit]
+def _bit_rows(path: Path, header: Row, codewords: Codewords) -> list[Row]:
+    codes = [{(number, text.key(dye)) for number, dye in images} for *_, images in codewords]
     slots = sorted(set().union(*codes))
     if len(slots) > 1000:
         raise InputError(f"{path} names over 1,000 images, so it is no codebook: choose another.")
     rows = [Row(header.line, ["gene", *(f"round{number}_{dye}" for number, dye in slots)])]
-    for (line, name, _), code in zip(lit, codes, strict=True):
+    for (line, name, _), code in zip(codewords, codes, strict=True):
         rows.append(Row(line, [name, *(str(int(slot in code)) for slot in slots)]))
     return rows

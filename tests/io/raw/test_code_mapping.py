@@ -5,7 +5,7 @@ import pytest
 from io_folders import fill, opened, plain, roles, write
 from numpy.testing import assert_array_equal
 
-from napari_stx.io.codebook import read_codebook
+from napari_stx.io.raw.codebook import read_codebook
 from napari_stx.model.errors import InputError
 
 CHANNELS = [[0, 1, 2], [2, 0, 0], [1, 1, 0]]

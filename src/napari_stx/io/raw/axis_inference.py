@@ -1,7 +1,7 @@
-"""The ways to read a set of file names as tiles, rounds, channels and planes.
+"""Inferring which parts of a set of file names are the tile, round, channel and plane.
 
-Labels such as ``round3`` speak for themselves. Whatever else tells the files apart is a column,
-which is given an axis that is still free; where that is open, each choice is one reading.
+Labels such as ``round3`` speak for themselves. Whatever else tells the files apart is a part,
+which is given an axis that is still free; where that is open, each choice is a candidate.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _ROUND_WORDS = re.compile(r"round|cycle|hyb|first|second", re.I)
 
 
 @dataclass
-class Column:
+class NamePart:
     """Something that varies from name to name; "" where a name lacks it."""
 
     values: list[str]
@@ -42,18 +42,18 @@ class Column:
 
 
 @dataclass
-class Reading:
+class AxisLabels:
     """For each axis, each file's label."""
 
     labels: dict[str, list[str]]
     numbers: str = ""
-    doubtful: bool = False
+    ambiguous: bool = False
 
 
-def readings(
+def infer_axes(
     names: Sequence[Name], within: Collection[str], numbers: Sequence[str]
-) -> list[Reading]:
-    """The possible readings, likeliest first. `within` are the axes that the files hold inside."""
+) -> list[AxisLabels]:
+    """The candidates, likeliest first. `within` are the axes that the files hold inside."""
     labels = {axis: [name.axes.get(axis, "") for name in names] for axis in AXES}
     spots = [not name.dyes or role_of(name.dyes[-1]) == "signal" for name in names]
     spots = spots if any(spots) else [True] * len(names)
@@ -63,7 +63,7 @@ def readings(
 
     filled = {axis for axis in AXES if most(labels[axis])} | set(within)
     dyed = "channel" not in within and most([name.dyes for name in names])
-    columns = []
+    parts = []
     names = [replace(name, rest=[*name.rest]) for name in names]
     for letter in LETTERS:
         values = [name.letters.get(letter, "") for name in names]
@@ -71,19 +71,19 @@ def readings(
             for name, value in zip(names, values, strict=True):
                 name.rest += [(0, value, False)] if value else []
         elif (axis := _axis_of(letter, values, names, filled, dyed)) in filled:
-            columns.append(Column([_plain(value) for value in values], True, False, letter != "t"))
+            parts.append(NamePart([_plain(value) for value in values], True, False, letter != "t"))
         else:
             labels[axis] = values if axis == "channel" else [_plain(value) for value in values]
             filled.add(axis)
     filled |= {"channel"} if dyed else set()
     dyes = ["" if "channel" in within else "+".join(name.dyes) for name in names]
-    columns += [column for column in _columns(names) if most(column.values)]
+    parts += [part for part in _name_parts(names) if most(part.values)]
     if most(slices := [name.axes.get("slice", "") for name in names]):
-        columns.append(Column(slices, True, False, False, axes=("z", "tile")))
-    columns = _needed(columns, [*labels.values(), dyes])
+        parts.append(NamePart(slices, True, False, False, axes=("z", "tile")))
+    parts = _needed(parts, [*labels.values(), dyes])
     if numbers:
-        return [_assign(labels, columns, _chosen(numbers, columns))]
-    return _choices(labels, columns, filled)
+        return [_assign(labels, parts, _chosen(numbers, parts))]
+    return _choices(labels, parts, filled)
 
 
 def _plain(value: str) -> str:
@@ -100,15 +100,13 @@ def _axis_of(letter: str, values: list[str], names: Sequence[Name], filled: set,
     return _LETTER_MEANS.get(letter, "tile")
 
 
-def _columns(names: Sequence[Name]) -> list[Column]:
+def _name_parts(names: Sequence[Name]) -> list[NamePart]:
     """Bare numbers by their place in the name, and the words of each folder and of the file."""
-    stems = Counter(
-        stem
-        for name in names
-        for stem in {re.sub(r"\d+$", "", w) for _, w, _ in name.rest if w[-1].isdecimal()}
-    )
+    stems: Counter[str] = Counter()
+    for name in names:
+        stems.update({re.sub(r"\d+$", "", w) for _, w, _ in name.rest if w[-1].isdecimal()})
     everywhere = Counter(word for name in names for word in {w for _, w, _ in name.rest})
-    found: dict[tuple[int, int], Column] = {}
+    found: dict[tuple[int, int], NamePart] = {}
     for row, name in enumerate(names):
         seen: Counter[int] = Counter()
         for height, word, early in name.rest:
@@ -120,80 +118,79 @@ def _columns(names: Sequence[Name]) -> list[Column]:
             place = -height, seen[height] if numeric else 0
             if place not in found:
                 sample = bool(re.fullmatch(SAMPLE, stem))
-                found[place] = Column([""] * len(names), numeric, height > 0, early, sample)
+                found[place] = NamePart([""] * len(names), numeric, height > 0, early, sample)
             value = _plain(word) if numeric else f"{found[place].values[row]}_{word}".lstrip("_")
             found[place].values[row] = value
     return [found[place] for place in sorted(found)]
 
 
-def _needed(columns: list[Column], known: list[list[str]]) -> list[Column]:
+def _needed(parts: list[NamePart], known: list[list[str]]) -> list[NamePart]:
     """Drop what tells no further files apart, such as dates and serial numbers."""
 
-    def distinct(chosen: list[Column]) -> int:
-        return len(set(zip(*known, *(column.values for column in chosen), strict=True)))
+    def distinct(chosen: list[NamePart]) -> int:
+        return len(set(zip(*known, *(part.values for part in chosen), strict=True)))
 
-    total = distinct(columns)
-    for column in sorted(columns, key=lambda c: (-len(set(c.values)), c.folder, not c.numeric)):
-        others = [other for other in columns if other is not column]
+    total = distinct(parts)
+    for part in sorted(parts, key=lambda c: (-len(set(c.values)), c.folder, not c.numeric)):
+        others = [other for other in parts if other is not part]
         # A word that only some names have marks a copy, such as "_filtered", and is not an axis.
-        if distinct(others) == total or len(set(column.values) - {""}) < 2:
-            columns = others
-    return columns
+        if distinct(others) == total or len(set(part.values) - {""}) < 2:
+            parts = others
+    return parts
 
 
-def _chosen(numbers: Sequence[str], columns: list[Column]) -> list[str]:
+def _chosen(numbers: Sequence[str], parts: list[NamePart]) -> list[str]:
     axes = [axis.strip().lower() for axis in numbers]
-    if len(axes) != len(columns) or not set(axes) <= set(AXES):
-        examples = ", ".join(next(filter(None, column.values)) for column in columns)
+    if len(axes) != len(parts) or not set(axes) <= set(AXES):
+        examples = ", ".join(next(filter(None, part.values)) for part in parts)
         raise InputError(
-            f"The file names have {len(columns)} unlabelled parts ({examples or 'none'}), which "
+            f"The file names have {len(parts)} unlabelled parts ({examples or 'none'}), which "
             f"--numbers '{','.join(numbers)}' does not fit: give tile, round, channel or z for "
             "each."
         )
     return axes
 
 
-def _assign(labels: dict[str, list[str]], columns: list[Column], axes: Sequence[str]) -> Reading:
+def _assign(labels: dict[str, list[str]], parts: list[NamePart], axes: Sequence[str]) -> AxisLabels:
     labels = dict(labels)
-    for column, axis in zip(columns, axes, strict=True):
-        pairs = zip(labels[axis], column.values, strict=True)
+    for part, axis in zip(parts, axes, strict=True):
+        pairs = zip(labels[axis], part.values, strict=True)
         labels[axis] = [f"{new}_{old}" if new and old else new or old for old, new in pairs]
-    return Reading(labels, ",".join(axes))
+    return AxisLabels(labels, ",".join(axes))
 
 
-def _choices(labels: dict[str, list[str]], columns: list[Column], filled: set) -> list[Reading]:
+def _choices(labels: dict[str, list[str]], parts: list[NamePart], filled: set) -> list[AxisLabels]:
     free = [axis for axis in ("round", "tile", "channel", "z") if axis not in filled]
     settled: dict[int, str] = {}
-    for at, column in enumerate(columns):
-        values = set(column.values) - {""}
+    for at, part in enumerate(parts):
+        values = set(part.values) - {""}
         colours = len(values) <= _MOST_CHANNELS and all(map(wavelength, values))
-        if "channel" in free and (colours or not (column.numeric or column.folder)):
+        if "channel" in free and (colours or not (part.numeric or part.folder)):
             settled[at] = free.pop(free.index("channel"))
-        elif "round" in free and column.folder and column.numeric:
+        elif "round" in free and part.folder and part.numeric:
             settled[at] = free.pop(free.index("round"))
-    unsettled = [at for at in range(len(columns)) if at not in settled]
+    unsettled = [at for at in range(len(parts)) if at not in settled]
     found = []
     for axes in permutations(free, len(unsettled)):
-        if all(_may_be(columns[at], a, filled) for at, a in zip(unsettled, axes, strict=True)):
+        if all(_may_be(parts[at], a, filled) for at, a in zip(unsettled, axes, strict=True)):
             chosen = settled | dict(zip(unsettled, axes, strict=True))
-            found.append(_assign(labels, columns, [chosen[at] for at in range(len(columns))]))
-    found = found or [
-        _assign(labels, columns, [settled.get(i, "tile") for i in range(len(columns))])
-    ]
+            found.append(_assign(labels, parts, [chosen[at] for at in range(len(parts))]))
+    as_tiles = [settled.get(at, "tile") for at in range(len(parts))]
+    found = found or [_assign(labels, parts, as_tiles)]
     # Samples and processed copies must not be pooled unasked, nor taken for rounds.
-    for reading in found:
-        reading.doubtful = any(
-            column.names_sets and (axis == "round" or (column.folder and "round" in filled))
-            for column, axis in zip(columns, reading.numbers.split(","), strict=False)
+    for candidate in found:
+        candidate.ambiguous = any(
+            part.names_sets and (axis == "round" or (part.folder and "round" in filled))
+            for part, axis in zip(parts, candidate.numbers.split(","), strict=False)
         )
     return found
 
 
-def _may_be(column: Column, axis: str, filled: set) -> bool:
-    if column.axes:
-        return axis in column.axes
+def _may_be(part: NamePart, axis: str, filled: set) -> bool:
+    if part.axes:
+        return axis in part.axes
     if axis == "channel":
-        return len(set(column.values)) <= _MOST_CHANNELS and not column.folder
+        return len(set(part.values)) <= _MOST_CHANNELS and not part.folder
     if axis == "z":
-        return column.numeric and not column.early and not column.folder and "round" in filled
+        return part.numeric and not part.early and not part.folder and "round" in filled
     return True
