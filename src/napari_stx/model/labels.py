@@ -75,10 +75,7 @@ def survey(labels: np.ndarray) -> dict[str, np.ndarray]:
     runs = runs[np.argsort(flat[first[runs]], kind="stable")]
     first, length = first[runs], length[runs]
     ids, at = np.unique(flat[first], return_index=True)
-    low, last = (
-        np.column_stack(np.unravel_index(index, labels.shape))
-        for index in (first, first + length - 1)
-    )
+    low, last = np.stack(np.unravel_index([first, first + length - 1], labels.shape), axis=-1)
     return {
         "id": ids.astype(np.int64),
         "low": np.minimum.reduceat(low, at),
@@ -152,10 +149,8 @@ def measure_labels(labels: Raster) -> pd.DataFrame:
     """
     axes = list("zyx"[-labels.data.ndim :])
     parts = map_chunks(_measure, labels, "Measuring cells")
-    table = pd.DataFrame(
-        np.concatenate([part["table"] for part in parts]),
-        columns=["cell_id", "pixels", "projection", *axes],
-    )
+    rows = np.concatenate([part["table"] for part in parts])
+    table = pd.DataFrame(rows, columns=["cell_id", "pixels", "projection", *axes])
     sums = table.groupby("cell_id").sum()
     out = sums[axes].div(sums["pixels"], axis=0) * labels.scale + labels.translate
     out = out[axes[::-1]].assign(area=sums["projection"] * float(labels.pixel_um) ** 2)
@@ -178,10 +173,8 @@ def trace_outlines(labels: Raster) -> pd.Series:
             pieces.setdefault(label, []).append(shapely.from_wkb(blob.tobytes()))
         cut.update(part["id"][part["on_edge"]].tolist())
     ids = sorted(pieces)
-    shapes = [
-        _simplify(shapely.union_all(pieces[i])) if i in cut or len(pieces[i]) > 1 else pieces[i][0]
-        for i in ids
-    ]
+    cut.update(i for i in ids if len(pieces[i]) > 1)
+    shapes = [_simplify(shapely.union_all(pieces[i])) if i in cut else pieces[i][0] for i in ids]
     corner = np.array(labels.origin_um[::-1]) - labels.pixel_um / 2
     placed = shapely.transform(np.array(shapes, object), lambda xy: xy * labels.pixel_um + corner)
     placed = [shape if shape.is_valid else _fill_holes(shape) for shape in placed]

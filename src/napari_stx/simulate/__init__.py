@@ -1,10 +1,4 @@
-"""Simulated tissues and experiments, with their truth, for the demo, tests and benchmarks.
-
->>> from napari_stx import simulate
->>> sample = simulate.experiment(size=128, code="merfish", seed=1)
->>> simulate.score(sample.molecules, sample.molecules, within_um=0.4).f1
-1.0
-"""
+"""Simulated tissues and experiments, with their truth, for the demo, tests and benchmarks."""
 
 from napari_stx.simulate.anatomy import Tissue, tissue
 from napari_stx.simulate.scoring import Score, score

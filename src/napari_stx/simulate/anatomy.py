@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import shapely
 from scipy.spatial import KDTree
 
 from napari_stx.model.cells import count_cells
@@ -42,31 +43,23 @@ class Tissue:
         plane_um = self.depth_um / (planes - 1) if planes > 1 else 1.0
         for row, (y, x) in enumerate(self.cells[["y", "x"]].to_numpy()):
             reach = self.cell_radii[row].max()
-            rows, columns = (
-                slice(
-                    max(0, int((at - reach) / pixel_um)), min(n, int((at + reach) / pixel_um) + 1)
-                )
-                for at, n in ((y, shape[1]), (x, shape[2]))
-            )
+            box = (np.add.outer((y, x), (-reach, reach)) / pixel_um).astype(int) + np.array([0, 1])
+            rows, columns = (slice(*ends) for ends in box.T.clip(0, shape[1:]).T)
             i, j = np.ogrid[rows, columns]
             dy, dx = i * pixel_um - y, j * pixel_um - x
             angle, distance = np.arctan2(dy, dx), np.hypot(dy, dx)
             cells[:, rows, columns][:, distance <= _radius(self.cell_radii, row, angle)] = row + 1
-            girth = np.ones(1)
+            width = np.ones(1)
             if planes > 1:
-                girth = _girth(
-                    np.arange(planes) * plane_um - self.cells["z"].iloc[row], self.depth_um
-                )
-            inside = distance < _radius(self.nucleus_radii, row, angle) * girth[:, None, None]
+                dz = np.arange(planes) * plane_um - self.cells["z"].iloc[row]
+                width = _section_width(dz, self.depth_um)
+            inside = distance < _radius(self.nucleus_radii, row, angle) * width[:, None, None]
             nuclei[:, rows, columns][inside] = row + 1
-        return Masks(
-            *(Raster(m[0] if planes == 1 else m, pixel_um, plane_um) for m in (nuclei, cells))
-        )
+        labels = (nuclei, cells) if planes > 1 else (nuclei[0], cells[0])
+        return Masks(*(Raster(data, pixel_um, plane_um) for data in labels))
 
     def outlines(self, *, nuclei: bool = False) -> pd.Series:
         """Shapely polygons in (x, y), indexed by cell id."""
-        import shapely
-
         radii = self.nucleus_radii if nuclei else self.cell_radii
         rays = radii[..., None] * np.c_[np.cos(_ANGLES), np.sin(_ANGLES)]
         corners = self.cells[["x", "y"]].to_numpy()[:, None] + rays
@@ -116,6 +109,17 @@ def tissue(
         Height and width.
     seed
         The same seed gives the same tissue.
+
+    Returns
+    -------
+    Tissue
+        Cells, molecules and signatures, which also give masks, outlines and an AnnData.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.simulate.tissue(50, genes=12).to_anndata().shape
+    (50, 12)
     """
     rng = np.random.default_rng(seed)
     centres, size_um = _centres(rng, cells, cell_um, size_um)
@@ -124,26 +128,19 @@ def tissue(
     down, across = (centres / size_um).T
     fold = 0.05 * np.sin(5 * across + rng.uniform(0, 2 * np.pi))
     layer = np.clip((down + fold) * layers, 0, layers - 1).astype(int)
-    visitor = rng.integers(layers if types > layers else 0, types, count)
-    kind = np.where(rng.random(count) < mixing, visitor, layer % types)
+    other_type = rng.integers(layers if types > layers else 0, types, count)
+    cell_type = np.where(rng.random(count) < mixing, other_type, layer % types)
     signatures = _signatures(rng, types, genes, marker_fold) * molecules_per_cell
-    table = pd.DataFrame(
-        {
-            "x": centres[:, 1],
-            "y": centres[:, 0],
-            **({"z": depth_um * rng.uniform(0.4, 0.6, count)} if depth_um else {}),
-            "type": pd.Categorical.from_codes(kind, signatures.index),
-            "layer": pd.Categorical.from_codes(layer, [f"Layer {i + 1}" for i in range(layers)]),
-            "area_um2": np.pi * (cell_radii**2).mean(1),
-        },
-        index=pd.RangeIndex(1, count + 1, name="cell_id"),
-    )
+    table = pd.DataFrame(centres[:, ::-1], pd.RangeIndex(1, count + 1, name="cell_id"), ["x", "y"])
+    if depth_um:
+        table["z"] = depth_um * rng.uniform(0.4, 0.6, count)
+    table["type"] = pd.Categorical.from_codes(cell_type, signatures.index)
+    table["layer"] = pd.Categorical.from_codes(layer, [f"Layer {i + 1}" for i in range(layers)])
+    table["area_um2"] = np.pi * (cell_radii**2).mean(1)
 
     area = table["area_um2"].to_numpy()
-    row = np.repeat(
-        np.arange(count),
-        rng.poisson(molecules_per_cell * area / area.mean() * rng.gamma(16, 1 / 16, count)),
-    )
+    expected = molecules_per_cell * area / area.mean() * rng.gamma(16, 1 / 16, count)
+    row = np.repeat(np.arange(count), rng.poisson(expected))
     angle = rng.uniform(0, 2 * np.pi, len(row))
     distance = np.sqrt(rng.random(len(row))) * _radius(cell_radii, row, angle)
     strays = round(stray * len(row))
@@ -152,23 +149,17 @@ def tissue(
         for axis, wave in enumerate((np.sin, np.cos))
     )
     z = depth_um * rng.uniform(0.1, 0.9, len(y))
-    girth = _girth(z[: len(row)] - table["z"].to_numpy()[row], depth_um) if depth_um else 1
-    nuclear = distance < _radius(nucleus_radii, row, angle) * girth
-    source = np.r_[kind[row], rng.choice(kind, strays)]
+    width = _section_width(z[: len(row)] - table["z"].to_numpy()[row], depth_um) if depth_um else 1
+    nuclear = distance < _radius(nucleus_radii, row, angle) * width
+    source = np.r_[cell_type[row], rng.choice(cell_type, strays)]
     gene = np.empty(len(y), np.int32)
     for one, means in enumerate(signatures.to_numpy()):
         mine = source == one
         gene[mine] = rng.choice(genes, mine.sum(), p=means / means.sum() if means.any() else None)
-    molecules = pd.DataFrame(
-        {
-            "x": x,
-            "y": y,
-            "z": z,
-            "gene": pd.Categorical.from_codes(gene, signatures.columns),
-            "cell_id": np.r_[row + 1, np.zeros(strays, int)],
-            "in_nucleus": np.r_[nuclear, np.zeros(strays, bool)],
-        }
-    )
+    molecules = pd.DataFrame({"x": x, "y": y, "z": z})
+    molecules["gene"] = pd.Categorical.from_codes(gene, signatures.columns)
+    molecules["cell_id"] = np.pad(row + 1, (0, strays))
+    molecules["in_nucleus"] = np.pad(nuclear, (0, strays))
     inside = (y >= 0) & (x >= 0) & (y < size_um[0]) & (x < size_um[1])
     molecules = as_molecules(molecules[inside])
     return Tissue(table, molecules, signatures, size_um, depth_um, cell_radii, nucleus_radii)
@@ -177,7 +168,7 @@ def tissue(
 def _centres(
     rng: np.random.Generator, cells: int, cell_um: float, size_um: tuple[float, float] | None
 ) -> tuple[np.ndarray, tuple[float, float]]:
-    """A shaken honeycomb with a few gaps."""
+    """A jittered hexagonal lattice with a few gaps."""
     pitch = np.array([np.sqrt(0.75), 1]) * cell_um
     side = float(np.sqrt(cells / 0.93 * pitch.prod()))
     grid = np.ceil(side / pitch) if size_um is None else np.maximum(1, np.round(size_um / pitch))
@@ -194,17 +185,16 @@ def _shapes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Ellipses, flattened where they would pass half way to a neighbour."""
     count = len(centres)
-    turn = _ANGLES - rng.uniform(0, np.pi, (count, 1))
+    angle = _ANGLES - rng.uniform(0, np.pi, (count, 1))
     stretch = rng.uniform(1, 1.25, (count, 1))
-    ellipse = rng.uniform(0.88, 1.12, (count, 1)) / np.hypot(
-        np.cos(turn) / stretch, np.sin(turn) * stretch
-    )
+    size = rng.uniform(0.88, 1.12, (count, 1))
+    ellipse = size / np.hypot(np.cos(angle) / stretch, np.sin(angle) * stretch)
     radii = 0.58 * cell_um * ellipse
     rays = np.array([np.sin(_ANGLES), np.cos(_ANGLES)])
     for neighbour in KDTree(centres).query(centres, range(1, min(count, 10) + 1))[1].T[1:]:
         step = centres[neighbour] - centres
-        wall = 0.49 * (step**2).sum(1, keepdims=True) / np.maximum(step @ rays, 1e-9)
-        radii = np.minimum(radii, wall)
+        bisector = 0.49 * (step**2).sum(1, keepdims=True) / np.maximum(step @ rays, 1e-9)
+        radii = np.minimum(radii, bisector)
     return radii, np.minimum(0.25 * cell_um * ellipse, 0.92 * radii)
 
 
@@ -226,6 +216,6 @@ def _radius(radii: np.ndarray, row: np.ndarray | int, angle: np.ndarray) -> np.n
     return low + (high - low) * (place - before)
 
 
-def _girth(dz: np.ndarray, depth_um: float) -> np.ndarray:
+def _section_width(dz: np.ndarray, depth_um: float) -> np.ndarray:
     """A nucleus's width this far from its middle plane, as a share of its widest."""
     return np.sqrt(np.clip(1 - (dz / (0.38 * depth_um)) ** 2, 0, None))

@@ -25,7 +25,7 @@ def make_codebook(
 ) -> Codebook:
     """Codes for genes and blanks. If `rounds` is None, the fewest that hold them are used."""
     names = [*genes, *(f"Blank{i + 1:02d}" for i in range(blanks))]
-    words = {"iss": _letters, "merfish": _four_bits, "smfish": _one_image}[code]
+    words = {"iss": _iss_codes, "merfish": _mhd4_codes, "smfish": _one_hot_codes}[code]
     fewest = {"iss": 4, "merfish": ceil(16 / channels), "smfish": ceil(len(names) / channels)}[code]
     for length in [rounds] if rounds else count(fewest):
         codes = words(length, channels)
@@ -38,7 +38,7 @@ def make_codebook(
     )
 
 
-def _letters(rounds: int, channels: int) -> np.ndarray:
+def _iss_codes(rounds: int, channels: int) -> np.ndarray:
     """One channel per round. The last is a check digit, so any two codes differ in two rounds."""
     if channels < 2:
         raise InputError("An ISS code needs two channels or more.")
@@ -47,12 +47,12 @@ def _letters(rounds: int, channels: int) -> np.ndarray:
     return np.eye(channels)[words[np.ptp(words, axis=1) > 0]]
 
 
-def _four_bits(rounds: int, channels: int) -> np.ndarray:
+def _mhd4_codes(rounds: int, channels: int) -> np.ndarray:
     """The words of weight four in an extended Hamming code, which differ in at least four bits."""
     bits = rounds * channels
     words = [w for w in combinations(range(bits), 4) if w[0] ^ w[1] ^ w[2] == w[3]]
     return np.eye(bits)[np.array(words, int).reshape(-1, 4)].sum(1).reshape(-1, rounds, channels)
 
 
-def _one_image(rounds: int, channels: int) -> np.ndarray:
+def _one_hot_codes(rounds: int, channels: int) -> np.ndarray:
     return np.eye(rounds * channels).reshape(-1, rounds, channels)

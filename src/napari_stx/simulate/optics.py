@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
+from scipy import ndimage
 
 from napari_stx.model.warp import Warp
 
@@ -18,9 +19,9 @@ def random_warp(
 ) -> Warp:
     """A round's misalignment, each part at most as large as given."""
     angle = np.radians(rng.uniform(-degrees, degrees))
-    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     middle = np.full(2, (size - 1) / 2)
-    matrix = np.c_[turn, middle - turn @ middle + rng.uniform(-shift, shift, 2)]
+    matrix = np.c_[rotation, middle - rotation @ middle + rng.uniform(-shift, shift, 2)]
     coarse = rng.uniform(-1, 1, (2, 4, 4))
     field = np.array([cv2.resize(one, (33, 33), interpolation=cv2.INTER_CUBIC) for one in coarse])
     nodes = field * bend / np.abs(field).max() if bend else None
@@ -34,7 +35,7 @@ def colour_matrix(rng: np.random.Generator, size: int, shift: float) -> np.ndarr
     return np.c_[np.eye(2) * scale, middle * (1 - scale) + rng.uniform(-shift, shift, 2)]
 
 
-def through(warp: Warp, colour: np.ndarray) -> Warp:
+def compose(warp: Warp, colour: np.ndarray) -> Warp:
     """A round's warp as one channel sees it."""
     return replace(warp, matrix=colour @ np.vstack([warp.matrix, (0, 0, 1)]))
 
@@ -63,22 +64,20 @@ def draw_spots(
     return stack
 
 
-def view(scene: np.ndarray, origin: tuple[int, int], size: int, warp: Warp) -> np.ndarray:
+def resample(scene: np.ndarray, origin: tuple[int, int], size: int, warp: Warp) -> np.ndarray:
     """The raw (z, y, x) field that shows a smooth scene from `origin` through `warp`."""
     raw = np.indices((size, size), np.float32)
-    back = np.linalg.inv(warp.matrix[:, :2]).astype(np.float32)
-    at = np.tensordot(back, raw - warp.matrix[:, 2, None, None].astype(np.float32), 1)
+    inverse = np.linalg.inv(warp.matrix[:, :2]).astype(np.float32)
+    at = np.tensordot(inverse, raw - warp.matrix[:, 2, None, None].astype(np.float32), 1)
     for _ in range(0 if warp.bend is None else 2):
-        at += np.tensordot(back, raw - np.array(warp.to_raw(*at), np.float32), 1)
+        at += np.tensordot(inverse, raw - np.array(warp.to_raw(*at), np.float32), 1)
     y, x = at[0] + origin[0], at[1] + origin[1]
     planes = np.array(
         [cv2.remap(p, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_CONSTANT) for p in scene]
     )
     if not warp.dz:
         return planes
-    from scipy.ndimage import shift
-
-    return shift(planes, (warp.dz, 0, 0), order=1, mode="nearest")
+    return ndimage.shift(planes, (warp.dz, 0, 0), order=1, mode="nearest")
 
 
 def blur(stack: np.ndarray, sigma: float) -> np.ndarray:
@@ -86,7 +85,7 @@ def blur(stack: np.ndarray, sigma: float) -> np.ndarray:
     return np.array([cv2.GaussianBlur(plane.astype(np.float32), (0, 0), sigma) for plane in stack])
 
 
-def expose(rng: np.random.Generator, photons: np.ndarray, noise: float) -> np.ndarray:
+def add_noise(rng: np.random.Generator, photons: np.ndarray, noise: float) -> np.ndarray:
     """Camera counts, with shot and read noise scaled by `noise`."""
     spread = noise * np.sqrt(np.maximum(photons, 0) + _READ_NOISE**2)
     counts = photons + spread * rng.standard_normal(photons.shape, np.float32) + CAMERA_OFFSET

@@ -24,7 +24,24 @@ class Score(NamedTuple):
 def score(found: pd.DataFrame, truth: pd.DataFrame, *, within_um: float) -> Score:
     """Pair calls one to one with true molecules of their gene, nearest first.
 
-    Rejected calls and controls are left out.
+    Parameters
+    ----------
+    found, truth
+        Tables with x, y and gene. Rejected calls and controls are left out.
+    within_um
+        The farthest that a call may lie from its molecule.
+
+    Returns
+    -------
+    Score
+        Precision, recall, F1 and the median distance.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> truth = stx.simulate.tissue(20).molecules[:100]
+    >>> stx.simulate.score(truth[:50], truth, within_um=0.4).recall
+    0.5
     """
     found, truth = (passing(as_molecules(table)) for table in (found, truth))
     found = found[~found["is_control"]]
@@ -42,9 +59,6 @@ def score(found: pd.DataFrame, truth: pd.DataFrame, *, within_um: float) -> Scor
             claimed.add(molecule)
             distances.append(distance)
     right = len(distances)
-    return Score(
-        right / max(len(found), 1),
-        right / max(len(truth), 1),
-        2 * right / max(len(found) + len(truth), 1),
-        float(np.median(distances)) if right else np.nan,
-    )
+    precision, recall = right / max(len(found), 1), right / max(len(truth), 1)
+    f1 = 2 * right / max(len(found) + len(truth), 1)
+    return Score(precision, recall, f1, float(np.median(distances)) if right else np.nan)

@@ -20,12 +20,7 @@ from napari_stx.simulate.codes import Code, make_codebook
 from napari_stx.simulate.scoring import Score, score
 
 _Z_SIGMA_PLANES = 1.1
-_STAINS: dict[Role, str] = {
-    "nuclei": "DAPI",
-    "cells": "polyT",
-    "anchor": "anchor",
-    "beads": "beads",
-}
+_STAINS = {"nuclei": "DAPI", "cells": "polyT", "anchor": "anchor", "beads": "beads"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,18 +146,24 @@ def experiment(
         The same seed gives the same experiment.
     **anatomy
         Options of `tissue`, such as `molecules_per_cell`, `cell_um` and `types`.
+
+    Returns
+    -------
+    Simulation
+        The raw images and their codebook, with the true warps, molecules and masks.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.simulate.experiment(128, code="merfish").codebook.codes.shape
+    (50, 8, 2)
     """
     rng = np.random.default_rng([seed, 1])
     origins = np.indices(tiles).reshape(2, -1).T * round(size * (1 - overlap))
     height, width = (origins.max(0) + size) * pixel_um
     barcoded = code != "smfish"
-    truth = tissue(
-        genes=genes or (40 if barcoded else 6),
-        size_um=(height, width),
-        depth_um=(planes - 1) * plane_um,
-        seed=seed,
-        **anatomy,
-    )
+    genes, depth = genes or (40 if barcoded else 6), (planes - 1) * plane_um
+    truth = tissue(genes=genes, size_um=(height, width), depth_um=depth, seed=seed, **anatomy)
     channels = channels or (4 if code == "iss" else 2)
     blanks = 10 * barcoded if blanks is None else blanks
     codebook = make_codebook(rng, code, list(truth.signatures), blanks, rounds, channels)
@@ -171,20 +172,22 @@ def experiment(
     channel_names = tuple("ACGT" if lettered else (f"ch{i + 1}" for i in range(channels)))
     signal = [Image(r, c) for r in round_names for c in channel_names]
     masks = truth.masks(pixel_um, planes)
-    scenes = _scenes(rng, masks, background, spot_sigma_px)
+    backgrounds = _backgrounds(rng, masks, background, spot_sigma_px)
 
     extent = np.array([planes - 1, height / pixel_um, width / pixel_um])
     places = truth.molecules[["z", "y", "x"]].to_numpy() / (plane_um, pixel_um, pixel_um)
-    own = brightness * rng.lognormal(0, 0.25, len(places))
-    lit = codebook.codes[truth.molecules["gene"].cat.codes.to_numpy()] * own[:, None, None]
-    lit *= rng.lognormal(0, 0.15, lit.shape)
-    lit[:, 1:] += carry_over * lit[:, :-1]
-    leak = np.eye(channels) + crosstalk * (np.eye(channels, k=1) + np.eye(channels, k=-1) / 2)
+    base = brightness * rng.lognormal(0, 0.25, len(places))
+    amplitude = codebook.codes[truth.molecules["gene"].cat.codes.to_numpy()] * base[:, None, None]
+    amplitude *= rng.lognormal(0, 0.15, amplitude.shape)
+    amplitude[:, 1:] += carry_over * amplitude[:, :-1]
+    mixing = np.eye(channels) + crosstalk * (np.eye(channels, k=1) + np.eye(channels, k=-1) / 2)
     specks = brightness * rng.uniform(0.7, 2, (granules, 1, 1)) * rng.uniform(0.7, 1, channels)
-    lit = np.concatenate([lit @ leak, specks.repeat(len(round_names), 1)])
-    lit = lit.reshape(len(lit), len(signal)) * rng.lognormal(0, gain_spread, len(signal))
+    amplitude = np.concatenate([amplitude @ mixing, specks.repeat(len(round_names), 1)])
+    amplitude = amplitude.reshape(len(amplitude), len(signal)) * rng.lognormal(
+        0, gain_spread, len(signal)
+    )
     everything = np.r_[places, rng.random((granules, 3)) * extent]
-    spots = {image: (everything, lit[:, i]) for i, image in enumerate(signal)}
+    spots = {image: (everything, amplitude[:, i]) for i, image in enumerate(signal)}
     wanted: dict[Role, tuple[str, ...]] = {
         "nuclei": round_names * nuclei,
         "beads": round_names * beads,
@@ -194,7 +197,7 @@ def experiment(
     stains = [Image(r, _STAINS[role], role) for role, where in wanted.items() for r in where]
     fiducials = rng.random((40 * len(origins), 3)) * extent
     points = {
-        "anchor": (places, own),
+        "anchor": (places, base),
         "beads": (fiducials, np.full(len(fiducials), 4 * brightness)),
     }
     spots |= {image: points[image.role] for image in stains if image.role in points}
@@ -202,28 +205,30 @@ def experiment(
     colours = {c: optics.colour_matrix(rng, size, colour_shift_px) for c in channel_names[1:]}
     hot = rng.integers(0, size, (2, hot_pixels))
     radius = np.linspace(-1, 1, size, dtype=np.float32) ** 2
-    light = 1 - vignette * (radius + radius[:, None]) / 2
+    illumination = 1 - vignette * (radius + radius[:, None]) / 2
 
-    def photograph(image: Image, origin: tuple[int, int], warp: Warp) -> np.ndarray:
-        photons = optics.view(scenes.get(image.role, scenes["signal"]), origin, size, warp)
+    def acquire(image: Image, origin: tuple[int, int], warp: Warp) -> np.ndarray:
+        photons = optics.resample(
+            backgrounds.get(image.role, backgrounds["signal"]), origin, size, warp
+        )
         if image in spots:
             at, heights = spots[image]
             raw = np.c_[at[:, 0] + warp.dz, np.transpose(warp.to_raw(*(at[:, 1:] - origin).T))]
             widths = _Z_SIGMA_PLANES, spot_sigma_px
             photons += optics.draw_spots(photons.shape, raw, heights, widths)
-        photons = (photons + background / 2) * light
+        photons = (photons + background / 2) * illumination
         photons[:, hot[0], hot[1]] += 8 * brightness
-        return optics.expose(rng, photons, noise)
+        return optics.add_noise(rng, photons, noise)
 
     fields = []
     for number, (top, left) in enumerate(origins.tolist(), 1):
-        faults = size, drift_px, rotation_deg, bend_px, focus_drift * (planes > 1)
-        moved = {r: optics.random_warp(rng, *faults) for r in round_names} | {"1": Warp()}
+        limits = size, drift_px, rotation_deg, bend_px, focus_drift * (planes > 1)
+        moved = {r: optics.random_warp(rng, *limits) for r in round_names} | {"1": Warp()}
         warps = {
-            image: optics.through(moved[image.round], colours.get(image.channel, np.eye(2, 3)))
+            image: optics.compose(moved[image.round], colours.get(image.channel, np.eye(2, 3)))
             for image in signal + stains
         }
-        stacks = {image: photograph(image, (top, left), warp) for image, warp in warps.items()}
+        stacks = {image: acquire(image, (top, left), warp) for image, warp in warps.items()}
         fields.append(Tile(str(number), stacks, (top, left), warps))
     aligned = Experiment(tuple(fields), round_names, channel_names, pixel_um, plane_um, "um")
     opened = _as_opened(rng, aligned, stage_error_px)
@@ -233,7 +238,21 @@ def experiment(
 def demo(**options: Any) -> Simulation:
     """The demo: about 200 cells of six types in four layers, by in situ sequencing.
 
-    `options` override those that it gives to `experiment`.
+    Parameters
+    ----------
+    **options
+        Those of `experiment`, in place of the demo's own.
+
+    Returns
+    -------
+    Simulation
+        As `experiment` gives it.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> len(stx.simulate.demo(size=128).images.rounds)
+    5
     """
     settings: dict[str, Any] = {
         "size": 1024,
@@ -251,19 +270,19 @@ def demo(**options: Any) -> Simulation:
     return experiment(**settings | options)
 
 
-def _scenes(
+def _backgrounds(
     rng: np.random.Generator, masks: Masks, haze: float, sigma: float
 ) -> Mapping[str, np.ndarray]:
     """The smooth (z, y, x) light under the spots, by role."""
     assert masks.nuclei and masks.cells
     nuclei, cells = (m.data.reshape(-1, *m.data.shape[-2:]) for m in (masks.nuclei, masks.cells))
-    uptake = np.r_[0, rng.uniform(0.7, 1.3, cells.max())].astype(np.float32)
+    staining = np.r_[0, rng.uniform(0.7, 1.3, cells.max())].astype(np.float32)
     grain = optics.blur(rng.standard_normal((1, *cells.shape[1:]), np.float32), 2 * sigma)
     texture = np.exp(0.13 * grain / grain.std())
     return {
-        "nuclei": optics.blur(600 * uptake[nuclei] * texture, sigma),
-        "cells": optics.blur(300 * uptake[cells] * np.sqrt(texture), sigma),
-        "signal": optics.blur(haze * uptake[cells], 5 * sigma),
+        "nuclei": optics.blur(600 * staining[nuclei] * texture, sigma),
+        "cells": optics.blur(300 * staining[cells] * np.sqrt(texture), sigma),
+        "signal": optics.blur(haze * staining[cells], 5 * sigma),
     }
 
 

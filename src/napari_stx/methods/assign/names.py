@@ -25,10 +25,8 @@ def with_names(result: Assignment, imported: AnnData) -> Assignment:
     names[taken] = [f"new-{name}" for name in names[taken]]
     names[known] = imported.obs_names[at[known]]
     cells.obs_names = pd.Index(names, dtype=object)
-    extras = {
-        key: replace(extra, table=extra.table.set_axis(cells.obs_names))
-        if isinstance(extra, CellValues)
-        else extra
-        for key, extra in result.extras.items()
-    }
+    extras = dict(result.extras)
+    for key, extra in result.extras.items():
+        if isinstance(extra, CellValues):
+            extras[key] = replace(extra, table=extra.table.set_axis(cells.obs_names))
     return replace(result, cells=cells, extras=extras)

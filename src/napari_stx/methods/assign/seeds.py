@@ -144,9 +144,7 @@ def seeded_points(molecules: pd.DataFrame, labels: Raster) -> tuple[Points, Seed
 def measure_seeds(labels: Raster, *, deep: bool) -> Seeds:
     """The position, size and shape of each label, read chunk by chunk."""
     parts = map_chunks(_moments, labels, "Measuring nuclei")
-    ids, sums, limits = (
-        np.concatenate([part[name] for part in parts]) for name in ("id", "sums", "limits")
-    )
+    ids, sums, limits = (np.concatenate([p[k] for p in parts]) for k in ("id", "sums", "limits"))
     total = pd.DataFrame(sums).groupby(ids).sum().to_numpy()
     limit = pd.DataFrame(limits).groupby(ids).max().to_numpy()
     y, x, yy, yx, xx = (total[:, 1:] / total[:, :1]).T
@@ -174,26 +172,21 @@ def _moments(block: Array, corner: tuple[int, int]) -> Arrays:
     sums, limits = np.zeros((len(found["id"]), 6)), np.zeros((len(found["id"]), 2 + len(RAYS)))
     for i, crop in enumerate(crops(labels, found)):
         projection = np.asarray(crop.any(0) if crop.ndim == 3 else crop, np.uint8)
-        edge = np.concatenate(
-            cv2.findContours(projection, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
-        )
+        contours, _ = cv2.findContours(projection, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         moments = cv2.moments(projection)
         sums[i] = [moments[name] for name in _MOMENTS]
-        limits[i, 2:] = (edge[:, 0, ::-1] @ RAYS.T).max(0)
+        limits[i, 2:] = (np.concatenate(contours)[:, 0, ::-1] @ RAYS.T).max(0)
     start = found["low"][:, -2:] + corner
     (top, left), (n, y, x, yy, yx, xx) = start.T, sums.T
     limits[:, 2:] += start @ RAYS.T
     if labels.ndim == 3:
         limits[:, 0], limits[:, 1] = found["high"][:, 0] - 1, -found["low"][:, 0]
-    shifted = [
-        n,
-        y + n * top,
-        x + n * left,
-        yy + 2 * y * top + n * top**2,
-        yx + y * left + x * top + n * top * left,
-        xx + 2 * x * left + n * left**2,
-    ]
-    return {"id": found["id"], "sums": np.column_stack(shifted), "limits": limits}
+    # From each label's box to the slide, by the parallel axis theorem.
+    sums[:, 3] = yy + 2 * y * top + n * top**2
+    sums[:, 4] = yx + y * left + x * top + n * top * left
+    sums[:, 5] = xx + 2 * x * left + n * left**2
+    sums[:, 1:3] += n[:, None] * start
+    return {"id": found["id"], "sums": sums, "limits": limits}
 
 
 def centroid_seeds(zyx: np.ndarray, cell: np.ndarray, ids: np.ndarray, radius: float) -> Seeds:

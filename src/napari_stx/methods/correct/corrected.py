@@ -11,7 +11,7 @@ import pandas as pd
 import shapely
 
 from napari_stx.methods.correct.counts import centres_of, in_sample, name_regions, recounted
-from napari_stx.methods.correct.shapes import Relabel, Shapes, area_of, inside
+from napari_stx.methods.correct.shapes import CellShapes, Relabel, area_of, inside
 from napari_stx.model.edits import Edit
 from napari_stx.model.raster import Array, Masks, Raster
 
@@ -60,30 +60,30 @@ def correct(base: Corrected, edits: Sequence[Edit]) -> Corrected:
             centres = centres_of(cells, shapes)
             shapes.delete(centres.index[_within(centres, edit)].tolist())
 
-    molecules, touched = _molecules(calls, rejected, shapes.relabels)
+    molecules, touched = _correct_molecules(calls, rejected, shapes.relabels)
     if cells is not None:
         cells = recounted(cells, molecules, shapes, touched)
         name_regions(cells, [edit for edit in edits if edit.kind == "name"])
     masks = base.masks
     if masks and shapes.relabels:
-        nuclei = masks.nuclei and _raster(masks.nuclei, shapes.relabels, fill=not masks.cells)
-        masks = Masks(nuclei, masks.cells and _raster(masks.cells, shapes.relabels, fill=True))
+        nuclei = masks.nuclei and _relabel(masks.nuclei, shapes.relabels, fill=not masks.cells)
+        masks = Masks(nuclei, masks.cells and _relabel(masks.cells, shapes.relabels, fill=True))
     outlines = None if base.outlines is None else shapes.outlines(base.outlines)
     return Corrected(molecules, cells, outlines, masks, tuple(unmatched))
 
 
-def _shapes(cells: AnnData | None, outlines: pd.Series | None) -> Shapes:
+def _shapes(cells: AnnData | None, outlines: pd.Series | None) -> CellShapes:
     if cells is None:
-        return Shapes(pd.Series(dtype=object), {}, 0)
+        return CellShapes(pd.Series(dtype=object), {}, 0)
     ids = cells.obs["cell_id"].to_numpy()
     outlines = pd.Series(dtype=object) if outlines is None else outlines
     shapes = outlines.reindex(ids).to_numpy(object, copy=True)
-    bare = pd.isna(shapes)
-    shapes[bare] = shapely.points(np.asarray(cells.obsm["spatial"], float)[bare, :2])
+    no_outline = pd.isna(shapes)
+    shapes[no_outline] = shapely.points(np.asarray(cells.obsm["spatial"], float)[no_outline, :2])
     samples = cells.obs["sample"].astype(str).tolist() if "sample" in cells.obs else []
     last = max(ids.max(initial=0), max(outlines.index, default=0))
     by_id = dict(zip(ids.tolist(), samples, strict=False))
-    return Shapes(pd.Series(shapes, ids), by_id, int(last))
+    return CellShapes(pd.Series(shapes, ids), by_id, int(last))
 
 
 def _within(table: pd.DataFrame, edit: Edit) -> np.ndarray:
@@ -99,26 +99,21 @@ def _nearest_call(molecules: pd.DataFrame | None, edit: Edit) -> np.ndarray:
         return np.zeros(0, int)
     named = (molecules["gene"] == edit.name).to_numpy()
     rows = np.flatnonzero(named & in_sample(molecules, edit.sample))
-    offsets = np.c_[tuple(molecules[axis].to_numpy()[rows] for axis in "zyx")] - (
-        edit.z,
-        *edit.points[0],
-    )
+    offsets = molecules.iloc[rows][["z", "y", "x"]].to_numpy() - (edit.z, *edit.points[0])
     # Depth is known less well than position.
     distance = np.linalg.norm(offsets * (1 / 3, 1, 1), axis=1)
     nearest = np.argsort(distance)[:1]
     return rows[nearest[distance[nearest] <= edit.radius]]
 
 
-def _molecules(
+def _correct_molecules(
     molecules: pd.DataFrame | None, rejected: dict[str, list[np.ndarray]], relabels: list[Relabel]
 ) -> tuple[pd.DataFrame | None, set[int]]:
     """The corrected table, and the cells that gained or lost a molecule."""
     if molecules is None:
         return None, set()
-    molecules, counted = (
-        molecules.copy(deep=False),
-        (molecules["rejected"] == "").to_numpy(copy=True),
-    )
+    molecules = molecules.copy(deep=False)
+    counted = (molecules["rejected"] == "").to_numpy(copy=True)
     reasons = molecules["rejected"].array.copy()
     for reason, rows in rejected.items():
         if rows:
@@ -140,30 +135,28 @@ def _molecules(
     return molecules, {*before[counted].tolist(), *after[counted].tolist()} - {0}
 
 
-def _raster(raster: Raster, relabels: list[Relabel], *, fill: bool) -> Raster:
+def _relabel(raster: Raster, relabels: list[Relabel], *, fill: bool) -> Raster:
     import dask.array as da
 
     largest = max(relabel.target for relabel in relabels)
 
-    def level(data: Array, factor: int) -> Array:
+    def relabelled(data: Array, factor: int) -> Array:
         lazy = da.asarray(data).astype(np.promote_types(data.dtype, np.min_scalar_type(largest)))
-        frame = raster.origin_um, raster.pixel_um * factor
-        return lazy.map_blocks(
-            _block, tuple(relabels), frame, fill, dtype=lazy.dtype, meta=lazy._meta
-        )
+        arguments = tuple(relabels), raster.origin_um, raster.pixel_um * factor, fill
+        return lazy.map_blocks(_block, *arguments, dtype=lazy.dtype, meta=lazy._meta)
 
-    coarser = tuple(level(data, 2 ** (i + 1)) for i, data in enumerate(raster.coarser))
-    return replace(raster, data=level(raster.data, 1), coarser=coarser)
+    coarser = tuple(relabelled(data, 2 ** (i + 1)) for i, data in enumerate(raster.coarser))
+    return replace(raster, data=relabelled(raster.data, 1), coarser=coarser)
 
 
 def _block(
     block: np.ndarray,
     relabels: tuple[Relabel, ...],
-    frame: tuple[tuple[float, float], float],
+    origin: tuple[float, float],
+    pixel: float,
     fill: bool,
     block_info: Any = None,
 ) -> np.ndarray:
-    origin, pixel = frame
     spans = block_info[0]["array-location"][-2:]
     y, x = (start + pixel * np.arange(*span) for start, span in zip(origin, spans, strict=True))
     block = block.copy()

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from napari_stx.methods.correct.shapes import Shapes, area_of, inside
+from napari_stx.methods.correct.shapes import CellShapes, area_of, inside
 from napari_stx.model.cells import count_cells
 from napari_stx.model.edits import Edit
 
@@ -24,7 +24,7 @@ def in_sample(table: pd.DataFrame, sample: str) -> Any:
     return (table["sample"] == sample).to_numpy() if sample and "sample" in table else True
 
 
-def centres_of(cells: AnnData, shapes: Shapes) -> pd.DataFrame:
+def centres_of(cells: AnnData, shapes: CellShapes) -> pd.DataFrame:
     """The centre of each cell that remains, by id, with its sample."""
     spatial = np.asarray(cells.obsm["spatial"], float)
     table = pd.DataFrame(spatial, cells.obs["cell_id"].to_numpy(), list("xyz"[: spatial.shape[1]]))
@@ -35,17 +35,17 @@ def centres_of(cells: AnnData, shapes: Shapes) -> pd.DataFrame:
     for split in shapes.relabels if "z" in table else ():
         if split.area is not None and split.sources and {split.target, *split.sources} <= {*moved}:
             table.loc[split.target, "z"] = table.loc[split.sources[0], "z"]
-    table = table.drop(index=list(shapes.gone), errors="ignore").fillna(table.mean())
+    table = table.drop(index=list(shapes.deleted), errors="ignore").fillna(table.mean())
     return table.assign(sample=table.index.map(shapes.samples))
 
 
 def recounted(
-    cells: AnnData, molecules: pd.DataFrame | None, shapes: Shapes, touched: set[int]
+    cells: AnnData, molecules: pd.DataFrame | None, shapes: CellShapes, touched: set[int]
 ) -> AnnData:
     """Touched cells are counted again. The rest keep their rows, which may be a vendor's own."""
     from anndata import AnnData
 
-    if not (touched or shapes.changed or shapes.gone):
+    if not (touched or shapes.changed or shapes.deleted):
         return cells.copy()
     centres = centres_of(cells, shapes)
     samples = centres.pop("sample")
@@ -54,15 +54,14 @@ def recounted(
     obs = _rows(cells.obs, old, centres.index)
     if "sample" in obs:
         obs["sample"] = pd.Categorical(samples.replace("", None))
-    heirs = ids.copy()
+    merged_ids = ids.copy()
     for relabel in shapes.relabels:
         if relabel.area is None:
-            heirs[np.isin(heirs, relabel.sources or ())] = relabel.target
-    row = centres.index.get_indexer(heirs)
+            merged_ids[np.isin(merged_ids, relabel.sources or ())] = relabel.target
+    row = centres.index.get_indexer(merged_ids)
     kept = np.flatnonzero(row >= 0)
-    gather = sparse.csr_matrix(
-        (np.ones(len(kept), cells.X.dtype), (row[kept], kept)), (len(old), cells.n_obs)
-    )
+    ones = np.ones(len(kept), cells.X.dtype)
+    gather = sparse.csr_matrix((ones, (row[kept], kept)), (len(old), cells.n_obs))
     counts = gather @ sparse.csr_matrix(cells.X)
     totals = {n: gather @ cells.obs[n].to_numpy() for n in _TOTALS if n in obs}
     if molecules is not None and "cell_id" in molecules:

@@ -45,14 +45,14 @@ def area_of(edit: Edit) -> Any:
     return _polygons(shapely.make_valid(shapely.from_wkt(edit.area or "POLYGON EMPTY")))
 
 
-class Shapes:
+class CellShapes:
     """The cells' shapes as edits change them, and the changes of id that follow."""
 
     def __init__(self, shapes: pd.Series, samples: dict[int, str], last_id: int) -> None:
         """`shapes` are outlines, or points for cells that have none. Both inputs are by id."""
         self.changed: dict[int, Any] = {}
         """The new shape of each cell that was touched and remains."""
-        self.gone: set[int] = set()
+        self.deleted: set[int] = set()
         self.samples = samples
         self.relabels: list[Relabel] = []
         self._shapes, self._last_id = shapes, last_id
@@ -75,16 +75,16 @@ class Shapes:
         self._paint(area, target, edit.sample)
         return True
 
-    def delete(self, cells: list[int], heir: int = 0) -> None:
-        self.gone.update(cells)
+    def delete(self, cells: list[int], merged_into: int = 0) -> None:
+        self.deleted.update(cells)
         for cell in cells:
             self.changed.pop(cell, None)
-        self.relabels.append(Relabel(None, tuple(cells), heir))
+        self.relabels.append(Relabel(None, tuple(cells), merged_into))
 
     def outlines(self, before: pd.Series) -> pd.Series:
         """The outlines of the cells that remain."""
         new = {cell: shape for cell, shape in self.changed.items() if shape.area}
-        kept = before[~before.index.isin([*self.gone, *new])]
+        kept = before[~before.index.isin([*self.deleted, *new])]
         return pd.concat([kept, pd.Series(new, dtype=object)]).sort_index() if new else kept
 
     def _shape(self, cell: int) -> Any:
@@ -97,7 +97,7 @@ class Shapes:
         changed = pd.Series(self.changed, dtype=object)
         parts = []
         for shapes, tree, stale in (
-            (self._shapes, self._tree, [*self.gone, *self.changed]),
+            (self._shapes, self._tree, [*self.deleted, *self.changed]),
             (changed, shapely.STRtree(changed.to_numpy()), []),
         ):
             which, rows = tree.query(geometries, "dwithin", reach)
@@ -110,9 +110,9 @@ class Shapes:
         """The cell at each (y, x), once each."""
         points = shapely.points(np.reshape(places, (-1, 2))[:, ::-1])
         near = self._near(points, edit.radius, edit.sample)
-        aims, shapes = points[near["which"].to_numpy(int)], near["shape"].to_numpy(object)
-        near = near.assign(apart=shapely.distance(shapely.point_on_surface(shapes), aims))
-        near = near[(shapely.area(shapes) == 0) | shapely.intersects(shapes, aims)]
+        clicked, shapes = points[near["which"].to_numpy(int)], near["shape"].to_numpy(object)
+        near = near.assign(apart=shapely.distance(shapely.point_on_surface(shapes), clicked))
+        near = near[(shapely.area(shapes) == 0) | shapely.intersects(shapes, clicked)]
         nearest = near.sort_values(["apart", "cell"]).drop_duplicates("which")
         return sorted(set(map(int, nearest["cell"])))
 
@@ -125,7 +125,7 @@ class Shapes:
         if len(cells) < 2:
             return False
         self.changed[cells[0]] = shapely.union_all([self._shape(cell) for cell in cells])
-        self.delete(cells[1:], heir=cells[0])
+        self.delete(cells[1:], merged_into=cells[0])
         return True
 
     def _paint(self, area: Any, target: int, sample: str) -> None:
@@ -143,8 +143,8 @@ class Shapes:
         if len(corners) < 2 or not shape.area:
             return False
         # The sides reach past the outline, so that the cell's outlying molecules take one too.
-        room = shapely.box(*shape.buffer(shape.length / 4).bounds)
-        sides = shapely.ops.split(room, _extended(corners, 2 * shape.length)).geoms
+        box = shapely.box(*shape.buffer(shape.length / 4).bounds)
+        sides = shapely.ops.split(box, _extended(corners, 2 * shape.length)).geoms
         pieces = [(_polygons(shape.intersection(side)), side) for side in sides]
         pieces = sorted((p for p in pieces if p[0].area), key=lambda p: -p[0].area)
         self.changed[cell] = pieces[0][0]

@@ -9,11 +9,7 @@ from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from napari_stx.methods.assign.baysor.random_fields import (
-    confidences,
-    molecule_graph,
-    molecule_types,
-)
+from napari_stx.methods.assign.baysor import random_fields
 from napari_stx.methods.assign.seeds import Points, centroids
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import check_cancelled
@@ -47,10 +43,10 @@ def fit_patch(
     those that cannot keep enough molecules die. `profiles` are (clusters, genes).
     """
     zyx, gene, (scale, min_molecules, prior_confidence, seed) = points.zyx, points.gene, settings
-    graph, rng = molecule_graph(points, 1.5 * scale), np.random.default_rng(seed)
+    graph, rng = random_fields.molecule_graph(points, 1.5 * scale), np.random.default_rng(seed)
     in_prior = (prior >= 0) & (prior_confidence > 0)
-    confidence = confidences(points, graph, max(min_molecules // 2, 4), in_prior)
-    cluster, profiles = molecule_types(gene, graph, confidence, profiles)
+    confidence = random_fields.confidences(points, graph, max(min_molecules // 2, 4), in_prior)
+    cluster, profiles = random_fields.molecule_types(gene, graph, confidence, profiles)
     cell, count = _initialise(points, graph, confidence, centres, scale, rng)
     cell = np.where(prior >= 0, prior, cell).astype(np.int64)
     usual = np.median(np.bincount(cell + 1)[cell + 1])

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.multinomial_mixture import (
     expected_profiles,
@@ -18,6 +19,8 @@ from napari_stx.methods.assign.multinomial_mixture import (
     gene_prior,
     update_types,
 )
+from napari_stx.methods.assign.seeds import Points, Seeds
+from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import check_cancelled
 from napari_stx.numerics.jit import kernel
 
@@ -25,6 +28,7 @@ from napari_stx.numerics.jit import kernel
 CENTRE, SIZE, STRETCH, DEPTH = slice(0, 3), 3, slice(4, 6), 6
 _EDGE = 7  # among derivatives, that by the log of the borders' sharpness
 _SHARPNESS = (5.0, 8.0, 16.0)  # of borders: the least, the first guess and the most
+_CANDIDATES = 6  # cells for each molecule
 _ITERATIONS = 20
 _RETYPE_AT = (0, 9)
 _ALPHAS = np.array([1e5, 1e4, 3000, 1000, 300, 100, 30], np.float32)[:, None]  # Dirichlet weights
@@ -33,7 +37,85 @@ _MAX_STRETCH = 0.45  # a cell is at most 2.5 times as long as it is wide
 _STEP_SIZE = 0.6
 
 
-def unit_balls(shape: np.ndarray) -> np.ndarray:
+def fit_patch(points: Points, nucleus: np.ndarray, seeds: Seeds, max_reach: float) -> Arrays:
+    """Each molecule's likeliest cell (-1 for the background), its probability, and cell radii."""
+    zyx = points.zyx
+    cell, probability = nucleus.copy(), np.ones(len(zyx), np.float32)
+    found = {"cell": cell, "probability": probability, "radius": seeds.radius}
+    if not len(seeds):
+        return found
+    # In units of the usual nucleus, and round if it is a volume.
+    radius = seeds.usual_radius
+    unit = np.array([_depth_unit(seeds, zyx) or radius, radius, radius])
+    origin = seeds.centre.mean(0)
+    zyx, centre = (zyx - origin) / unit, (seeds.centre - origin) / unit
+    limit = min(max_reach / radius, 2 * np.abs(np.vstack([zyx, centre])).max() + 6)
+    tree, nearest = KDTree(centre), range(1, min(_CANDIDATES, len(seeds)) + 1)
+    free = np.flatnonzero(nucleus < 0)
+    distance, near = tree.query(zyx[free], nearest)
+    free, near = free[distance[:, 0] < limit], near[distance[:, 0] < limit]
+    if not len(free):
+        return found
+
+    shape = np.zeros((len(seeds), 7))
+    shape[:, CENTRE], shape[:, STRETCH] = centre, seeds.stretch
+    shape[:, SIZE] = np.log(seeds.radius / radius)
+    shape[:, DEPTH] = np.log(np.maximum(seeds.half_depth / unit[0], 1e-3)) - shape[:, SIZE]
+    grid = _quadrature(zyx, centre, limit, len(zyx) / len(seeds))
+    distance, grid_near = tree.query(grid, nearest)
+    grid, grid_near = grid[distance[:, 0] < limit], grid_near[distance[:, 0] < limit]
+    owner = _nucleus_at(grid, grid_near, shape, flat=not zyx[:, 0].any())
+    gene = np.unique(points.gene, return_inverse=True)[1]
+    nuclear = np.zeros((len(seeds), gene.max() + 1), np.float32)
+    np.add.at(nuclear, (nucleus[nucleus >= 0], gene[nucleus >= 0]), 1)
+
+    volume = np.bincount(owner[owner >= 0], minlength=len(seeds))
+    zyx = np.concatenate([zyx[free], grid[owner < 0]], dtype=np.float32)
+    gene = np.concatenate([gene[free], np.full((owner < 0).sum(), -1)], dtype=np.int32)
+    candidates = np.concatenate([near, grid_near[owner < 0]], dtype=np.int32)
+    model = EllipsoidMixture(zyx, gene, candidates, shape, nuclear, volume, limit)
+    posterior = model.fit()[: len(free)]
+    background = (1 - posterior.sum(1)).clip(0)
+    best = near[np.arange(len(free)), posterior.argmax(1)]
+    # The background must outweigh all cells together.
+    cell[free] = np.where(background > 0.5, -1, best)
+    probability[free] = np.where(background > 0.5, background, posterior.max(1))
+    return found | {"radius": np.exp(model.shape[:, SIZE]) * radius}
+
+
+def _depth_unit(seeds: Seeds, zyx: np.ndarray) -> float:
+    """The usual half depth of a nucleus, or more if the section is so thin that it cuts them."""
+    half = float(np.median(seeds.half_depth))
+    return half * (2 if np.ptp(zyx[:, 0]) < 3 * half else 1) if len(zyx) else half
+
+
+def _quadrature(zyx: np.ndarray, centre: np.ndarray, limit: float, per_cell: float) -> np.ndarray:
+    """An even grid over the imaged places near nuclei, on which the density is integrated."""
+    limit = max(limit, 1)
+    blocks = np.unique(centre[:, 1:] // limit, axis=0)
+    around = blocks[:, None] + np.indices((3, 3)).reshape(2, -1).T - 1
+    blocks = np.unique(around.reshape(-1, 2), axis=0)
+    low, high = np.minimum(zyx.min(0), centre.min(0)), np.maximum(zyx.max(0), centre.max(0))
+    step = float(np.clip(4 / np.sqrt(per_cell), 0.3, 0.55))
+    across, layers = int(np.ceil(limit / step)), int(np.ceil((high[0] - low[0] + 1e-9) / 1.5))
+    within = (np.indices((across, across)).reshape(2, -1).T + 0.5) / across
+    flat = ((blocks[:, None] + within) * limit).reshape(-1, 2)
+    flat = flat[((flat >= low[1:]) & (flat <= high[1:])).all(1)]
+    # Staggered depths see a thin section as well as many planes would.
+    offset = np.arange(len(flat)) * 0.6180339887 % 1
+    z = low[0] + (offset + np.arange(layers)[:, None]) / layers * (high[0] - low[0])
+    return np.column_stack([z.ravel(), np.tile(flat, (layers, 1))])
+
+
+def _nucleus_at(grid: np.ndarray, near: np.ndarray, shape: np.ndarray, flat: bool) -> np.ndarray:
+    """The nearest nucleus if its ellipsoid holds the place, or else -1."""
+    cz, cy, cx, zz, yy, yx, xx = _unit_balls(shape)[near[:, 0]].T
+    z, y, x = (grid[:, 0] - cz) * (not flat), grid[:, 1] - cy, grid[:, 2] - cx
+    inside = (zz * z) ** 2 + (yy * y + yx * x) ** 2 + (yx * y + xx * x) ** 2 < 1
+    return np.where(inside, near[:, 0], -1)
+
+
+def _unit_balls(shape: np.ndarray) -> np.ndarray:
     """Each centre, and the zz, yy, yx and xx terms of the map that makes its cell a unit ball."""
     stretch, scale = shape[:, STRETCH], np.exp(-shape[:, SIZE])
     amount = np.linalg.norm(stretch, axis=1) + 1e-9
@@ -73,7 +155,7 @@ class EllipsoidMixture:
             counts, volume = np.zeros_like(profiles), np.zeros(cells + 1)
             gradient, information = np.zeros((2, cells + 1, 8))
             _e_step(
-                *(self.zyx, self.gene, self.near, unit_balls(self.shape), profiles, own, previous),
+                *(self.zyx, self.gene, self.near, _unit_balls(self.shape), profiles, own, previous),
                 *(density, responsibility, counts, volume, gradient, information, self.sharpness),
             )
             if iteration == _ITERATIONS:
@@ -130,11 +212,8 @@ class EllipsoidMixture:
         weight = information * shrink
         sizes = np.column_stack([self.types, self.nuclei[:, SIZE]])
         self.mean[:, SIZE] += rate * _ridge_step(sizes, residual[:, SIZE], weight[:, SIZE])
-        self.mean[:, STRETCH] += rate * _ridge_step(
-            self.nuclei[:, STRETCH].reshape(-1, 1),
-            residual[:, STRETCH].ravel(),
-            weight[:, STRETCH].ravel(),
-        ).reshape(-1, 2)
+        design, *terms = (table[:, STRETCH].ravel() for table in (self.nuclei, residual, weight))
+        self.mean[:, STRETCH] += rate * _ridge_step(design[:, None], *terms).reshape(-1, 2)
         # A fixed point of the marginal likelihood, held back where cells are few or faint.
         known = (1 - shrink).sum(0)
         seen = ((residual * self.prior_sd**2) ** 2).sum(0)
@@ -167,7 +246,7 @@ def _e_step(
     zyx: np.ndarray,  # (points, 3)
     gene: np.ndarray,  # (points,)
     near: np.ndarray,  # (points, candidates)
-    affine: np.ndarray,  # (cells, 7), from `unit_balls`
+    affine: np.ndarray,  # (cells, 7), from `_unit_balls`
     profiles: np.ndarray,  # (cells + 1, genes)
     own: np.ndarray,  # (cells, genes): what one molecule adds to `profiles`
     previous: np.ndarray,  # (points, candidates): the responsibilities behind `profiles`

@@ -104,10 +104,8 @@ def _classify(
     for start in track(range(0, len(points), step), "Describing neighbourhoods"):
         rows = points.tree.indices[start : start + step]
         scores = compositions(points, rows, size) @ weights
-        cluster[rows], probability[rows] = (
-            scores[:, 3:].argmax(1),
-            softmax(scores[:, 3:], axis=1).max(1),
-        )
+        cluster[rows] = scores[:, 3:].argmax(1)
+        probability[rows] = softmax(scores[:, 3:], axis=1).max(1)
         place = ((scores[:, :3] - low) / (high - low + 1e-9)).clip(0, 1)
         # In CIELAB equal steps look equal. All are light, as black means no molecule.
         lab = (place[None, :, ::-1] * (105, 140, 140) + (120, 58, 58)).astype(np.uint8)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cv2
 import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
@@ -34,12 +35,9 @@ def domain_map(types: Raster, radius: float, wanted: int | None, seed: int) -> R
         return out
     half = max(1, round(radius / out.pixel_um))
     disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * half + 1,) * 2).astype(np.float32)
-    windows = np.dstack(
-        [
-            cv2.filter2D(plane.copy(), -1, disc, borderType=cv2.BORDER_CONSTANT).clip(0)
-            for plane in np.moveaxis(counts[..., 1:], -1, 0)
-        ]
-    )
+    planes = np.moveaxis(counts[..., 1:], -1, 0).copy()
+    sums = [cv2.filter2D(plane, -1, disc, borderType=cv2.BORDER_CONSTANT) for plane in planes]
+    windows = np.dstack(sums).clip(0)
     held = windows.sum(-1)
     inside = typed | (held > 0.4 * np.median(held[typed]))
     shares = windows[inside] / held[inside, None]
@@ -51,7 +49,6 @@ def domain_map(types: Raster, radius: float, wanted: int | None, seed: int) -> R
 
 def _centroids(shares: np.ndarray, wanted: int | None) -> np.ndarray:
     """Ward's clusters; unless their number is given, those that correlate are then merged."""
-    from scipy.cluster.hierarchy import fcluster, linkage
 
     def means(labels: np.ndarray) -> np.ndarray:
         return np.array([shares[labels == label].mean(0) for label in np.unique(labels)])
