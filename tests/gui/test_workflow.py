@@ -221,7 +221,7 @@ def test_reopening_restores_the_view(user, project):
     assert user.scene.cells.legend.title == "leiden"
 
     (project.folder / "view.json").write_text('{"zoom": "far"}')
-    assert view_state.restore_choices(project.folder, user.scene) == {}
+    assert view_state.restore_choices(project.folder, user.scene) is None
 
 
 def test_several_samples_are_shown_one_at_a_time(user, tmp_path):

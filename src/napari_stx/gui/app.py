@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import napari
 
-if TYPE_CHECKING:
-    from napari_stx.gui.dock import Dock
+from napari_stx.gui.dock import Dock
 
 
 def dock_of(viewer: napari.Viewer) -> Dock:

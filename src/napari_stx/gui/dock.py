@@ -21,6 +21,7 @@ from napari_stx.gui.widgets import ComboBox, Label, button, column, fill, labell
 from napari_stx.gui.workflow.page import WorkflowPage
 
 WIDTH = 430
+_TABS = ("Run", "Genes", "Molecule", "Cells", "Results", "Quality", "Edit")
 ALL = "All, side by side"
 
 
@@ -37,7 +38,6 @@ class Dock(QWidget):
         self.workflow = WorkflowPage(self.scene)
         self.tabs = QTabWidget()
         self.tabs.setUsesScrollButtons(False)
-        self.tabs.addTab(self.workflow, "Run")
         self.genes, self.molecule = GenesPanel(self.scene), MoleculePanel(self.scene)
         self.cells, self.results = CellsPanel(self.scene), ResultsPanel(self.scene)
         self.decoding, self.registration = DecodingPanel(self.scene), RegistrationPanel(self.scene)
@@ -45,14 +45,8 @@ class Dock(QWidget):
         self.quality = QTabWidget()
         self.quality.addTab(self.decoding, "Decoding")
         self.quality.addTab(self.registration, "Registration")
-        for panel, title in (
-            (self.genes, "Genes"),
-            (self.molecule, "Molecule"),
-            (self.cells, "Cells"),
-            (self.results, "Results"),
-            (self.quality, "Quality"),
-            (self.corrections, "Edit"),
-        ):
+        panels = self.genes, self.molecule, self.cells, self.results, self.quality, self.corrections
+        for panel, title in zip((self.workflow, *panels), _TABS, strict=True):
             self.tabs.addTab(panel, title)
         self.workflow.cards["decode"].add(button("Preview in view", self._preview))
         self.molecule.cell_wanted.connect(self._show_cell)

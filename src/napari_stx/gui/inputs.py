@@ -97,12 +97,9 @@ class LayerImport:
         project = folders.default_project((), "layers")
         folder = project.folder / "inputs" / "layers"
         rounds, channels = (list(dict.fromkeys(key[k] for key in self._stacks)) for k in (0, 1))
-        files = {
-            (r, c): f"round{rounds.index(r) + 1}_ch{channels.index(c) + 1}.tif"
-            for r, c in self._stacks
-        }
         layout = [
-            {"file": files[r, c], "round": r, "channel": c, "role": one.role}
+            {"file": f"round{rounds.index(r) + 1}_ch{channels.index(c) + 1}.tif"}
+            | {"round": r, "channel": c, "role": one.role}
             for (r, c), (_, _, one) in self._stacks.items()
         ]
         sizes = {"pixel_size_um": self._pixel * self.is_physical, "plane_um": self._plane}
@@ -111,17 +108,15 @@ class LayerImport:
         project.save()
         try:
             folder.mkdir(parents=True)
-            for key, (data, index, _) in self._stacks.items():
+            for entry, (data, index, _) in zip(layout, self._stacks.values(), strict=True):
                 pixels = load(data[index])
                 pixels = pixels.astype("u1") if pixels.dtype == bool else pixels
-                axes = {"axes": "ZYX"[-pixels.ndim :]}
-                tifffile.imwrite(
-                    folder / files[key], pixels, ome=True, photometric="minisblack", metadata=axes
-                )
+                path, axes = folder / entry["file"], {"axes": "ZYX"[-pixels.ndim :]}
+                tifffile.imwrite(path, pixels, ome=True, photometric="minisblack", metadata=axes)
         except OSError:
             shutil.rmtree(project.folder)
             raise
-        view_state.save_offset(project.folder, self._offset)
+        view_state.View(offset=self._offset).save(project.folder)
         return project
 
     @staticmethod

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import napari
+
 LayerData = tuple[Any, ...]
 _HANDLED: list[LayerData] = [(None,)]
 """Tells napari that reading went well, though the layers come later, from the dock."""
@@ -22,8 +24,6 @@ def get_reader(path: str | Sequence[str]) -> Callable[..., list[LayerData]] | No
 
 def read(path: str | Sequence[str]) -> list[LayerData]:
     """Open data in the dock. Where there is no window, return its images as layers."""
-    import napari
-
     from napari_stx.gui.app import dock_of
 
     paths = [Path(one) for one in ([path] if isinstance(path, str | Path) else path)]
@@ -36,8 +36,6 @@ def read(path: str | Sequence[str]) -> list[LayerData]:
 
 def sample() -> list[LayerData]:
     """A simulated tissue, ready to run."""
-    import napari
-
     from napari_stx.gui.app import dock_of
     from napari_stx.gui.scene.manager import METADATA_KEY
     from napari_stx.gui.workflow.project_bar import demo

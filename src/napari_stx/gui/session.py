@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -163,17 +164,20 @@ class Session:
         before, self.recipe = self.recipe, recipe
         if recipe == before:
             return
-        self._failures = {
-            name: step
-            for name, step in self._failures.items()
-            if recipe.step(name) == before.step(name)
-        }
+        for name in [k for k in self._failures if recipe.step(k) != before.step(k)]:
+            del self._failures[name]
         self.planned.emit()
         if not self.running:
             self._reload()
 
     def set_step(self, name: str, step: Step) -> None:
         self.set_recipe(self.recipe.with_step(name, step))
+
+    def free_name(self, stem: str, *others: str) -> str:
+        """A name for a new analysis: the stem, or if that is taken, the stem and a number."""
+        taken = {name.lower() for name in (*self.recipe.analyses, *others)}
+        names = (f"{stem}{n if n > 1 else ''}" for n in itertools.count(1))
+        return next(name for name in names if name.lower() not in taken)
 
     def show_sample(self, name: str) -> None:
         self.sample = name

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from natsort import index_natsorted
-from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt, Signal
+from qtpy.QtCore import QAbstractTableModel, QModelIndex, QSignalBlocker, Qt, Signal
 from qtpy.QtGui import QColor
 from qtpy.QtWidgets import QAbstractItemView, QTableView
 
@@ -68,11 +68,10 @@ class _Model(QAbstractTableModel):
         values = self.frame.iloc[self.order, column].reset_index(drop=True)
         rising = order == Qt.SortOrder.AscendingOrder
         if pd.api.types.is_numeric_dtype(values) or len(values) > _MOST_NATURAL:
-            self.order = self.order[values.sort_values(ascending=rising, kind="stable").index]
+            ranked = values.sort_values(ascending=rising, kind="stable").index
         else:
-            self.order = self.order[
-                index_natsorted(values.map(str).str.lower(), reverse=not rising)
-            ]
+            ranked = index_natsorted(values.map(str).str.lower(), reverse=not rising)
+        self.order = self.order[ranked]
         self.endResetModel()
 
 
@@ -85,7 +84,6 @@ class TableView(QTableView):
     def __init__(self, *, several: bool = False) -> None:
         super().__init__()
         self._model = _Model(self)
-        self._is_updating = False
         self.setModel(self._model)
         self.verticalHeader().hide()
         self.verticalHeader().setDefaultSectionSize(22)
@@ -101,7 +99,7 @@ class TableView(QTableView):
         self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
         modes = QAbstractItemView.SelectionMode
         self.setSelectionMode(modes.ExtendedSelection if several else modes.SingleSelection)
-        self.selectionModel().selectionChanged.connect(self._on_selection)
+        self.selectionModel().selectionChanged.connect(lambda *_: self.chosen.emit(self.rows()))
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -132,11 +130,8 @@ class TableView(QTableView):
             self.horizontalHeader().setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
         model.beginResetModel()
         model.frame, model.editable = frame.copy() if editable else frame, editable
-        model.order, model.swatches, model.text_colours = (
-            np.arange(len(frame)),
-            swatches,
-            text_colours or {},
-        )
+        model.order = np.arange(len(frame))
+        model.swatches, model.text_colours = swatches, text_colours or {}
         model.headers = [headers.get(name) or str(name) for name in frame.columns]
         model.endResetModel()
         self._sort()
@@ -176,21 +171,16 @@ class TableView(QTableView):
 
     def select(self, rows: Sequence[int]) -> None:
         """Select rows without telling anyone."""
-        self._is_updating = True
         selection = self.selectionModel()
-        selection.clearSelection()
         flags = selection.SelectionFlag.Select | selection.SelectionFlag.Rows
-        for place in np.flatnonzero(np.isin(self._model.order, rows)).tolist():
-            selection.select(self._model.index(place, 0), flags)
-        self._is_updating = False
+        with QSignalBlocker(self):
+            selection.clearSelection()
+            for place in np.flatnonzero(np.isin(self._model.order, rows)).tolist():
+                selection.select(self._model.index(place, 0), flags)
 
     def _sort(self) -> None:
         header = self.horizontalHeader()
         self._model.sort(header.sortIndicatorSection(), header.sortIndicatorOrder())
-
-    def _on_selection(self) -> None:
-        if not self._is_updating:
-            self.chosen.emit(self.rows())
 
 
 def _text(value: Any) -> str:

@@ -12,9 +12,10 @@ from qtpy import QtWidgets
 from qtpy.QtCore import QObject, Qt, QTimer
 from qtpy.QtWidgets import QBoxLayout, QComboBox, QFileDialog, QPushButton, QSizePolicy, QWidget
 
-_TONE_NAMES = ("good", "warning", "error", "busy", "quiet")
-_DARK_TONES = ("#4cc79a", "#f0c04a", "#ff8a80", "#7db8ff", "#a3a9b3")
-_LIGHT_TONES = ("#0a7550", "#8a5a00", "#b3261e", "#1a56b8", "#5c5c60")
+_TONES = {
+    "dark": {"good": "#4cc79a", "warning": "#f0c04a", "error": "#ff8a80", "busy": "#7db8ff"},
+    "light": {"good": "#0a7550", "warning": "#8a5a00", "error": "#b3261e", "busy": "#1a56b8"},
+}
 _STYLE = """
 QLabel[tone="quiet"] {{ color: {quiet}; }}
 QLabel[tone="good"] {{ color: {good}; }}
@@ -48,7 +49,8 @@ def theme_colours(theme_name: str) -> dict[str, str]:
     names = ("background", "foreground", "primary", "current", "text")
     colours = {name: getattr(theme, name).as_hex(format="long") for name in names}
     dark = sum(theme.background.as_rgb_tuple()[:3]) < 384
-    return colours | dict(zip(_TONE_NAMES, _DARK_TONES if dark else _LIGHT_TONES, strict=True))
+    colours["quiet"] = "#a3a9b3" if dark else "#5c5c60"
+    return colours | _TONES["dark" if dark else "light"]
 
 
 def style_sheet(theme_name: str) -> str:
@@ -150,29 +152,20 @@ class Disclosure(QPushButton):
 class Box(QWidget):
     """Widgets in a line, with no margin and no background. None is a stretch."""
 
-    def __init__(self, box: QBoxLayout, parts: Iterable[QWidget | None], spacing: int) -> None:
+    def __init__(self, parts: Iterable[QWidget | None], spacing: int) -> None:
         super().__init__()
         self.setObjectName("plain")
-        self.setLayout(box)
-        self.box = _arrange(box, parts, 0, spacing)
-
-
-def _arrange(
-    box: QBoxLayout, parts: Iterable[QWidget | None], margin: int, spacing: int
-) -> QBoxLayout:
-    box.setContentsMargins(margin, margin, margin, margin)
-    box.setSpacing(spacing)
-    for part in parts:
-        box.addStretch(1) if part is None else box.addWidget(part)
-    return box
+        self.box = fill(self, *parts, margin=0, spacing=spacing)
 
 
 def row(*parts: QWidget | None) -> Box:
-    return Box(QtWidgets.QHBoxLayout(), parts, 5)
+    made = Box(parts, 5)
+    made.box.setDirection(QBoxLayout.Direction.LeftToRight)
+    return made
 
 
 def column(*parts: QWidget | None, spacing: int = 5) -> Box:
-    return Box(QtWidgets.QVBoxLayout(), parts, spacing)
+    return Box(parts, spacing)
 
 
 def labelled(text: str, *parts: QWidget | None) -> Box:
@@ -181,7 +174,12 @@ def labelled(text: str, *parts: QWidget | None) -> Box:
 
 def fill(page: QWidget, *parts: QWidget | None, margin: int = 6, spacing: int = 6) -> QBoxLayout:
     """Lay a page out as a column."""
-    return _arrange(QtWidgets.QVBoxLayout(page), parts, margin, spacing)
+    box = QtWidgets.QVBoxLayout(page)
+    box.setContentsMargins(margin, margin, margin, margin)
+    box.setSpacing(spacing)
+    for part in parts:
+        box.addStretch(1) if part is None else box.addWidget(part)
+    return box
 
 
 def scrolling(content: QWidget) -> QtWidgets.QScrollArea:
@@ -202,9 +200,8 @@ def debounce(parent: QObject, slot: Callable[[], Any], delay_ms: int) -> QTimer:
     return timer
 
 
-def discard(widget: QWidget, layout: QtWidgets.QLayout | None) -> None:
-    if layout is not None:
-        layout.removeWidget(widget)
+def discard(widget: QWidget, layout: QtWidgets.QLayout) -> None:
+    layout.removeWidget(widget)
     widget.hide()
     widget.deleteLater()
 

@@ -62,9 +62,8 @@ def write_report(project: Project) -> Path:
     except InputError as error:
         images = None
         warnings.append(f"The raw images could not be read, so their figures are left out. {error}")
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
-    )
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters |= {"png": _png, "brief": _brief}
     page = environment.get_template("page.html").render(
         name=project.folder.name,
@@ -135,10 +134,8 @@ def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
         for name in names:
             progress(f"Drawing {name}")
             result, record = results[name], records.get(name)
-            text, table = (
-                (result.summary or result.label) * (name != head) or result.describe(),
-                None,
-            )
+            text = result.describe() if name == head else result.summary or result.label
+            text, table = text or result.describe(), None
             if isinstance(result, Table) and not isinstance(result, CellValues | Curves):
                 table, count = _excerpt(result), len(result.table)
                 if len(table) < count:

@@ -15,9 +15,8 @@ def describe_method(method: Method) -> str:
     lines = []
     for name, parameter in method.parameters.items():
         default = "auto" if parameter.default is None else parameter.default
-        lines.append(
-            f"- `{name}` ({'required' if default is REQUIRED else default}): {parameter.help}"
-        )
+        default = "required" if default is REQUIRED else default
+        lines.append(f"- `{name}` ({default}): {parameter.help}")
     parts += ["\n".join(lines), method.references and f"References: {method.references}"]
     return "\n\n".join(part.strip() for part in parts if part)
 

@@ -108,9 +108,8 @@ class Spread:
             area = shapely.from_wkt(edit.area)
             touched = np.flatnonzero(shapely.intersects(shapely.box(*self.boxes.T), area))
             nearest = self.nearest(area.centroid.coords[0][::-1])
-            parts = dict.fromkeys(
-                touched if len(touched) and edit.kind != "paint" else nearest, edit
-            )
+            spans = len(touched) and edit.kind != "paint"
+            parts = dict.fromkeys(touched if spans else nearest, edit)
         return [
             replace(part.moved(-self.shifts[at, ::-1]), sample=self.names[at])
             for at, part in parts.items()

@@ -13,6 +13,7 @@ from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.experiment import Region
 from napari_stx.model.raster import Masks, Raster, load
 from napari_stx.numerics.jit import kernel
+from napari_stx.numerics.neighbours import spacing
 
 _MOST_SHAPES = 4000  # more than this in view are too small to tell from discs
 _LEAST_RADIUS_PX = 2.5
@@ -30,7 +31,8 @@ class CellShapes:
         self.x, self.y = np.ascontiguousarray(places[:, :2].T)
         self._mask = (masks.cells or masks.nuclei) if masks else None
         self._outlines = None
-        self.radius = np.full(len(self.ids), _spacing(places[:, :2]) / 2)
+        placed = places[np.isfinite(places).all(1), :2]
+        self.radius = np.full(len(self.ids), spacing(placed) / 2 if len(placed) > 1 else 5.0)
         self._boxes = np.c_[self.y, self.x, self.y, self.x] + self.radius[:, None] * [-1, -1, 1, 1]
         if outlines is not None:
             shapes = outlines.reindex(self.ids).to_numpy(object)
@@ -39,20 +41,14 @@ class CellShapes:
             known = np.isfinite(boxes[:, 0])
             self._boxes[known] = boxes[known]
             self.radius[known] = np.sqrt(shapely.area(self._outlines[known]) / np.pi)
+        self.has_outlines = outlines is not None
+        self.is_deep = self._mask is not None and self._mask.data.ndim == 3
         self.typical_radius = float(np.median(self.radius)) if len(self.ids) else 1.0
         self.extent: Region = (0.0, 0.0, 1.0, 1.0)
         if len(self.ids):
             self.extent = (*np.nanmin(self._boxes[:, :2], 0), *np.nanmax(self._boxes[:, 2:], 0))
         # Compile now, away from the GUI thread.
         _discs(np.zeros(0, np.int64), self.y, self.x, self.radius, 0.0, 0.0, 1.0, 1, 1)
-
-    @property
-    def is_deep(self) -> bool:
-        return self._mask is not None and self._mask.data.ndim == 3
-
-    @property
-    def has_outlines(self) -> bool:
-        return self._outlines is not None
 
     def rows(self, patch: Patch, z: float | None = None) -> np.ndarray:
         """The row of the cell at each pixel, or -1. Masks with planes are cut at `z`."""
@@ -132,16 +128,6 @@ def sample_labels(raster: Raster, patch: Patch, z: float | None) -> np.ndarray:
     y, x = picks
     window = load(data[y[0] : y[-1] + 1, x[0] : x[-1] + 1])
     return window[y - y[0]][:, x - x[0]] * (inside[0][:, None] & inside[1])
-
-
-def _spacing(places: np.ndarray) -> float:
-    from scipy.spatial import cKDTree
-
-    places = places[np.isfinite(places).all(1)]
-    if len(places) < 2:
-        return 10.0
-    tree = cKDTree(places, balanced_tree=False)
-    return float(np.median(tree.query(places[:: len(places) // 2000 + 1], 2)[0][:, 1])) or 1.0
 
 
 @kernel

@@ -27,10 +27,8 @@ class MoleculeIndex:
         self.genes = [str(name) for name in calls["gene"].cat.categories]
         y, x, z = (calls[axis].to_numpy(float) for axis in "yxz")
         codes = calls["gene"].cat.codes.to_numpy().astype(np.int32)
-        self.extent: Region = (
-            (y.min(), x.min(), y.max(), x.max()) if len(y) else (0.0, 0.0, 1.0, 1.0)
-        )
-        top, left, bottom, right = self.extent
+        self.extent: Region = (y.min(), x.min(), y.max(), x.max()) if len(y) else (0, 0, 1, 1)
+        top, left, bottom, right = map(float, self.extent)
         self._side = int(np.clip(np.sqrt(len(y) / 300), 1, 256))
         self._cell = max(bottom - top, right - left, 1e-6) * (1 + 1e-6) / self._side
         self._starts, self._rows, self._y, self._x, self._gene = _counting_sort(
@@ -79,9 +77,8 @@ class MoleculeIndex:
         near = _gather(*self._within((y - reach, x - reach, y + reach, x + reach)), 1)
         if not len(near):
             return None
-        distance = np.hypot(
-            self._y[near] - (y - self.extent[0]), self._x[near] - (x - self.extent[1])
-        )
+        y, x = y - self.extent[0], x - self.extent[1]
+        distance = np.hypot(self._y[near] - y, self._x[near] - x)
         return int(self._rows[near[distance.argmin()]]) if distance.min() <= reach else None
 
     def draw(
@@ -103,9 +100,8 @@ class MoleculeIndex:
             radius = size * np.clip(np.sqrt(0.045 * pixels / max(count, 1)), 1.0, widest)
             return _draw_dots(*molecules, patch.step, patch.rows, patch.columns, radius)
         rows, columns = -(-patch.rows // 3), -(-patch.columns // 3)
-        sums = cv2.GaussianBlur(
-            _sum_colours(*molecules, 3 * patch.step, rows, columns), (0, 0), 0.8
-        )
+        sums = _sum_colours(*molecules, 3 * patch.step, rows, columns)
+        sums = cv2.GaussianBlur(sums, (0, 0), 0.8)
         shaded = cv2.resize(_shade(sums), (3 * columns, 3 * rows), interpolation=cv2.INTER_LINEAR)
         return shaded[: patch.rows, : patch.columns]
 

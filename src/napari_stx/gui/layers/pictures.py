@@ -90,9 +90,8 @@ def mosaic_picture(
 
     role = images[0].role
     # Each image is brought to one brightness, or a dim dye would pass for a misaligned one.
-    levels = _brightness(
-        {k: samples([k]) for k in range(len(images)) if merged and tiles_of[k]}, role
-    )
+    merging = [k for k, tiles in enumerate(tiles_of) if merged and tiles]
+    levels = _brightness({k: samples([k]) for k in merging}, role)
 
     frames = 1 if merged else len(images)
     height, width = (side.stop - side.start for side in window)
@@ -120,10 +119,8 @@ def _brightness(samples: dict[int, Any], role: str) -> dict[int, tuple[float, fl
 
 def labels_picture(name: str, raster: Raster, **options: Any) -> Picture:
     """A mask, under its own ids."""
-    place = {"scale": raster.scale, "translate": raster.translate}
-    return Picture(
-        name, "labels", "masks", _levels([raster.data, *raster.coarser]) | place | options
-    )
+    options |= {"scale": raster.scale, "translate": raster.translate}
+    return Picture(name, "labels", "masks", _levels([raster.data, *raster.coarser]) | options)
 
 
 def map_picture(name: str, result: Map) -> Picture:

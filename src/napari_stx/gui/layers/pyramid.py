@@ -86,10 +86,6 @@ class Pyramid:
         rows, columns = (-(-side // top) * top // 2**level for side in self.shape[2:])
         return rows, columns
 
-    def fetch(self, key: Key) -> None:
-        """Read a block into the cache."""
-        self._block(key, None)
-
     def window(self, frame: int, level: int, spans: list[range], *, wait: bool) -> np.ndarray:
         """The (z, y, x) pixels in three spans."""
         planes, rows, columns = spans
@@ -100,7 +96,7 @@ class Pyramid:
             _pieces(rows), _pieces(columns), enumerate(planes)
         ):
             key = Key(frame, plane, level, i, j)
-            block = self._block(key, missing)
+            block = self.fetch(key, missing)
             block = self._coarse(key) if block is None else block
             if block is not None:
                 out[k, into_rows, into_columns] = block[down, across]
@@ -112,7 +108,8 @@ class Pyramid:
             on_want()
         return out
 
-    def _block(self, key: Key, missing: list[Key] | None) -> np.ndarray | None:
+    def fetch(self, key: Key, missing: list[Key] | None = None) -> np.ndarray | None:
+        """A block, read into the cache. Given `missing`, what must be read goes there instead."""
         if (block := _cache.get((self._name, key))) is not None:
             return block
         rows, columns = (
@@ -126,9 +123,7 @@ class Pyramid:
             return None
         stack = self._read(key.frame, key.level, rows, columns)
         # A whole stack is read either way, but a deep one would crowd the view out of the cache.
-        near = range(
-            max(0, key.plane - _NEAR_PLANES), min(self.shape[1], key.plane + _NEAR_PLANES + 1)
-        )
+        near = range(self.shape[1])[max(0, key.plane - _NEAR_PLANES) : key.plane + _NEAR_PLANES + 1]
         for plane in sorted(near, key=lambda plane: -abs(plane - key.plane)):
             pixels, block = np.nan_to_num(stack[min(plane, len(stack) - 1)]), _blank(rows, columns)
             block[: pixels.shape[0], : pixels.shape[1]] = pixels
@@ -141,10 +136,9 @@ class Pyramid:
         block, before, half = _blank(rows, columns), len(missing or ()), BLOCK // 2
         for a, b in np.ndindex(-(-block.shape[0] // half), -(-block.shape[1] // half)):
             child = key._replace(level=key.level - 1, i=2 * key.i + a, j=2 * key.j + b)
-            if (finer := self._block(child, missing)) is not None:
-                block[a * half : (a + 1) * half, b * half : (b + 1) * half] = cv2.resize(
-                    finer, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA
-                )
+            if (finer := self.fetch(child, missing)) is not None:
+                halved = cv2.resize(finer, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+                block[a * half : (a + 1) * half, b * half : (b + 1) * half] = halved
         return block if len(missing or ()) > before else _cache.put((self._name, key), block)
 
     def _coarse(self, key: Key) -> np.ndarray | None:

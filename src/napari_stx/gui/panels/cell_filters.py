@@ -17,7 +17,7 @@ from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, fill, row
 from napari_stx.model.edits import Edit
-from napari_stx.report.figures.quality import cell_histograms, cell_measures
+from napari_stx.report.figures.quality import bin_edges, cell_histograms, cell_measures
 from napari_stx.report.palette import DISTINCT
 
 _STEPS = 1000
@@ -52,9 +52,7 @@ class CellFilters(QWidget):
             for place, widget in enumerate((title, slider, span)):
                 grid.addWidget(widget, line, place)
         self._kept = Label(tone="quiet", wrap=False)
-        self.delete = button(
-            "Delete the hidden", self._delete, "As a correction, which can be undone"
-        )
+        self.delete = button("Delete the hidden", self._delete, "As a correction: Undo reverts it")
         fill(self, holder, row(self._kept, None, self.delete), self.plot, margin=0)
 
     def refresh(self) -> None:
@@ -71,9 +69,8 @@ class CellFilters(QWidget):
     def brush(self, name: str, low: float, high: float) -> None:
         """Select the cells whose measure lies in a range."""
         if name in self._measures:
-            self._scene.cells.select(
-                self._measures[name].between(low, high).to_numpy() & (low < high)
-            )
+            within = self._measures[name].between(low, high).to_numpy()
+            self._scene.cells.select(within & (low < high))
 
     def _on_measured(self, measures: pd.DataFrame) -> None:
         if self._shapes is not self._scene.cells.shapes:
@@ -110,8 +107,7 @@ class CellFilters(QWidget):
 
     def _on_drawn(self) -> None:
         assert self.plot.figure is not None
-        self._marks = []
-        self._brushes = []
+        self._marks, self._brushes = [], []
         for axes, name in zip(self.plot.figure.axes, self._measures, strict=False):
             axes.set_autoscale_on(False)
             select = partial(self.brush, name)
@@ -127,13 +123,8 @@ class CellFilters(QWidget):
         while self._marks:
             self._marks.pop().remove()
         for axes, (name, values) in zip(figure.axes, self._measures.items(), strict=False):
-            bars = axes.containers[0]
-            edges = [
-                *(bar.get_x() for bar in bars),
-                bars[-1].get_x() + bars[-1].get_width() * 1.001,
-            ]
             if selected is not None:
-                counts = np.histogram(values[selected].dropna(), edges)[0]
+                counts, edges = np.histogram(values[selected].dropna(), bin_edges(values))
                 self._marks.append(axes.stairs(counts, edges, fill=True, color=DISTINCT[1]))
             if selected is not None and selected.sum() == 1:
                 self._marks.append(axes.axvline(values[selected].iloc[0], color=DISTINCT[1]))

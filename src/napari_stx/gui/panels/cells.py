@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 import shapely
-from qtpy.QtCore import Qt
+from qtpy.QtCore import QSignalBlocker, Qt
 from qtpy.QtWidgets import QSlider
 
 from napari_stx.gui.layers import colouring
@@ -29,15 +29,14 @@ class CellsPanel(Panel):
         self.fill = QSlider(Qt.Orientation.Horizontal)
         self.fill.setRange(0, 20)
         self.fill.setFixedWidth(80)
-        self.fill.valueChanged.connect(self._set_fill)
+        self.fill.valueChanged.connect(lambda twentieths: scene.cells.set_fill(twentieths / 20))
         self.legend, self.filters = LegendView(scene), CellFilters(scene)
         self.facts, self.counts = Label(), TableView()
         self.counts.setFixedHeight(140)
         self.counts.chosen.connect(self._choose_genes)
         self._clear = button("Clear", lambda: scene.cells.select(None))
-        lasso = button(
-            "Lasso", lambda: scene.shape_tool.draw("polygon_lasso", "around cells", self.lasso)
-        )
+        draw = scene.shape_tool.draw
+        lasso = button("Lasso", lambda: draw("polygon_lasso", "around cells", self.lasso))
         colours = labelled("Colour by", self.colour, Label("Fill", wrap=False), self.fill)
         heading = row(Label("Selection", "heading", wrap=False), None, lasso, self._clear)
         selection = column(heading, self.facts, self.counts)
@@ -56,7 +55,8 @@ class CellsPanel(Panel):
             self.colour.set_items(str(source or "nothing") for source in self._sources)
         known = layer.source in self._sources
         self.colour.setCurrentIndex(self._sources.index(layer.source) if known else 0)
-        self.fill.setValue(round(20 * layer.fill))
+        with QSignalBlocker(self.fill):
+            self.fill.setValue(round(20 * layer.fill))
         self.legend.refresh()
         self.filters.refresh()
         if self._described[0] is not layer.cells or self._described[1] is not layer.selected:
@@ -72,10 +72,6 @@ class CellsPanel(Panel):
 
     def _choose_genes(self, rows: list[int]) -> None:
         self.scene.molecules.choose(self.counts.frame["Gene"].iloc[rows] if rows else None)
-
-    def _set_fill(self, twentieths: int) -> None:
-        if twentieths != round(20 * self.scene.cells.fill):
-            self.scene.cells.set_fill(twentieths / 20)
 
     def _describe(self) -> None:
         cells, selected = self.scene.cells.cells, self.scene.cells.selected

@@ -63,10 +63,8 @@ class CorrectionsPanel(Panel):
         self.table = TableView()
         self.table.chosen.connect(self._visit)
         history = row(Label("Corrections", "heading", wrap=False), None, self.undo, self.redo)
-        naming = labelled("Region name", self.name)
-        self.set_content(
-            column(holder, naming, self._instruction, history, self._unmatched, self.table)
-        )
+        tools = column(holder, labelled("Region name", self.name), self._instruction)
+        self.set_content(column(tools, history, self._unmatched, self.table))
         self.session.loaded.connect(self._show_regions)
         self.session.opened.connect(self._show_regions)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from qtpy.QtCore import Qt
+from qtpy.QtCore import QSignalBlocker, Qt
 from qtpy.QtWidgets import QCheckBox, QLineEdit, QSlider
 
 from napari_stx.gui.layers.colouring import Source
@@ -28,13 +28,11 @@ class GenesPanel(Panel):
         self._summary = Label(tone="quiet")
         self.dot_size = QSlider(Qt.Orientation.Horizontal)
         self.dot_size.setRange(4, 30)
-        self.dot_size.valueChanged.connect(self._resize)
+        self.dot_size.valueChanged.connect(lambda tenths: scene.molecules.resize(tenths / 10))
         self.one_plane = QCheckBox("Only the molecules of the current plane")
         self.one_plane.setChecked(scene.one_plane)
         self.one_plane.toggled.connect(self._set_one_plane)
-        points = button(
-            "Copy view as points", self._copy, "Make a Points layer of the molecules in view"
-        )
+        points = button("Copy view as points", self._copy, "Make a Points layer of these molecules")
         show_all = button("Show all", lambda: scene.molecules.choose(None))
         dots = labelled("Dot size", self.dot_size, points)
         self._for_molecules = show_all, dots, self.one_plane
@@ -69,7 +67,8 @@ class GenesPanel(Panel):
         shown = layer.shown
         what = f"All {shown.sum():,} genes" if layer.chosen is None else f"{shown.sum():,} chosen"
         self._summary.set_text(f"{what}: {index.counts[shown].sum():,} molecules. Ctrl-click adds.")
-        self.dot_size.setValue(round(10 * layer.size))
+        with QSignalBlocker(self.dot_size):
+            self.dot_size.setValue(round(10 * layer.size))
         self.one_plane.setVisible(index.is_deep and self.scene.z is not None)
 
     def _list_counted(self) -> None:
@@ -98,10 +97,6 @@ class GenesPanel(Panel):
             self.scene.molecules.choose(genes if rows else None)
         elif rows:
             self.scene.cells.colour_by(Source("gene", genes.iloc[-1]))
-
-    def _resize(self, tenths: int) -> None:
-        if tenths != round(10 * self.scene.molecules.size):
-            self.scene.molecules.resize(tenths / 10)
 
     def _set_one_plane(self, only: bool) -> None:
         self.scene.one_plane = only

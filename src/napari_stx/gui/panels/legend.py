@@ -68,10 +68,7 @@ class LegendView(QWidget):
         typed = self.table.frame[self.table.frame[_NEW].str.strip() != ""]
         if source is None or typed.empty:
             return
-        name, count = "cell_types", 1
-        while name in session.recipe.analyses or name == source.name:
-            count += 1
-            name = f"cell_types{count}"
-        names = ", ".join(f"{old}={new.strip()}" for old, new in typed[["Group", _NEW]].to_numpy())
+        name = session.free_name("cell_types", source.name)
+        names = dict(zip(typed["Group"], typed[_NEW].str.strip(), strict=True))
         session.set_step(name, Step("rename_labels", {"labels": source.name, "names": names}))
         session.run(name)

@@ -31,7 +31,7 @@ class Plot(QWidget):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__()
-        self._scene = scene
+        self._scene, self._worker = scene, scene.session.side_worker
         self._make: Callable[[], Figure] | None = None
         self.figure: Figure | None = None
         self.canvas: Any = None
@@ -44,9 +44,7 @@ class Plot(QWidget):
         """`make` is called on another thread, so it must touch no widget."""
         self._make = make
         colours = widgets.theme_colours(self._scene.viewer.theme)
-        self._scene.session.side_worker.submit(
-            lambda: _themed(make(), colours), self._embed, key=id(self)
-        )
+        self._worker.submit(lambda: _themed(make(), colours), self._embed, key=id(self))
 
     def clear(self) -> None:
         self._make = None

@@ -29,17 +29,13 @@ class ResultPicker(QWidget):
         self._flow.setVerticalSpacing(3)
         fill(self, labelled("Result", self.analyses, beside), self._extras, margin=0)
 
-    @property
-    def analysis(self) -> str:
-        """The analysis that gave the current result."""
-        return self.analyses.currentText()
-
     def set_items(self, families: Mapping[str, Sequence[str]]) -> None:
         """List the results by their analysis, and turn to a new one if there is one."""
         new = [name for name in families if name not in self._families]
         first_time, self._families = not self._families, families
         self.analyses.set_items(families)
-        kept = self.current if self.current in families[self.analysis] else self.analysis
+        head = self.analyses.currentText()
+        kept = self.current if self.current in families[head] else head
         self.set_current(new[-1 if first_time else 0] if new else kept)
 
     def set_current(self, name: str) -> None:

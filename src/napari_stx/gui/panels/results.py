@@ -126,7 +126,7 @@ class ResultsPanel(Panel):
 
     def _warn(self) -> None:
         """Say here what the analysis's step says, since a result is read without it."""
-        name = self.picker.analysis
+        name = self.picker.analyses.currentText()
         step = self.session.step(name) if name in self.session.recipe.analyses else None
         record = step.record if step else None
         lines = [f"⚠ {warning}" for warning in record.warnings] if record else []
@@ -140,9 +140,7 @@ class ResultsPanel(Panel):
             return
         row = self.table.record(rows[0])
         if isinstance(self.result, Curves):
-            self.part.setCurrentIndex(
-                max(0, self.part.findText(str(row.get(self.result.roles.facet))))
-            )
+            self.part.setCurrentIndex(max(0, self.part.findText(str(row["curve"]))))
             self._draw()
         if not isinstance(self.result, CellValues):
             links.show_row(self.scene, self.picker.current, row)
@@ -213,9 +211,8 @@ def _parts_of(result: Result) -> list[str]:
 def _only(result: Result, part: str) -> Result:
     if not part or not isinstance(result, Table):
         return result
+    table = result.table
     if not isinstance(result, CellValues):
-        return replace(
-            result, table=result.table[result.table[result.roles.facet].astype(str) == part]
-        )
-    table = result.table.loc[:, result.table.columns.astype(str) == part]
+        return replace(result, table=table[table[result.roles.facet].astype(str) == part])
+    table = table.loc[:, table.columns.astype(str) == part]
     return replace(result, table=table, label=f"{result.label}: {part}")

@@ -60,10 +60,9 @@ def _compose(picture: np.ndarray, legends: list[Legend]) -> Figure:
     for place, legend in enumerate(legends):
         start = left + share * place
         if legend.classes:
-            names, more = legend.classes[:_MOST_ENTRIES], len(legend.classes) - _MOST_ENTRIES
-            dots = [
-                Line2D([], [], marker="o", ls="", color=c) for c in legend.colours[: len(names)]
-            ]
+            shown = min(len(legend.classes), _MOST_ENTRIES)
+            names, more = legend.classes[:shown], len(legend.classes) - shown
+            dots = [Line2D([], [], marker="o", ls="", color=c) for c in legend.colours[:shown]]
             title = legend.title[:20] + (f"\n(and {more} more)" if more > 0 else "")
             fig.legend(
                 dots, [f" {name}"[:18] for name in names], title=title, frameon=False,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from psygnal import Signal
@@ -121,26 +122,22 @@ class CellLayer:
             self._manager.redraw(NAME)
         else:
             self._drawn, self._rgba, finest = self.shapes, packed, self.shapes.typical_radius / 150
-            options = pyramid(self._renderer(self.shapes, packed), self.shapes.extent, finest)
-            self._manager.put(NAME, "image", "shapes", options)
+            render = partial(self._render, self.shapes, packed)
+            self._manager.put(NAME, "image", "shapes", pyramid(render, self.shapes.extent, finest))
         self.changed.emit()
 
-    def _renderer(self, shapes: CellShapes, rgba: np.ndarray) -> Any:
-        # napari may still be drawing on its own thread when other cells have been loaded.
+    def _render(self, shapes: CellShapes, rgba: np.ndarray, patch: Patch) -> np.ndarray:
+        # napari may still be drawing these cells, on its own thread, when others have been loaded.
         inside, rim, whole = rgba
-
-        def draw(patch: Patch) -> np.ndarray:
-            rows, radius = shapes.rows(patch, self._z), shapes.typical_radius / patch.step
-            picture = (whole if radius < (12 if self.legend else 5) else inside)[rows]
-            if radius >= 5:
-                edge = _edges(rows, 1 if radius < 40 else 2)
-                picture[edge] = rim[rows[edge]]
-            return picture[..., None].view(np.uint8)
-
-        return draw
+        rows, radius = shapes.rows(patch, self._z), shapes.typical_radius / patch.step
+        picture = (whole if radius < (12 if self.legend else 5) else inside)[rows]
+        if radius >= 5:
+            edge = _boundaries(rows, 1 if radius < 40 else 2)
+            picture[edge] = rim[rows[edge]]
+        return picture[..., None].view(np.uint8)
 
 
-def _edges(rows: np.ndarray, width: int) -> np.ndarray:
+def _boundaries(rows: np.ndarray, width: int) -> np.ndarray:
     edge = np.zeros(rows.shape, bool)
     for marks, values in ((edge, rows), (edge.T, rows.T)):
         differs = values[width:] != values[:-width]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from napari import Viewer
 from napari.layers import Layer
+from qtpy.QtWidgets import QOpenGLWidget, QWidget
 
 from napari_stx.gui.layers.pyramid import pyramid_of
 from napari_stx.gui.scene.draft_image import DraftImage
@@ -24,22 +25,18 @@ _ORDER = (
 class LayerManager:
     """Makes and finds layers. The user may rename or delete any of them at any time."""
 
-    def __init__(self, viewer: Viewer, before_removal: Callable[[], None]) -> None:
-        self.viewer = viewer
+    def __init__(self, viewer: Viewer, dock: QWidget) -> None:
+        self.viewer, self._dock = viewer, dock
         self.unit = "px"
         self.project: str | None = None
         self.offset = np.zeros(3)
         """The (z, y, x) of the viewer's world at which the common frame starts."""
         self.saved_styles: dict[str, dict[str, Any]] = {}
         """By name, what a layer should look like when it is next made."""
-        self._before_removal = before_removal
 
     def layers(self) -> dict[str, Layer]:
-        return {
-            one.metadata[METADATA_KEY]: one
-            for one in self.viewer.layers
-            if METADATA_KEY in one.metadata
-        }
+        ours = (one for one in self.viewer.layers if METADATA_KEY in one.metadata)
+        return {one.metadata[METADATA_KEY]: one for one in ours}
 
     def get(self, name: str) -> Layer | None:
         return self.layers().get(name)
@@ -75,9 +72,8 @@ class LayerManager:
         style = self.saved_styles.pop(name, {})
         options["visible"] = style.pop("visible", options.get("visible", True))
         data = options.pop("data")
-        layer = (
-            DraftImage(data, **options) if pyramid_of(data) else Layer.create(data, options, kind)
-        )
+        is_lazy = pyramid_of(data) is not None
+        layer = DraftImage(data, **options) if is_lazy else Layer.create(data, options, kind)
         if "contrast_limits" in options:
             low, high = options["contrast_limits"]
             layer.contrast_limits_range = min(low, 0), high + 2 * (high - low)
@@ -90,8 +86,7 @@ class LayerManager:
         layers.append(layer)
         if above:
             layers.move(len(layers) - 1, above[0])
-        if kind == "labels":
-            layer.editable = False
+        layer.editable = kind != "labels"
         if active is not None and rank > _ORDER.index("nuclei"):
             # The stain stays active, since napari gives a new Labels layer the active one's grid.
             layers.selection.active = active
@@ -119,7 +114,9 @@ class LayerManager:
 
     def remove(self, *names: str) -> None:
         if layers := [layer for name in names if (layer := self.get(name)) is not None]:
-            self._before_removal()
+            # Without this, removing a Labels layer that was painted on can crash the next draw.
+            for canvas in self._dock.window().findChildren(QOpenGLWidget):
+                canvas.makeCurrent()
             # napari collects garbage after each removal, unless they come as a batch.
             with self.viewer.layers.batched_update():
                 for layer in layers:

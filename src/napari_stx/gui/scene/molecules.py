@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import cv2
@@ -139,22 +140,19 @@ class MoleculeLayer:
         if self.index is not None:
             self.index.show(self.shown, self._depths)
             if anew or not self._manager.redraw(NAME):
-                options = pyramid(self._renderer(self.index), self.index.extent, self._pixel / 8)
-                self._manager.put(NAME, "image", "dots", options)
+                render, finest = partial(self._render, self.index), self._pixel / 8
+                self._manager.put(NAME, "image", "dots", pyramid(render, self.index.extent, finest))
             self.changed.emit()
 
-    def _renderer(self, index: MoleculeIndex) -> Any:
-        def draw(patch: Patch) -> np.ndarray:
-            picture = np.ascontiguousarray(index.draw(patch, self.size, 1.5 * self._pixel))
-            if self._fades and self.chosen is None and index.count(patch.grown()) > _DENSE_COUNT:
-                picture[..., 3] //= 4
-            rings = [(marked, 18, 2)] if (marked := self._marked) else []
-            if patch.step < 0.75 * self._pixel:
-                rings += [(place, round(7 * self.size), 1) for place in self._members]
-            for place, radius, width in rings:
-                y, x = (np.subtract(place, patch[:2]) / patch.step - 0.5).tolist()
-                if -20 < y < patch.rows + 20 and -20 < x < patch.columns + 20:
-                    cv2.circle(picture, (round(x), round(y)), radius, _WHITE, width, cv2.LINE_AA)
-            return picture
-
-        return draw
+    def _render(self, index: MoleculeIndex, patch: Patch) -> np.ndarray:
+        picture = np.ascontiguousarray(index.draw(patch, self.size, 1.5 * self._pixel))
+        if self._fades and self.chosen is None and index.count(patch.grown()) > _DENSE_COUNT:
+            picture[..., 3] //= 4
+        rings = [(marked, 18, 2)] if (marked := self._marked) else []
+        if patch.step < 0.75 * self._pixel:
+            rings += [(place, round(7 * self.size), 1) for place in self._members]
+        for place, radius, width in rings:
+            y, x = (np.subtract(place, patch[:2]) / patch.step - 0.5).tolist()
+            if -20 < y < patch.rows + 20 and -20 < x < patch.columns + 20:
+                cv2.circle(picture, (round(x), round(y)), radius, _WHITE, width, cv2.LINE_AA)
+        return picture

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from napari import Viewer
 from psygnal import Signal
-from qtpy.QtWidgets import QOpenGLWidget, QWidget
+from qtpy.QtWidgets import QWidget
 
 from napari_stx.gui.scene import cells, molecules
 from napari_stx.gui.scene.graph import GraphLayer
@@ -19,6 +19,7 @@ from napari_stx.gui.session import Session
 from napari_stx.gui.widgets import debounce
 from napari_stx.model.experiment import Region
 
+_LAYER_CHANGES = ("visible", "inserted", "removed", "opacity", "contrast_limits", "colormap")
 _CLICK_PX = 4
 _REACH_PX = 7
 
@@ -32,8 +33,8 @@ class Scene:
     view_changed = Signal()
 
     def __init__(self, viewer: Viewer, session: Session, dock: QWidget) -> None:
-        self.viewer, self.session, self._dock = viewer, session, dock
-        self.manager = LayerManager(viewer, self._make_gl_current)
+        self.viewer, self.session = viewer, session
+        self.manager = LayerManager(viewer, dock)
         self.pictures = PictureLayers(self.manager, dock, session.fail)
         self.molecules = molecules.MoleculeLayer(self.manager)
         self.cells = cells.CellLayer(self.manager)
@@ -53,7 +54,7 @@ class Scene:
             (viewer.scene.camera.events.center, self._on_view),
             (viewer.scene.camera.events.zoom, self._on_view),
             (viewer.layers.events, self._on_layers),
-            (viewer.events.theme, self._on_theme),
+            (viewer.events.theme, lambda _: self.restyled.emit()),
             (viewer.dims.events.point, self.follow_plane),
             (viewer.dims.events.ndisplay, self._on_ndisplay),
         )
@@ -124,11 +125,6 @@ class Scene:
         self.pictures.close()
         self.viewer.canvas.overlays.text.visible = False
 
-    def _make_gl_current(self) -> None:
-        # Without this, removing a Labels layer that was painted on can crash the next draw.
-        for canvas in self._dock.window().findChildren(QOpenGLWidget):
-            canvas.makeCurrent()
-
     def _on_ndisplay(self, event: Any) -> None:
         """A flat picture of molecules makes no sense in 3D, where points take its place."""
         flat = self.viewer.dims.ndisplay == 2
@@ -150,18 +146,8 @@ class Scene:
             y, x, reach = shapes.y[row], shapes.x[row], 5 * shapes.radius[row]
             self.molecules.mark_cell(shapes.ids[row], (y - reach, x - reach, y + reach, x + reach))
 
-    def _on_theme(self, event: Any) -> None:
-        self.restyled.emit()
-
     def _on_layers(self, event: Any) -> None:
-        if event.type in (
-            "visible",
-            "inserted",
-            "removed",
-            "opacity",
-            "contrast_limits",
-            "colormap",
-        ):
+        if event.type in _LAYER_CHANGES:
             self._on_view()
 
     def _on_view(self, event: Any = None) -> None:

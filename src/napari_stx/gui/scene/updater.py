@@ -32,7 +32,7 @@ class SceneUpdater:
     def __init__(self, scene: Scene, parent: QObject) -> None:
         self._scene, self._session, self._manager = scene, scene.session, scene.manager
         self._shown = Snapshot()
-        self._saved: dict[str, Any] = {}
+        self._saved: view_state.View | None = None
         self._region: Region | None = None
         self._legend: Legend | None = None
         self._extent: np.ndarray | None = None
@@ -103,10 +103,8 @@ class SceneUpdater:
         """A new grouping of cells, or else a new value for each, is shown as soon as it is made."""
         if now.cells is None:
             return
-        layer, known = (
-            self._scene.cells,
-            [] if before.cells is None else label_columns(before.cells),
-        )
+        layer = self._scene.cells
+        known = [] if before.cells is None else label_columns(before.cells)
         new = [name for name in label_columns(now.cells) if name not in known]
         new = (
             [name for name in self._session.recipe.analyses if name in new][-1:]
@@ -151,11 +149,13 @@ class SceneUpdater:
         before, self._extent = self._extent, viewer.layers.get_extent(layers).world[:, -2:]
         if before is not None and np.allclose(before, self._extent, atol=np.ptp(before, 0) / 3):
             return
-        if not view_state.restore_camera(self._saved, self._scene):
+        if self._saved:
+            view_state.restore_camera(self._saved, self._scene)
+        else:
             viewer.reset_view(layers=layers)
             if viewer.dims.axis_labels[0] == "round":
                 viewer.dims.set_current_step(0, 0)
-        self._saved = {}
+        self._saved = None
 
     def _show_region(self) -> None:
         region = self._session.recipe.region
@@ -165,13 +165,9 @@ class SceneUpdater:
         self._manager.remove(REGION)
         if region:
             corners = np.reshape(region, (2, 2))
-            style = {
-                "face_color": "transparent",
-                "edge_color": HIGHLIGHT,
-                "shape_type": "rectangle",
-            }
-            width = np.ptp(corners, axis=0).max() / 200
-            self._manager.annotate(REGION, "shapes", [corners], edge_width=width, **style)
+            style: dict[str, Any] = {"face_color": "transparent", "edge_color": HIGHLIGHT}
+            style |= {"shape_type": "rectangle", "edge_width": np.ptp(corners, 0).max() / 200}
+            self._manager.annotate(REGION, "shapes", [corners], **style)
 
     def _name_samples(self, now: Snapshot) -> None:
         """Write each sample's name above it, if they are side by side."""

@@ -25,8 +25,9 @@ class _Style(BaseModel):
     colormap: str | None = None
 
 
-class _View(BaseModel):
+class View(BaseModel):
     offset: tuple[FiniteFloat, FiniteFloat, FiniteFloat] = (0, 0, 0)
+    """Where in the viewer's world the common frame starts."""
     centre: tuple[FiniteFloat, FiniteFloat] | None = None
     zoom: float = Field(default=1, gt=0, allow_inf_nan=False)
     sliders: list[FiniteFloat] = []
@@ -36,12 +37,16 @@ class _View(BaseModel):
     colour_by: Source | None = None
     fill: float = Field(default=0.3, ge=0, le=1)
 
+    def save(self, folder: Path) -> None:
+        with replacing(folder / FILE) as target:
+            target.write_text(self.model_dump_json(indent=1, exclude_none=True), "utf-8")
+
 
 def save(folder: Path, scene: Scene) -> None:
     """Write the view. A project that cannot be written to can still be looked at."""
     camera, chosen = scene.viewer.scene.camera, scene.molecules.chosen
     z, y, x = scene.manager.offset.tolist()
-    view = _View(
+    view = View(
         offset=(z, y, x),
         centre=camera.center[-2:],
         zoom=camera.zoom,
@@ -54,42 +59,29 @@ def save(folder: Path, scene: Scene) -> None:
     )
     if scene.viewer.dims.ndisplay == 2:
         with contextlib.suppress(OSError):
-            _write(folder, view)
+            view.save(folder)
 
 
-def save_offset(folder: Path, offset: tuple[float, float, float]) -> None:
-    """Note where in the viewer's world the common frame starts."""
-    _write(folder, _View(offset=offset))
-
-
-def restore_choices(folder: Path | None, scene: Scene) -> dict[str, Any]:
-    """Set what must be known before layers are made. Returns what `restore_camera` needs."""
-    view = _View()
+def restore_choices(folder: Path | None, scene: Scene) -> View | None:
+    """Set what must be known before layers are made. Returns the view if it has a camera."""
+    view = View()
     if folder:
         with contextlib.suppress(OSError, ValidationError):
-            view = _View.model_validate_json((folder / FILE).read_bytes())
+            view = View.model_validate_json((folder / FILE).read_bytes())
     scene.manager.offset = np.array(view.offset, float)
     scene.manager.saved_styles = {name: _usable(style) for name, style in view.layers.items()}
     scene.molecules.chosen = None if view.genes is None else set(view.genes)
     scene.molecules.size = view.dot_size
     scene.cells.source, scene.cells.fill = view.colour_by, view.fill
-    return view.model_dump(include={"centre", "zoom", "sliders"}) if view.centre else {}
+    return view if view.centre else None
 
 
-def restore_camera(saved: dict[str, Any], scene: Scene) -> bool:
-    """Put the camera and the sliders back, if they were saved."""
-    if not saved:
-        return False
+def restore_camera(view: View, scene: Scene) -> None:
+    """Put the camera and the sliders back."""
     dims, camera = scene.viewer.dims, scene.viewer.scene.camera
-    if len(saved["sliders"]) == dims.ndim - 2:
-        dims.point = (*saved["sliders"], *dims.point[-2:])
-    camera.center, camera.zoom = (0, *saved["centre"]), saved["zoom"]
-    return True
-
-
-def _write(folder: Path, view: _View) -> None:
-    with replacing(folder / FILE) as target:
-        target.write_text(view.model_dump_json(indent=1, exclude_none=True), "utf-8")
+    if len(view.sliders) == dims.ndim - 2:
+        dims.point = (*view.sliders, *dims.point[-2:])
+    camera.center, camera.zoom = (0, *(view.centre or ())), view.zoom
 
 
 def _style(layer: Layer) -> _Style:

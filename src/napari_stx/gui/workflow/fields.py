@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from qtpy.QtWidgets import QComboBox, QLineEdit, QWidget
 
 from napari_stx.gui.widgets import button, row
 from napari_stx.methods.registry import REQUIRED, Parameter
-from napari_stx.model.parameters import Hint
+from napari_stx.model.parameters import Hint, as_names
 from napari_stx.report.figures.canvas import number
 
 Draw = Callable[[Callable[[np.ndarray], None]], None]
@@ -38,7 +37,6 @@ class ParameterField:
         self._type, self._value = self.schema.get("type", ""), self.default
         self._line: QLineEdit | None = None
         self.widget: Any
-        self.native: QWidget
         options = self.schema.get("enum") or ([True, False] if self._type == "boolean" else None)
         if self._type == "boolean" and self.default is not None:
             self.widget = CheckBox(value=self.default)
@@ -46,12 +44,12 @@ class ParameterField:
         elif options:
             empty = [("auto" if parameter.default is None else "", None)] * (self.default is None)
             self.widget = ComboBox(choices=[*empty, *((_text(one), one) for one in options)])
-            self._tame(self.widget.native)
+            self._set_up_combo(self.widget.native)
         elif parameter.hints & _NAMING and self._type in ("string", "array"):
             self.widget = ComboBox()
             self.widget.native.setEditable(True)
             self.widget.native.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
-            self._tame(self.widget.native)
+            self._set_up_combo(self.widget.native)
             self._line = self.widget.native.lineEdit()
         elif parameter.is_path or Hint.FILE in parameter.hints:
             self.widget = FileEdit(nullable=True)
@@ -62,7 +60,7 @@ class ParameterField:
         else:
             self.widget = LineEdit()
             self._line = self.widget.native
-        self.native = self.widget.native
+        self.native: QWidget = self.widget.native
         if Hint.PATH in parameter.hints:
             self.native = row(self.native, button("Draw", lambda: draw(self._on_drawn)))
         if self._line is not None:
@@ -118,7 +116,7 @@ class ParameterField:
             box.setCurrentIndex(box.findText(text))
             self._line.setText(text)
 
-    def _tame(self, box: QComboBox) -> None:
+    def _set_up_combo(self, box: QComboBox) -> None:
         box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         box.setMinimumContentsLength(6)
         box.wheelEvent = lambda event: event.ignore()  # type: ignore[method-assign]
@@ -136,7 +134,7 @@ class ParameterField:
 def _schema(parameter: Parameter) -> dict[str, Any]:
     """The JSON schema without its None. A union of text with lists or dicts counts as text."""
     schema = parameter.adapter.json_schema()
-    kinds = [one for one in _alternatives(schema) if one.get("type") != "null"]
+    kinds = [one for one in schema.get("anyOf", [schema]) if one.get("type") != "null"]
     if len(kinds) == 1:
         return kinds[0] | ({"enum": [kinds[0]["const"]]} if "const" in kinds[0] else {})
     types = {one.get("type") for one in kinds}
@@ -144,20 +142,14 @@ def _schema(parameter: Parameter) -> dict[str, Any]:
     return {"type": "string", "or json": len(types) > 1} if is_text else {}
 
 
-def _alternatives(schema: dict[str, Any]) -> list[dict[str, Any]]:
-    return [leaf for one in schema.get("anyOf", ()) for leaf in _alternatives(one)] or [schema]
-
-
 def _text(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, list | tuple) and all(
-        isinstance(v, str) and not re.search("[,;]", v) for v in value
-    ):
+    if isinstance(value, list) and all(isinstance(v, str) and as_names(v) == [v] for v in value):
         return ", ".join(value)
     if value is None or value == {}:
         return ""
-    return str(value) if isinstance(value, str | Path) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _parse(text: str, schema: Mapping[str, Any]) -> Any:

@@ -29,14 +29,11 @@ class MethodForm(QWidget):
         self.fields: dict[str, ParameterField] = {}
         self._labels: dict[str, Label] = {}
         self._others: dict[str, Any] = {}
-        self._is_updating = True
         basic, advanced = _rows(), _rows()
         for parameter in settings_of(method).values():
             if parameter.name in omitted:
                 continue
-            field = ParameterField(
-                parameter, lambda: None if self._is_updating else on_edit(), draw
-            )
+            field = ParameterField(parameter, on_edit, draw)
             label = Label(parameter.name, wrap=False)
             for widget in (label, field.native):
                 widget.setToolTip(tooltip(f"{parameter.name}: {parameter.help}"))
@@ -49,7 +46,6 @@ class MethodForm(QWidget):
         for part, rows in ((basic, basic.layout()), (self.advanced, advanced.layout())):
             part.setVisible(bool(rows.count()))
         self.hint({}, {}, "um")
-        self._is_updating = False
 
     def values(self) -> dict[str, Any]:
         """The parameters that are not default."""
@@ -58,12 +54,10 @@ class MethodForm(QWidget):
         return changed | self._others
 
     def set_values(self, values: Mapping[str, Any]) -> None:
-        self._is_updating = True
         self._others = {name: value for name, value in values.items() if name not in self.fields}
         for name, field in self.fields.items():
             if not field.is_being_typed:
                 field.set(values.get(name, field.default))
-        self._is_updating = False
         folded = (f for f in self.fields.values() if Hint.ADVANCED in f.parameter.hints)
         changed = sum(field.get() != field.default for field in folded)
         self.advanced.set_title(f"Advanced ({changed} changed)" if changed else "Advanced")

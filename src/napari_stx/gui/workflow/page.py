@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -63,9 +62,8 @@ class WorkflowPage(QWidget):
         self._scroll_later = widgets.debounce(self, self._scroll_to_open_card, 50)
         self.run_all = button("Run all", self._run_all, "Run whatever is not done", "main")
         self.regions = row(self._region, None, self.whole, self._draw)
-        widgets.fill(
-            self, self.project_bar, self._scroll, self.regions, self.estimate, self.run_all
-        )
+        footer = self.regions, self.estimate, self.run_all
+        widgets.fill(self, self.project_bar, self._scroll, *footer)
         self._session.opened.connect(self._on_opened)
         self._session.planned.connect(self.refresh)
         self._session.loaded.connect(self._on_loaded)
@@ -97,9 +95,7 @@ class WorkflowPage(QWidget):
 
     def add_analysis(self, method: Method) -> StepCard:
         """Add an analysis under a name that is free, and unfold it."""
-        taken = {name.lower() for name in self._session.recipe.analyses}
-        names = (f"{method.name}{n if n > 1 else ''}" for n in itertools.count(1))
-        name = next(name for name in names if name not in taken)
+        name = self._session.free_name(method.name)
         self._session.set_step(name, Step(method.name))
         self._toggle(self.cards[name])
         return self.cards[name]

@@ -71,9 +71,8 @@ class ProjectBar(QWidget):
     def refresh(self) -> None:
         session = self._session
         data, folder = session.recipe.data, session.folder
-        self.title.set_text(
-            f"{len(data)} samples" if data[1:] else data[0].name if data else "No data"
-        )
+        title = f"{len(data)} samples" if data[1:] else data[0].name if data else "No data"
+        self.title.set_text(title)
         self.title.setToolTip(tooltip("\n".join(map(str, data))))
         self.where.set_text(f"Results in {_short(folder, data)}" if folder else _WELCOME)
         self.where.setToolTip(tooltip(str(folder or "")))
@@ -121,9 +120,7 @@ class ProjectBar(QWidget):
             )
 
     def report(self) -> None:
-        self._session.call(
-            write_report, lambda path: self._session.notify(f"The report is {path}.")
-        )
+        self._session.call(write_report, lambda at: self._session.notify(f"The report is {at}."))
 
     def save_view(self) -> None:
         if path := widgets.ask_new_file(self, "Save the view", "view.png", plot.KINDS):
@@ -159,10 +156,8 @@ class ProjectBar(QWidget):
         dialog.open()
 
     def _own_layers(self, *kinds: type) -> list[Any]:
-        layers: list[Any] = list(self._scene.viewer.layers)
-        return [
-            one for one in layers if METADATA_KEY not in one.metadata and isinstance(one, kinds)
-        ]
+        theirs = (one for one in self._scene.viewer.layers if METADATA_KEY not in one.metadata)
+        return [layer for layer in theirs if isinstance(layer, kinds)]
 
     def _offer_masks(self) -> None:
         menu: QMenu = self.masks_button.menu()

@@ -124,6 +124,12 @@ def heat_map(axes: Axes, matrix: pd.DataFrame, label: str, **scale: Any) -> None
     axes.figure.colorbar(picture, ax=axes, label=label, shrink=0.85).ax.tick_params(labelsize=7)
 
 
+def tissue_axes(axes: Axes, unit: str) -> None:
+    """x and y as in the viewer: to one scale, with y downwards."""
+    axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})", aspect="equal")
+    axes.yaxis.set_inverted(True)
+
+
 def length(unit: str) -> str:
     """A unit as it is printed."""
     return "µm" if unit == "um" else "px"

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import passing
 from napari_stx.model.mosaic import bounds, mosaic
-from napari_stx.report.figures.canvas import figure, legend, length, new_axes, thinned
+from napari_stx.report.figures.canvas import figure, legend, new_axes, thinned, tissue_axes
 from napari_stx.report.palette import gene_colours
 
 _MOST_OUTLINES = 5000
@@ -24,7 +24,7 @@ def overview_figure(
     """Whichever of the three exist. A whole slide's molecules are thinned, and say so."""
     fig, (axes,) = new_axes()
     fig.set_size_inches(9, 7)
-    axes.set(facecolor="black", xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})")
+    axes.set_facecolor("black")
     if images and (stains := images.with_role("nuclei")):
         side = max(part.stop - part.start for part in bounds(images))
         stain = mosaic(images, stains[0], level=max(0, int(np.log2(side / 1000))))
@@ -37,10 +37,9 @@ def overview_figure(
         axes.imshow(pixels, "gray", vmin=low, vmax=low + 1.8 * (high - low), extent=extent)
     if outlines is not None and len(outlines) <= _MOST_OUTLINES:
         rings = shapely.get_rings(shapely.get_parts(outlines.to_numpy(object)))
-        lines = [shapely.get_coordinates(ring) for ring in rings]
-        axes.add_collection(
-            LineCollection(lines, colors="white", lw=0.4, alpha=0.6, rasterized=True)
-        )
+        lines = LineCollection([shapely.get_coordinates(ring) for ring in rings], rasterized=True)
+        lines.set(color="white", linewidth=0.4, alpha=0.6)
+        axes.add_collection(lines)
     if calls is not None:
         counts = calls["gene"].value_counts(sort=False)
         palette = gene_colours(list(counts.index))
@@ -54,7 +53,6 @@ def overview_figure(
         names = ranked.index[ranked > 0]
         legend(axes, names, palette[counts.index.get_indexer(names)], 24)
         axes.set_title(f"{len(shown):,} of {len(genes):,} molecules")
-    axes.set_aspect("equal")
     axes.autoscale(tight=True)
-    axes.yaxis.set_inverted(True)
+    tissue_axes(axes, unit)
     return fig

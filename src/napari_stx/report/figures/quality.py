@@ -14,26 +14,16 @@ from napari_stx.methods.decode.error_rate import error_curve
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import gene_names, passing
 from napari_stx.model.mosaic import boxes, owner
-from napari_stx.report.figures.canvas import (
-    FIXED_COLOUR,
-    MAIN,
-    MUTED,
-    SECOND,
-    bars,
-    figure,
-    heat_map,
-    legend,
-    length,
-    message,
-    new_axes,
-)
+from napari_stx.report.figures import canvas
+from napari_stx.report.figures.canvas import MAIN, MUTED, SECOND, figure, message, new_axes
 from napari_stx.report.palette import SEQUENTIAL
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 
-def residual_table(images: Experiment) -> pd.DataFrame:
+@figure
+def residuals_figure(images: Experiment) -> Figure:
     """The worst misalignment that remains, in pixels, by tile (rows) and round (columns)."""
     rows = [
         (tile.name, image.round, warp.residual_px)
@@ -43,26 +33,18 @@ def residual_table(images: Experiment) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=["tile", "round", "residual"]).astype({"residual": float})
     worst = table.groupby(["tile", "round"])["residual"].max().unstack()
-    return worst.reindex(index=[tile.name for tile in images.tiles], columns=list(images.rounds))
-
-
-@figure
-def residuals_figure(images: Experiment) -> Figure:
-    """`residual_table` as a map."""
-    table = residual_table(images)
+    table = worst.reindex(index=[tile.name for tile in images.tiles], columns=list(images.rounds))
     if not table.notna().any(axis=None):
         return message("No residuals were measured.")
     fig, (axes,) = new_axes(height=float(np.clip(1.5 + 0.15 * len(table), 2.2, 5)))
     values = table.to_numpy(float)
     scale: dict[str, Any] = {"cmap": SEQUENTIAL, "vmin": 0, "vmax": max(1.0, np.nanmax(values))}
-    heat_map(axes, table, "residual (px)", **scale)
+    canvas.heat_map(axes, table, "residual (px)", **scale)
     axes.set(xlabel="round", ylabel="tile")
-    for (row, column), value in np.ndenumerate(values) if max(values.shape) <= 10 else ():
-        text_colour = "white" if value < 0.6 * scale["vmax"] else "black"
+    for (y, x), value in np.ndenumerate(values) if max(values.shape) <= 10 else ():
+        colour = "white" if value < 0.6 * scale["vmax"] else "black"
         text = f"{value:.2f}" if np.isfinite(value) else ""
-        axes.text(
-            column, row, text, color=text_colour, size=7, ha="center", va="center", gid=FIXED_COLOUR
-        )
+        axes.text(x, y, text, c=colour, size=7, ha="center", va="center", gid=canvas.FIXED_COLOUR)
     return fig
 
 
@@ -78,9 +60,9 @@ def calibration_figure(measured: Mapping[str, Any], images: Experiment | None = 
         rounds, channels = list(images.rounds), list(images.channels)
     fig, (left, right) = new_axes(1, 2, height=2.6)
     relative = gains / (np.nanmax(gains) or 1)
-    heat_map(left, pd.DataFrame(relative, rounds, channels), "", cmap=SEQUENTIAL, vmin=0)
+    canvas.heat_map(left, pd.DataFrame(relative, rounds, channels), "", cmap=SEQUENTIAL, vmin=0)
     left.set(title="Gain, against the highest", xlabel="channel", ylabel="round")
-    heat_map(right, pd.DataFrame(crosstalk, channels, channels), "", cmap=SEQUENTIAL, vmin=0)
+    canvas.heat_map(right, pd.DataFrame(crosstalk, channels, channels), "", cmap=SEQUENTIAL, vmin=0)
     right.set(title="Crosstalk", xlabel="seen in", ylabel="dye")
     return fig
 
@@ -118,7 +100,7 @@ def gene_counts_figure(calls: pd.DataFrame) -> Figure:
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set(xlabel="rank", ylabel="calls", ylim=(-0.5, 2 * counts.max()))
     axes.set_title("Commonest: " + ", ".join(str(name)[:14] for name in counts.index[:3]))
-    legend(axes, ["gene", "control"], [MAIN, SECOND])
+    canvas.legend(axes, ["gene", "control"], [MAIN, SECOND])
     return fig
 
 
@@ -132,7 +114,7 @@ def tile_counts_figure(calls: pd.DataFrame) -> Figure:
     counts = _genes(calls, ["tile"])["tile"].value_counts(sort=False)
     fig, (axes,) = new_axes(height=2.6)
     if len(counts) <= 16:
-        bars(axes, counts.index, counts.to_numpy(), "gene calls")
+        canvas.bars(axes, counts.index, counts.to_numpy(), "gene calls")
         axes.set_ylabel("tile")
     else:
         axes.bar(np.arange(len(counts)) + 1, counts.to_numpy(), width=1, color=MAIN)
@@ -150,9 +132,7 @@ def seams_figure(calls: pd.DataFrame, images: Experiment) -> Figure:
     edges = boxes(images.tiles)
     low, high = edges[:, :2].min(0), edges[:, 2:].max(0)
     step = max(2, int(np.sqrt(np.prod(high - low) / 1e6)))
-    y, x = (
-        np.arange(start + step / 2 - 0.5, stop, step) for start, stop in zip(low, high, strict=True)
-    )
+    y, x = (np.arange(low[k] + step / 2 - 0.5, high[k], step) for k in (0, 1))
     owners = np.concatenate(
         [owner(images.tiles, y[i : i + 32, None], x[None]) for i in range(0, len(y), 32)]
     )
@@ -161,25 +141,23 @@ def seams_figure(calls: pd.DataFrame, images: Experiment) -> Figure:
         ((1, 0), owners[:-1], owners[1:]),
         ((0, 1), owners[:, :-1], owners[:, 1:]),
     ):
-        seams.append(
-            np.argwhere((first != second) & (first >= 0) & (second >= 0)) + np.divide(shift, 2)
-        )
+        differ = (first != second) & (first >= 0) & (second >= 0)
+        seams.append(np.argwhere(differ) + np.divide(shift, 2))
     if not len(np.concatenate(seams)):
         return message("The tiles do not touch, so there are no seams.")
     places = _genes(calls, ["y", "x"]).to_numpy() / images.pixel_um
     cell_edges = [np.r_[axis - step / 2, axis[-1] + step / 2] for axis in (y, x)]
     found = np.histogram2d(places[:, 0], places[:, 1], bins=cell_edges)[0][owners >= 0]
     reach = min(images.tiles[0].shape) / 4 / step
-    distance = KDTree(np.concatenate(seams)).query(
-        np.argwhere(owners >= 0), distance_upper_bound=reach
-    )[0]
+    tree = KDTree(np.concatenate(seams))
+    distance = tree.query(np.argwhere(owners >= 0), distance_upper_bound=reach)[0]
     bins = np.linspace(0, reach, int(np.clip(reach, 2, 13)))
     area = np.histogram(distance, bins)[0] * (step * images.pixel_um) ** 2
     count = np.histogram(distance, bins, weights=found)[0]
     middle, area = (bins[1:] + bins[:-1]) / 2 * step * images.pixel_um, np.where(area, area, np.nan)
     fig, (axes,) = new_axes(height=2.6)
     axes.errorbar(middle, count / area, np.sqrt(count) / area, color=MAIN, marker="o", ms=3)
-    unit = length(images.unit)
+    unit = canvas.length(images.unit)
     axes.set(xlabel=f"distance to a seam ({unit})", ylabel=f"gene calls per {unit}²")
     axes.set_ylim(bottom=0)
     return fig
@@ -195,10 +173,11 @@ def cell_measures(cells: AnnData) -> pd.DataFrame:
     return table
 
 
-def _bins(values: np.ndarray) -> Any:
+def bin_edges(measure: pd.Series) -> Any:
     """About 40 bins. Each takes equally many whole numbers, or the bars would form a comb."""
+    values = measure.dropna().to_numpy(float)
     if not len(values) or (values % 1).any():
-        return 40
+        return np.histogram_bin_edges(values, 40)
     width = np.ceil((np.ptp(values) + 1) / 40)
     return np.arange(values.min() - 0.5, values.max() + width, width)
 
@@ -209,7 +188,8 @@ def cell_histograms(cells: AnnData, unit: str = "um") -> Figure:
     table = cell_measures(cells)
     fig, panels = new_axes(table.shape[1], 1, height=1.25 * table.shape[1])
     for axes, name in zip(panels, table, strict=True):
-        values = table[name].dropna().to_numpy(float)
-        axes.hist(values, bins=_bins(values), color=MAIN)
-        axes.set(xlabel=f"area ({length(unit)}²)" if name == "area" else name, ylabel="cells")
+        axes.hist(table[name].dropna(), bins=bin_edges(table[name]), color=MAIN)
+        axes.set(
+            xlabel=f"area ({canvas.length(unit)}²)" if name == "area" else name, ylabel="cells"
+        )
     return fig

@@ -45,9 +45,7 @@ def table_figure(result: Table, cells: AnnData | None) -> Figure:
         return message(result.label or "See the table.")
     keys = dict.fromkeys([*roles.genes, *roles.groups, *table.columns[: list(table).index(value)]])
     if roles.interval:
-        return _intervals(
-            result, value, [k for k in table if k in keys and k != roles.facet], cells
-        )
+        return _intervals(result, value, table.columns.intersection(list(keys)), cells)
     top, is_genes = table.head(_MOST_BARS), isinstance(result, GeneTable)
     named = top[[key for key in table if key in list(keys)[: 1 if is_genes else 2]]]
     names = [" · ".join(map(str, row)) for row in named.to_numpy()] if named.size else top.index
@@ -62,12 +60,12 @@ def table_figure(result: Table, cells: AnnData | None) -> Figure:
     return fig
 
 
-def _intervals(result: Table, value: str, keys: list[str], cells: AnnData | None) -> Figure:
+def _intervals(result: Table, value: str, keys: pd.Index, cells: AnnData | None) -> Figure:
     """A forest plot, with a panel for each facet, since those need not share an axis."""
     top, roles = result.table.head(_MOST_INTERVALS), result.roles
-    parts = (
-        list(top.groupby(roles.facet, sort=False, observed=True)) if roles.facet else [("", top)]
-    )
+    keys = keys.drop(roles.facet, errors="ignore")
+    facets = roles.facet or np.full(len(top), "")
+    parts = list(top.groupby(facets, sort=False, observed=True))
     fig, panels = new_axes(len(parts), height=0.9 + 0.35 * len(parts) + 0.15 * len(top))
     panels[0].get_gridspec().set_height_ratios([len(rows) + 1 for _, rows in parts])  # type: ignore[union-attr]
     for axes, (facet, rows) in zip(panels, parts, strict=True):
@@ -80,7 +78,7 @@ def _intervals(result: Table, value: str, keys: list[str], cells: AnnData | None
         filled = np.c_[colour[:, :3], significant]
         axes.scatter(rows[value], y, 18, facecolors=filled, edgecolors=[*colour], zorder=3)
         axes.axvline(0, color=MUTED, lw=0.6, ls=":")
-        names = [_name(row) for row in rows[keys].to_dict("records")] if keys else rows.index
+        names = [_name(row) for row in rows[keys].to_dict("records")] if len(keys) else rows.index
         name_rows(axes, names, rows)
         axes.set_title(str(facet).replace("_", " "))
     hollow = bool(roles.significant) and not top[roles.significant].all()

@@ -13,16 +13,8 @@ from matplotlib.figure import Figure
 
 from napari_stx.model.raster import load
 from napari_stx.model.results import CellValues, Graph, Map
-from napari_stx.report.figures.canvas import (
-    MAIN,
-    bars,
-    legend,
-    length,
-    message,
-    new_axes,
-    short,
-    thinned,
-)
+from napari_stx.report.figures import canvas
+from napari_stx.report.figures.canvas import MAIN, legend, new_axes, short, thinned
 from napari_stx.report.palette import DIVERGING, MISSING, SEQUENTIAL, colours, limits
 from napari_stx.report.spread import Spread
 
@@ -58,7 +50,7 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
             axes.set(title=short(column) * (len(columns) > 1), xticks=[], yticks=[])
             axes.spines[:].set_visible(False)
         else:
-            axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})")
+            canvas.tissue_axes(axes, unit)
     if spread and len(columns) == 1:
         for name, (left, top, right, _) in zip(spread.names, spread.boxes, strict=True):
             panels[0].text((left + right) / 2, top, short(name), ha="center", va="bottom", size=7)
@@ -90,10 +82,9 @@ def graph_figure(result: Graph, cells: AnnData | None, unit: str) -> Figure:
     lines = _places(cells)[0][edges[thinned(len(edges))]]
     fig, (axes,) = new_axes(height=3.6)
     axes.add_collection(LineCollection(lines, colors=MAIN, lw=0.4, rasterized=True))
-    axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})", aspect="equal")
     axes.set_title(f"{len(lines):,} of {len(edges):,} edges")
     axes.autoscale()
-    axes.invert_yaxis()
+    canvas.tissue_axes(axes, unit)
     return fig
 
 
@@ -131,7 +122,7 @@ def _distribution(values: pd.Series, label: str) -> Figure:
         axes.set(xlabel=label or str(values.name), ylabel="cells")
     else:
         counts = values.astype("category").value_counts(sort=False).iloc[:_MOST_CLASSES]
-        bars(axes, counts.index, counts.to_numpy(), "cells", colours(len(counts)))
+        canvas.bars(axes, counts.index, counts.to_numpy(), "cells", colours(len(counts)))
     return fig
 
 
@@ -141,7 +132,7 @@ def map_figure(result: Map, unit: str) -> Figure:
     pixel = raster.pixel_um * 2 ** len(raster.coarser)
     pixels = load(data if raster.rgb or data.ndim == 2 else data[len(data) // 2])
     if not pixels.size:
-        return message("The map is empty.")
+        return canvas.message("The map is empty.")
     top, left = np.subtract(raster.origin_um, pixel / 2)
     extent = (left, left + pixel * pixels.shape[1], top + pixel * pixels.shape[0], top)
     fig, (axes,) = new_axes(height=3.6)
@@ -155,5 +146,5 @@ def map_figure(result: Map, unit: str) -> Figure:
         picture = axes.imshow(pixels, SEQUENTIAL, extent=extent)
         if not raster.rgb:
             fig.colorbar(picture, ax=axes, label=result.label, shrink=0.7)
-    axes.set(xlabel=f"x ({length(unit)})", ylabel=f"y ({length(unit)})")
+    canvas.tissue_axes(axes, unit)
     return fig
