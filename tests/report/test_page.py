@@ -4,10 +4,11 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
+import pytest
 from scipy import sparse
 
 import napari_stx
-from napari_stx.model.results import FittedModel, Graph, PairMatrix, Roles, Table
+from napari_stx.model.results import Curves, FittedModel, GeneTable, Graph, PairMatrix, Roles, Table
 from napari_stx.report.figures.quality import seams_figure
 from napari_stx.report.figures.results import result_figure
 from napari_stx.report.page import write_report
@@ -86,6 +87,15 @@ def test_shares_are_stacked_in_the_colours_of_their_domains():
     assert result_figure(replace(shares, shares=False)).axes[0].images
     assert [(bar.get_x(), bar.get_width()) for bar in bars[2:]] == [(0.25, 0.75), (0.5, 0.5)]
     assert np.allclose(bars[2].get_facecolor(), colours(2)[1])
+
+
+@pytest.mark.parametrize("kind", [Table, GeneTable, PairMatrix, Curves])
+def test_any_kind_of_table_is_drawn_by_its_roles(kind):
+    table = pd.DataFrame({"noise": [9.0, 9], "lift": [2, 1], "target": ["ACTB", "GAPDH"]})
+    axes = result_figure(kind(table, roles=Roles(genes=("target",), value="lift"))).axes[0]
+    assert [bar.get_width() for bar in axes.patches] == [2, 1]
+    names = axes.yaxis.get_major_formatter()
+    assert "GAPDH" in names(1) and names.key_at(1)["target"] == "GAPDH"
 
 
 def test_a_graph_is_drawn_with_each_edge_once_and_a_large_one_is_thinned():

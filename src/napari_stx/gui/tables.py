@@ -185,7 +185,7 @@ class TableView(QTableView):
 
 def _text(value: Any) -> str:
     if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else number(value)
+        return "" if np.isnan(value) else number(float(value))
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return f"{value:,}"
     return "" if value is None or value is pd.NA else str(value)

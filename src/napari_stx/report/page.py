@@ -134,8 +134,8 @@ def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
         for name in names:
             progress(f"Drawing {name}")
             result, record = results[name], records.get(name)
-            text = result.describe() if name == head else result.summary or result.label
-            text, table = text or result.describe(), None
+            text, table = (result.summary or result.label) if result.parent else "", None
+            text = text or result.describe()
             if isinstance(result, Table) and not isinstance(result, CellValues | Curves):
                 table, count = _excerpt(result), len(result.table)
                 if len(table) < count:

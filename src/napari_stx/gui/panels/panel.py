@@ -19,7 +19,6 @@ class Panel(QWidget):
         self.scene, self.session = scene, scene.session
         self._stale = True
         self._empty = Label(tone="quiet")
-        self._content = QWidget()
         self.session.loaded.connect(self._invalidate)
         self.session.opened.connect(self._invalidate)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,12 +103,8 @@ class RegistrationPanel(Panel):
         if self.when.currentIndex() == 1:
             images = replace(images, tiles=tuple(replace(t, warps={}) for t in images.tiles))
         rounds = self.first.currentText(), self.second.currentText()
-        channel = self.channel.currentText()
-        self.session.side_worker.submit(
-            lambda: _overlay(images, rounds, channel),
-            lambda pictures: self._show_overlay(pictures if self.overlay.isChecked() else []),
-            key="overlay",
-        )
+        make = partial(_overlay, images, rounds, self.channel.currentText())
+        self.session.side_worker.submit(make, self._show_overlay, key="overlay")
 
     def on_leave(self) -> None:
         if self.scene.is_attached and (self.overlay.isChecked() or self.arrows.isChecked()):
@@ -116,7 +113,7 @@ class RegistrationPanel(Panel):
             self.update_layers()
 
     def _show_overlay(self, pictures: list[Picture]) -> None:
-        manager = self.scene.manager
+        manager, pictures = self.scene.manager, pictures if self.overlay.isChecked() else []
         self.scene.pictures.show("overlay", pictures)
         for picture in pictures:
             manager.layers()[picture.name].contrast_limits = picture.options["contrast_limits"]

@@ -97,13 +97,12 @@ class ResultsPanel(Panel):
         self._draw()
 
     def _draw(self) -> None:
-        result, part = self.result, self._part
-        cells, unit = self.snapshot.cells, self.snapshot.unit
+        result, part, now = self.result, self._part, self.snapshot
         if result is None or ((result, part) == self._drawn and self.plot.figure is not None):
             return
         self._drawn = result, part
         if not isinstance(result, FittedModel):
-            self.plot.show_figure(lambda: result_figure(_only(result, part), cells, unit))
+            self.plot.show_figure(lambda: result_figure(_only(result, part), now.cells, now.unit))
 
     def _list(self) -> None:
         result = self.result and _only(self.result, self._part)
@@ -140,7 +139,8 @@ class ResultsPanel(Panel):
             return
         row = self.table.record(rows[0])
         if isinstance(self.result, Curves):
-            self.part.setCurrentIndex(max(0, self.part.findText(str(row["curve"]))))
+            curve = str(row.get(self.result.roles.facet))
+            self.part.setCurrentIndex(max(0, self.part.findText(curve)))
             self._draw()
         if not isinstance(self.result, CellValues):
             links.show_row(self.scene, self.picker.current, row)
@@ -157,7 +157,7 @@ class ResultsPanel(Panel):
                 self.choose_part(1 + axes.figure.axes.index(axes))
         elif row := y | x:
             # A square of a matrix stands for the first row that has its pair.
-            found = np.flatnonzero(table[list(row)].astype(str).eq(row).all(axis=1)) if x else []
+            found = np.flatnonzero(table[list(row)].astype(str).eq(row).all(axis=1) & bool(x))
             row = self.table.record(found[0]) if len(found) else row
             links.show_row(self.scene, self.picker.current, row)
 

@@ -64,5 +64,5 @@ def _render(shapes: CellShapes, edges: np.ndarray, patch: Patch) -> np.ndarray:
     ends = edges[near[thinned(len(near))]]
     xy = np.stack([shapes.x[ends] - patch.left, shapes.y[ends] - patch.top], -1) / patch.step - 0.5
     alpha = np.zeros((patch.rows, patch.columns), np.uint8)
-    cv2.polylines(alpha, list(np.int32(16 * xy)), False, (200,), 1, cv2.LINE_AA, shift=4)
+    cv2.polylines(alpha, [*(16 * xy).astype("i4")], False, (200,), 1, cv2.LINE_AA, shift=4)
     return np.dstack([np.full_like(alpha, 255)] * 3 + [alpha])

@@ -76,9 +76,10 @@ class SceneUpdater:
             if not self._saved:
                 self._choose_colours(before, now)
             scene.cells.load(now)
-        if now.results is not before.results or now.shapes is not before.shapes:
-            new = [k for k in self._new_analyses(before, now) if isinstance(now.results[k], Graph)]
-            scene.graph.show(new[0] if new else scene.graph.name)
+        new = [k for k in self._new_analyses(before, now) if isinstance(now.results[k], Graph)]
+        graph = new[0] if new else scene.graph.name
+        if now.results.get(graph) is not before.results.get(graph) or now.shapes != before.shapes:
+            scene.graph.show(graph)
         if now.index is not before.index:
             scene.molecules.load(now)
         if now.spread is not before.spread:

@@ -123,8 +123,8 @@ class StepCard(QFrame):
         session, self._names = self._session, names
         planned, step = session.step(self.name), session.recipe.step(self.name)
         automatic = planned.method if planned and planned.method else self._method
-        self._method = session.method(self.stage, step.method) if step.method else automatic
-        self._method = OPEN if self.stage == "open" else self._method
+        named = session.method(self.stage, step.method) if step.method else automatic
+        self._method = OPEN if self.stage == "open" else named
         state = planned.state if planned else "waiting"
         title = self.name if self.stage == "analyse" else self.name.capitalize()
         self.title.setText(f"{'▾' if self.is_open else '▸'}  {title}")
@@ -178,17 +178,14 @@ class StepCard(QFrame):
         method_menu(menu, self._session.methods.get(self.stage, ()), self.choose)
 
     def _on_edit(self) -> None:
-        if self.form is None or (self.stage == "analyse" and self._is_gone):
+        is_gone = self.name not in (*STAGES, *self._session.recipe.analyses)
+        if self.form is None or is_gone:
             return
         step, values = self._session.recipe.step(self.name), self.form.values()
         # Parameters belong to one method, so setting any fixes the method.
         method = self.form.method.name if values and self.stage != "open" else step.method
         if Step(step.method, values) != step:
             self._session.set_step(self.name, Step(method, values))
-
-    @property
-    def _is_gone(self) -> bool:
-        return self.name not in self._session.recipe.analyses
 
     def _draw(self, done: Callable[..., None]) -> None:
         form, spread = self.form, self._session.snapshot.spread
@@ -213,7 +210,7 @@ class StepCard(QFrame):
 
     def _rename(self) -> None:
         recipe, new = self._session.recipe, self.rename.text().strip()
-        if new == self.name or self._is_gone:
+        if new == self.name or self.name not in recipe.analyses:
             return
         try:
             if new in recipe.analyses:

@@ -39,9 +39,11 @@ def result_figure(result: results.Result, cells: AnnData | None = None, unit: st
         return cell_values_figure(result, cells, unit)
     if isinstance(result, results.GeneTable) and facet and table[facet].nunique() > 1:
         return _genes_by_facet(result)
-    if isinstance(result, results.PairMatrix):
+    if isinstance(result, results.PairMatrix) and {"first", "second"} <= set(table):
         return _pairs(result, cells)
-    return _curves(result) if isinstance(result, results.Curves) else table_figure(result, cells)
+    if isinstance(result, results.Curves) and {"curve", "x", "y"} <= set(table):
+        return _curves(result)
+    return table_figure(result, cells)
 
 
 def _genes_by_facet(result: results.GeneTable) -> Figure:

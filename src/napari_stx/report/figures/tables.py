@@ -43,7 +43,8 @@ def table_figure(result: Table, cells: AnnData | None) -> Figure:
     value = roles.value or next(iter(table.select_dtypes("floating")), None)
     if value is None:
         return message(result.label or "See the table.")
-    keys = dict.fromkeys([*roles.genes, *roles.groups, *table.columns[: list(table).index(value)]])
+    leading = table.iloc[:, : list(table).index(value)].select_dtypes(exclude="floating")
+    keys = dict.fromkeys([*roles.genes, *roles.groups, *leading])
     if roles.interval:
         return _intervals(result, value, table.columns.intersection(list(keys)), cells)
     top, is_genes = table.head(_MOST_BARS), isinstance(result, GeneTable)
