@@ -134,7 +134,7 @@ def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
         for name in names:
             progress(f"Drawing {name}")
             result, record = results[name], records.get(name)
-            text, table = (result.summary or result.label) if result.parent else "", None
+            text, table = record.summary if record else result.summary or result.label, None
             text = text or result.describe()
             if isinstance(result, Table) and not isinstance(result, CellValues | Curves):
                 table, count = _excerpt(result), len(result.table)

@@ -45,7 +45,7 @@ class ResultsPanel(Panel):
         body.box.setStretch(3, 1000)
         self.set_content(column(self.picker, self._parts, self.warnings, scrolling(body)))
         scene.cells.changed.connect(self._colour_embedding)
-        self.session.planned.connect(self._warn)
+        self.session.planned.connect(self._describe)
 
     def placeholder(self) -> str:
         return "" if self.snapshot.results else "Analyses' plots and tables appear here."
@@ -84,8 +84,6 @@ class ResultsPanel(Panel):
             self.scene.cells.select(shapely.contains_xy(area, *places.T))
 
     def _show(self, result: Result) -> None:
-        self._warn()
-        self.summary.set_text(result.describe())
         if result is not self.result:
             self.result, parts = result, _parts_of(result)
             self.part.set_items([f"all {len(parts):,}", *parts])
@@ -94,6 +92,7 @@ class ResultsPanel(Panel):
             self.search.clear()
             self.plot.clear()
             self._list()
+        self._describe()
         self._draw()
 
     def _draw(self) -> None:
@@ -123,7 +122,7 @@ class ResultsPanel(Panel):
         self.table.filter(self.search.text(), columns=6)
         self.search.setPlaceholderText(hint)
 
-    def _warn(self) -> None:
+    def _describe(self) -> None:
         """Say here what the analysis's step says, since a result is read without it."""
         name = self.picker.analyses.currentText()
         step = self.session.step(name) if name in self.session.recipe.analyses else None
@@ -132,12 +131,13 @@ class ResultsPanel(Panel):
         if step and step.state == "out of date":
             lines.insert(0, "↻ Out of date: run it again to take in the latest changes.")
         self.warnings.set_text("\n".join(lines))
+        stored = record.summary if record and name == self.picker.current else ""
+        self.summary.set_text(stored or (self.result.describe() if self.result else ""))
 
     def _on_rows(self, rows: list[int]) -> None:
-        layer = self.scene.cells
         if not rows:
             return
-        row = self.table.record(rows[0])
+        layer, row = self.scene.cells, self.table.record(rows[0])
         if isinstance(self.result, Curves):
             curve = str(row.get(self.result.roles.facet))
             self.part.setCurrentIndex(max(0, self.part.findText(curve)))
