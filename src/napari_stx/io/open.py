@@ -189,8 +189,7 @@ def _masks_beside(path: Path, dataset: Dataset) -> Path | None:
     """The one label image in a folder whose molecules have no cells yet."""
     if dataset.images or dataset.assignment or not path.is_dir():
         return None
-    found = [one for one in path.iterdir() if LABELS.fullmatch(one.name)]
-    found = [one for one in found if not one.name.startswith(".")]
+    found = [one for one in path.glob("[!.]*") if LABELS.fullmatch(one.name)]
     return found[0] if len(found) == 1 else None
 
 

@@ -181,21 +181,17 @@ def trace_outlines(labels: Raster) -> pd.Series:
     return pd.Series(placed, pd.Index(ids, np.int64, name="cell_id"), object)
 
 
-def paint_outlines(
-    outlines: pd.Series, like: Raster | None = None, *, pixel_um: float | None = None
-) -> Raster:
+def paint_outlines(outlines: pd.Series, like: Raster | None = None) -> Raster:
     """Polygons in (x, y), indexed by positive id, as a lazy flat label image.
 
-    The grid is that of `like`, or else one that covers the polygons, with pixels of `pixel_um`
-    (by default a twentieth of the usual cell's width). A pixel takes the polygon that holds its
-    centre, and the smaller where two overlap.
+    The grid is that of `like`, or else one that covers the polygons, with 20 pixels across the
+    usual cell. A pixel takes the polygon that holds its centre, and the smaller where two overlap.
     """
     shapes, ids = outlines.to_numpy(object), outlines.index.to_numpy(np.int64)
     kept = np.flatnonzero(shapely.area(shapes) > 0)
     kept = kept[np.lexsort((ids[kept], -shapely.area(shapes[kept])))]
     shapes, ids = shapes[kept], ids[kept]
-    if like is None:
-        like = _covering_grid(shapes, pixel_um)
+    like = like or _covering_grid(shapes)
     shape, step, side = like.data.shape[-2:], like.pixel_um, chunk_side(16)
     origin = np.array(like.origin_um[::-1])
     shapes = shapely.transform(shapes, lambda xy: (xy - origin) / step)
@@ -268,10 +264,10 @@ def _simplify(shape: shapely.Geometry) -> shapely.Geometry:
     return simpler if simpler.is_valid else shape
 
 
-def _covering_grid(shapes: np.ndarray, pixel_um: float | None) -> Raster:
+def _covering_grid(shapes: np.ndarray) -> Raster:
     if not len(shapes):
-        return Raster(np.zeros((1, 1), np.uint8), pixel_um or 1.0)
-    step = pixel_um or float(np.sqrt(np.median(shapely.area(shapes))) / 20)
+        return Raster(np.zeros((1, 1), np.uint8))
+    step = float(np.sqrt(np.median(shapely.area(shapes))) / 20)
     left, top, right, bottom = np.round(shapely.total_bounds(shapes) / step).astype(int).tolist()
     grid = np.broadcast_to(np.uint8(0), (bottom - top + 1, right - left + 1))
     return Raster(grid, step, origin_um=(top * step, left * step))

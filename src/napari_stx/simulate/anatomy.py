@@ -154,8 +154,8 @@ def tissue(
     source = np.r_[cell_type[row], rng.choice(cell_type, strays)]
     gene = np.empty(len(y), np.int32)
     for one, means in enumerate(signatures.to_numpy()):
-        mine = source == one
-        gene[mine] = rng.choice(genes, mine.sum(), p=means / means.sum() if means.any() else None)
+        own = source == one
+        gene[own] = rng.choice(genes, own.sum(), p=means / means.sum() if means.any() else None)
     molecules = pd.DataFrame({"x": x, "y": y, "z": z})
     molecules["gene"] = pd.Categorical.from_codes(gene, signatures.columns)
     molecules["cell_id"] = np.pad(row + 1, (0, strays))

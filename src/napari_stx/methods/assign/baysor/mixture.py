@@ -43,11 +43,12 @@ def fit_patch(
     those that cannot keep enough molecules die. `profiles` are (clusters, genes).
     """
     zyx, gene, (scale, min_molecules, prior_confidence, seed) = points.zyx, points.gene, settings
-    graph, rng = random_fields.molecule_graph(points, 1.5 * scale), np.random.default_rng(seed)
+    tree, rng = KDTree(zyx), np.random.default_rng(seed)
+    graph = random_fields.molecule_graph(tree, 1.5 * scale)
     in_prior = (prior >= 0) & (prior_confidence > 0)
-    confidence = random_fields.confidences(points, graph, max(min_molecules // 2, 4), in_prior)
+    confidence = random_fields.confidences(tree, graph, max(min_molecules // 2, 4), in_prior)
     cluster, profiles = random_fields.molecule_types(gene, graph, confidence, profiles)
-    cell, count = _initialise(points, graph, confidence, centres, scale, rng)
+    cell, count = _initialise(tree, graph, confidence, centres, scale, rng)
     cell = np.where(prior >= 0, prior, cell).astype(np.int64)
     usual = np.median(np.bincount(cell + 1)[cell + 1])
     share = np.bincount(gene, minlength=profiles.shape[1]) / len(zyx)
@@ -95,7 +96,7 @@ def _crosstab(row: np.ndarray, column: np.ndarray, rows: int, columns: int) -> n
 
 
 def _initialise(
-    points: Points,
+    tree: KDTree,
     graph: csr_matrix,
     confidence: np.ndarray,
     centres: np.ndarray,
@@ -104,15 +105,15 @@ def _initialise(
 ) -> tuple[np.ndarray, int]:
     """First cells: the prior's, then the densest molecules that lie clear of earlier ones."""
     taken, starts = confidence < 0.5, []
-    for near in points.tree.query_ball_point(centres, 1.4 * scale):
+    for near in tree.query_ball_point(centres, 1.4 * scale):
         taken[near] = True
     density = graph @ (graph @ confidence)
     for row in np.argsort(-density * rng.uniform(0.9, 1, len(density))):
         if not taken[row]:
             starts.append(row)
-            taken[points.tree.query_ball_point(points.zyx[row], _SPACING * scale)] = True
-    centres = np.concatenate([centres, points.zyx[starts]])
-    distance, cell = KDTree(centres).query(points.zyx)
+            taken[tree.query_ball_point(tree.data[row], _SPACING * scale)] = True
+    centres = np.concatenate([centres, tree.data[starts]])
+    distance, cell = KDTree(centres).query(tree.data)
     return np.where((distance < 2 * scale) & (confidence >= 0.5), cell, -1), len(centres)
 
 

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from scipy.spatial import Delaunay
+from scipy.spatial import Delaunay, KDTree
 from scipy.special import expit, softmax
 
-from napari_stx.methods.assign.seeds import Points
 from napari_stx.model.work import check_cancelled
 
 _ITERATIONS = 25
@@ -19,11 +18,11 @@ _COUPLING = 0.5
 _MIN_CONTRAST = 4.0  # the background is at least this many times sparser than cells
 
 
-def molecule_graph(points: Points, max_length: float) -> csr_matrix:
+def molecule_graph(tree: KDTree, max_length: float) -> csr_matrix:
     """Delaunay edges (in depth, 8 nearest neighbours) whose weights fall with their length."""
-    zyx, count = points.zyx, len(points)
+    zyx, count = tree.data, tree.n
     if zyx[:, 0].any() or count < 9:
-        second = points.tree.query(zyx, range(1, min(9, count) + 1))[1]
+        second = tree.query(zyx, range(1, min(9, count) + 1))[1]
         first, second = np.repeat(np.arange(count), second.shape[1]), second.ravel()
     else:
         # Jitter keeps molecules that coincide, or lie on a line or a lattice, in the graph.
@@ -39,16 +38,16 @@ def molecule_graph(points: Points, max_length: float) -> csr_matrix:
 
 
 def confidences(
-    points: Points, graph: csr_matrix, neighbours: int, in_prior: np.ndarray
+    tree: KDTree, graph: csr_matrix, neighbours: int, in_prior: np.ndarray
 ) -> np.ndarray:
     """Each molecule's probability of lying in a cell, by EM on the distances to its neighbours.
 
     Log distances follow one normal law in cells and another in the background, and linked
     molecules tend to agree. Those that are `in_prior` lie in cells.
     """
-    distance = points.tree.query(points.zyx, [min(neighbours + 1, len(points))])[0][:, 0]
+    distance = tree.query(tree.data, [min(neighbours + 1, tree.n)])[0][:, 0]
     spacing = np.log(distance + 1e-3 * (distance.mean() or 1))
-    gap = np.log(_MIN_CONTRAST) / (3 if points.zyx[:, 0].any() else 2)
+    gap = np.log(_MIN_CONTRAST) / (3 if tree.data[:, 0].any() else 2)
     probability = np.where(in_prior | (spacing <= np.quantile(spacing, 0.9)), 0.99, 0.01)
     for _ in range(_ITERATIONS):
         inside = np.average(spacing, weights=probability + 1e-9)

@@ -160,8 +160,8 @@ def _vectors(points: Points, maxima: np.ndarray, bandwidth: float, seed: int) ->
     """Each gene's density at a sample of the maxima: (maxima, genes)."""
     most = int(np.clip(_SAMPLE_ENTRIES // len(points.genes), 2000, _SAMPLE))
     chosen = maxima[np.random.default_rng(seed).permutation(len(maxima))[:most]]
-    reach = REACH * bandwidth
-    pairs = KDTree(chosen).sparse_distance_matrix(points.tree, reach, output_type="ndarray")
+    tree, reach = KDTree(points.zyx), REACH * bandwidth
+    pairs = KDTree(chosen).sparse_distance_matrix(tree, reach, output_type="ndarray")
     vectors = np.zeros((len(chosen), len(points.genes)))
     weights = np.exp(-((pairs["v"] / bandwidth) ** 2) / 2)
     np.add.at(vectors, (pairs["i"], points.gene[pairs["j"]]), weights)
