@@ -1,4 +1,4 @@
-"""Tiles as one picture: which tile owns each place, and the lazy mosaic."""
+"""Tiles as one image: which tile owns each place, and the lazy mosaic."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where each pixel of an aligned tile lies in one raw image."""
+"""An affine map with a deformation field: where a tile's aligned pixels lie in a raw image."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Warp:
     dz: float = 0.0
     """Aligned plane z is raw plane z + dz."""
     bend: np.ndarray | None = None
-    """(2, rows, columns) shifts in y and x, on nodes `bend_step` pixels apart from (0, 0)."""
+    """The deformation field: (2, rows, columns) y, x shifts on nodes `bend_step` pixels apart."""
     bend_step: float = 1.0
     residual_px: float = float("nan")
     """The misalignment that remains, as measured after the fit."""
@@ -92,7 +92,7 @@ class Warp:
 
 
 def interpolate(grids: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Bilinear values of (n, rows, columns) grids at fractional indices, level beyond the edges."""
+    """Bilinear values of (n, rows, columns) grids at fractional indices, flat beyond the edges."""
     rows, columns = grids.shape[1:]
     y, x = np.broadcast_arrays(np.clip(y, 0, rows - 1), np.clip(x, 0, columns - 1))
     top, left = y.astype(int), x.astype(int)

@@ -81,9 +81,8 @@ def find_in_chunks(
     table["y"] *= experiment.pixel_um
     table["x"] *= experiment.pixel_um
     table["z"] = table["z"].astype(float) * experiment.plane_um
-    table["tile"] = pd.Categorical(
-        [tile.name for tile in tiles], list(dict.fromkeys(tile.name for tile in tiles))
-    )[np.array(tile_of)[chunk[kept]]]
+    names = [tile.name for tile in tiles]
+    table["tile"] = pd.Categorical(names, list(dict.fromkeys(names)))[np.take(tile_of, chunk[kept])]
     return table
 
 

@@ -31,9 +31,7 @@ def call_quality(calls: pd.DataFrame, names: pd.Categorical, genes: np.ndarray) 
     if blanks.any() and genes.any():
         rows = np.flatnonzero((genes | blanks)[word])
         rows = rows[:: len(rows) // _MOST_FITTED + 1]
-        weights = _fisher_scoring(
-            _features(calls.iloc[rows]), blanks[word[rows]], blanks.sum() / genes.sum()
-        )
+        weights = _fit(_features(calls.iloc[rows]), blanks[word[rows]], blanks.sum() / genes.sum())
     quality = np.empty(len(calls), np.float32)
     for start in range(0, len(calls), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
@@ -64,8 +62,8 @@ def _error_probability(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(np.clip(features @ weights, -30, 30)))
 
 
-def _fisher_scoring(features: np.ndarray, is_blank: np.ndarray, ratio: float) -> np.ndarray:
-    """Weights for (calls, features), where a blank's odds are `ratio` times the error's."""
+def _fit(features: np.ndarray, is_blank: np.ndarray, ratio: float) -> np.ndarray:
+    """Fisher scoring on (calls, features); a blank's odds are `ratio` times P(error)."""
 
     def cost(weights: np.ndarray) -> float:
         odds = ratio * _error_probability(features, weights)

@@ -141,9 +141,8 @@ class BundleAdjustment:
             posterior *= np.where(self._decoded(a, b, posterior, codes), 1, 0.2)
         c, d, weight, error = self._landmarks(spread)
         precision = np.r_[posterior / spread**2, weight / error**2]
-        return Pairs(
-            np.r_[a, c], np.r_[b, d], np.r_[posterior, weight], precision, max(firmness, 0.4)
-        )
+        a, b, posterior = np.r_[a, c], np.r_[b, d], np.r_[posterior, weight]
+        return Pairs(a, b, posterior, precision, max(firmness, 0.4))
 
     def _landmarks(self, spread: float) -> tuple[np.ndarray, ...]:
         """Each pair's two points, its robust weight and its error."""

@@ -15,9 +15,9 @@ from napari_stx.methods.register.point_sets import (
     Match,
     PointSet,
     match_sets,
+    move,
     neighbours,
     rigid,
-    transform,
     vote,
 )
 from napari_stx.model.experiment import Image
@@ -128,7 +128,7 @@ class CoarseSearch:
     ) -> PointSet:
         spots = [self.features[image].spots[: most // len(images)] for image in images]
         placed = [
-            transform(places[image.round], part[:, :2] + self.start.colours.get(image.channel, 0))
+            move(places[image.round], part[:, :2] + self.start.colours.get(image.channel, 0))
             for image, part in zip(images, spots, strict=True)
         ]
         return PointSet.of(spots, placed, self.unit)
@@ -174,9 +174,8 @@ class CoarseSearch:
             rotation = self.rotation if wide else None
             sharp = bool({("round", name), ("round", others[0])} & self.sharp)
             match = match_sets(mine, theirs, guess, self.unit, rotation, sharp)
-            if not match or (
-                name in start.rounds and not self._credible(match, guess, mine.placed)
-            ):
+            known = name in start.rounds
+            if not match or (known and not self._credible(match, guess, mine.placed)):
                 return False
             start.rounds[name] = match.matrix
             start.linked |= {name, others[0]}
@@ -202,9 +201,7 @@ class CoarseSearch:
 
     def _credible(self, match: Match, expected: np.ndarray, points: np.ndarray) -> bool:
         """Whether a match agrees with what is expected, or is strong enough to overrule it."""
-        apart = np.median(
-            np.abs(transform(match.matrix, points) - transform(expected, points)), axis=0
-        )
+        apart = np.median(np.abs(move(match.matrix, points) - move(expected, points)), axis=0)
         return apart.max() < 2 * self.unit or match.score > _OVERRULING
 
     def _guesses(self, name: str, kind: str) -> Iterator[tuple[np.ndarray, Evidence | None]]:
@@ -217,14 +214,11 @@ class CoarseSearch:
             if kind == "specks":
                 found = self._specks(mine, other)
             else:
-                pair = (
-                    self._normalised(mine, kind == "haze"),
-                    self._normalised(other, kind == "haze"),
-                )
-                if (shift := correlate(*pair, self.factor)) is None:
+                moving, fixed = (self._normalised(one, kind == "haze") for one in (mine, other))
+                if (shift := correlate(moving, fixed, self.factor)) is None:
                     continue
                 min_count = 3 if kind in _GUIDES else 12  # one spot looks much like any other
-                if not (found := landmarks(*pair, self.factor, shift, min_count=min_count)):
+                if not (found := landmarks(moving, fixed, self.factor, shift, min_count=min_count)):
                     yield onward @ rigid(shift), None
             if found:
                 if kind in ("signal", "haze"):  # these differ between rounds, as a stain does not
@@ -240,5 +234,5 @@ class CoarseSearch:
         if not match:
             return None
         # These sets are too sparse for a point to have a wrong partner.
-        i, j = neighbours(transform(match.matrix, ours.placed), others.placed, 2 * match.spread)
+        i, j = neighbours(move(match.matrix, ours.placed), others.placed, 2 * match.spread)
         return Landmarks(ours.raw[i], others.raw[j], match.matrix, match.spread / 4)

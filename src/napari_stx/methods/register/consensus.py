@@ -30,12 +30,10 @@ def pool_chromatic(
 
 
 def with_chromatic(fit: Arrays, model: AffineModel, chromatic: np.ndarray) -> np.ndarray:
-    """A tile's rows as they would have been fitted, had the lens been known."""
+    """A tile's rows as they would have been fitted, had the channels' rows been known."""
     own = fit["values"]
-    return np.r_[
-        own[: model.chromatic.start] + fit["sensitivity"] @ (chromatic - own[model.chromatic]),
-        chromatic,
-    ]
+    change = fit["sensitivity"] @ (chromatic - own[model.chromatic])
+    return np.r_[own[: model.chromatic.start] + change, chromatic]
 
 
 def fill_rounds(rounds: np.ndarray, aligned: np.ndarray, origins: np.ndarray) -> np.ndarray:

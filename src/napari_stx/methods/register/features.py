@@ -51,11 +51,9 @@ def extract_features(tile: Tile, sigma: float) -> dict[Image, Features]:
     """Read each image once, chunk by chunk."""
     factor, per_pixel = shrinkage(tile.shape), _bytes_per_pixel(tile)
     side = chunk_side(per_pixel, largest=_LARGEST_CHUNK)
-    chunks = [
-        with_halo(core, int(8 * sigma) + 4, tile.shape)
-        for core in even_windows(tile.shape, side, factor)
-    ]
-    across = len({chunk.core[1].start for chunk in chunks})
+    cores = even_windows(tile.shape, side, factor)
+    chunks = [with_halo(core, int(8 * sigma) + 4, tile.shape) for core in cores]
+    across = len({columns.start for _, columns in cores})
     spotted = sum(image.role in SPOTTED for image in tile.stacks)
     most = int(max(600, min(prod(tile.shape) / 700, 3000, 50_000 / max(spotted, 1))))
     jobs = [
@@ -72,9 +70,8 @@ def extract_features(tile: Tile, sigma: float) -> dict[Image, Features]:
         parts = [next(outputs) for _ in chunks]
         spots, small, focus = ([part[k] for part in parts] for k in ("spots", "thumbnail", "focus"))
         thumbnail = np.block([small[i : i + across] for i in range(0, len(small), across)])
-        found[image] = Features(
-            _brightest(np.concatenate(spots), most), thumbnail, np.sum(focus, 0)
-        )
+        brightest = _brightest(np.concatenate(spots), most)
+        found[image] = Features(brightest, thumbnail, np.sum(focus, axis=0))
     return found
 
 

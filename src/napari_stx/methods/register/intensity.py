@@ -46,10 +46,7 @@ def normalise(thumbnail: np.ndarray, without: int = 0) -> np.ndarray:
 
 
 def correlate(
-    moving: np.ndarray,
-    fixed: np.ndarray,
-    factor: int,
-    near: tuple[np.ndarray, float] | None = None,
+    moving: np.ndarray, fixed: np.ndarray, factor: int, near: tuple[np.ndarray, float] | None = None
 ) -> np.ndarray | None:
     """The shift in raw pixels that lays one normalised image on another, if a peak stands out.
 

@@ -54,7 +54,7 @@ def distinct(
     return kept, np.bincount(i, minlength=len(points))[kept]
 
 
-def transform(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+def move(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     """(y, x) points under a 3 x 3 affine matrix."""
     return points @ matrix[:2, :2].T + matrix[:2, 2]
 
@@ -111,7 +111,7 @@ def vote(
     floor = len(moving) * len(fixed) / area * step**2
     fixed, peaks = fixed[j], []
     for angle in angles:
-        steps = (fixed - transform(rigid(np.zeros(2), angle, centre), moving)[i]) / step
+        steps = (fixed - move(rigid(np.zeros(2), angle, centre), moving)[i]) / step
         tries = np.log(len(angles)) if angle else 0
         for width, score, place in _peaks(steps, int(radius / step), floor, sharp):
             peaks.append((width, tries - score, angle, place))
@@ -119,7 +119,7 @@ def vote(
     if not peaks:
         return None
     width, log_p, angle, place = min(peaks, key=lambda peak: peak[:2])
-    steps = fixed - transform(rigid(np.zeros(2), angle, centre), moving)[i]
+    steps = fixed - move(rigid(np.zeros(2), angle, centre), moving)[i]
     shift, reach = place * step, width * step / 2
     for shrink in (1.5, 1, 1, 0.7):
         weight = np.exp(-np.square(steps - shift).sum(1) / (reach * shrink) ** 2)
@@ -197,7 +197,7 @@ def match_sets(
     sharp: bool = False,
 ) -> Match | None:
     """Improve a guess: nearby, or with `rotation` (radians) over all rotations up to that."""
-    moving, fixed = transform(guess, mine.placed), theirs.placed
+    moving, fixed = move(guess, mine.placed), theirs.placed
     if not len(moving):
         return None
     radius, angles = NEAR * unit, [0.0]
@@ -228,7 +228,7 @@ def without_dirt(
         if not sum(counts):
             continue
         raw = np.concatenate([features[image].spots[:, :2] for image in images])
-        centres = np.array([transform(rounds[image.round], raw.mean(0)) for image in images])
+        centres = np.array([move(rounds[image.round], raw.mean(0)) for image in images])
         moved = np.linalg.norm(centres[:, None] - centres, axis=2) > 2 * STILL_PX
         source = np.repeat(np.arange(len(images)), counts)
         i, j = neighbours(raw, raw, STILL_PX)

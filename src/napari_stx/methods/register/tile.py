@@ -50,9 +50,8 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
         if settings.codes is not None:
             # Barcoded rounds share spots, if perhaps too few to stand out before the fit.
             coded = {image.round for image in compress(model.images, settings.codes.sum(0))}
-            start.linked |= {
-                r for r in coded & set(start.rounds) if ("round", r) not in search.sharp
-            }
+            coded -= {name for kind, name in search.sharp if kind == "round"}
+            start.linked |= coded & set(start.rounds)
         fit = BundleAdjustment(without_dirt(features, start.rounds), model, start, unit)
         fit.run(settings.deform, settings.codes)
         # Spots that only crowd in the same places can lead the fit astray.
@@ -66,19 +65,17 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     sensitivity = -np.linalg.solve(normal, fit.normal[rest, chromatic])
     spots = distinct(fit.placed[: fit.spots], fit.strength[: fit.spots], 2 * unit)[0]
     spots = spots[np.isin(fit.round[spots], [model.rounds.index(r) for r in start.rounds])]
+    precision = fit.normal[chromatic, chromatic] + fit.normal[chromatic, rest] @ sensitivity
     deformed = np.array([field.length > 0 for field in fit.deformations])
     return {
         "values": fit.values,
-        "chromatic_precision": fit.normal[chromatic, chromatic]
-        + fit.normal[chromatic, rest] @ sensitivity,
-        "sensitivity": sensitivity,  # how the other rows change with the lens
+        "chromatic_precision": precision,
+        "sensitivity": sensitivity,  # how the other rows change with the channels'
         "aligned": np.array([name in start.rounds for name in model.rounds]),
         "original": np.array([model.images.index(repeats.get(i, i)) for i in model.images]),
         "deformed": deformed,
         "patchy": _patchy(fit, pairs),
-        "deformations": np.array([field.shifts for field in fit.deformations], np.float32)[
-            deformed
-        ],
+        "deformations": np.array([field.shifts for field in fit.deformations], "f4")[deformed],
         "dz": _focus_drift(fit, pairs, features),
         "arrows": arrows,
         "residuals": residuals,
@@ -115,9 +112,7 @@ def _unconfirmed(fit: BundleAdjustment) -> set[tuple[str, str]]:
         key = np.r_[group[a][across], group[b][across]]
         close, expected = fit.tally(key, np.tile(squares[across], 2), len(names))
         # Fitting brings some chance pairs together, and deformation many more.
-        needed = (
-            [50 if field.length else 12 for field in fit.deformations] if kind == "round" else 12
-        )
+        needed = [50 if f.length else 12 for f in fit.deformations] if kind == "round" else 12
         sure = dict(zip(names, poisson_llr(close, expected + 0.3) > needed, strict=True))
         found |= {(kind, name) for name in matched if not sure[name]}
     return found

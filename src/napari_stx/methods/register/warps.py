@@ -9,7 +9,7 @@ import numpy as np
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.deformation import WORTHWHILE_PX, grid
 from napari_stx.methods.register.features import SPOTTED
-from napari_stx.methods.register.point_sets import rigid, transform
+from napari_stx.methods.register.point_sets import move, rigid
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.warp import Warp, interpolate
@@ -25,16 +25,15 @@ class TileTransforms:
     def __init__(self, fit: Arrays, model: AffineModel, values: np.ndarray) -> None:
         self.fit, self.model, self.matrices = fit, model, model.matrices(values)
         self.step, self.nodes = grid(model.shape)
-        self._fields = dict(
-            zip(np.flatnonzero(fit["deformed"]).tolist(), fit["deformations"], strict=True)
-        )
+        rounds = np.flatnonzero(fit["deformed"]).tolist()
+        self._fields = dict(zip(rounds, fit["deformations"], strict=True))
 
     def to_raw(self, index: int, points: np.ndarray) -> np.ndarray:
         """Where fitted points lie in one image. Image 0 is the tile's own frame."""
         inverse = np.linalg.inv(self.matrices[index])
-        raw = transform(inverse, points)
+        raw = move(inverse, points)
         for _ in range(4 * bool(self._fields)):
-            raw = transform(inverse, points - self._deformation(index, raw))
+            raw = move(inverse, points - self._deformation(index, raw))
         return raw
 
     def warps(self, tile: Tile, fraction: np.ndarray, unit: float) -> dict[Image, Warp]:
@@ -56,11 +55,9 @@ class TileTransforms:
         if self._fields:
             nodes = np.indices(self.nodes).reshape(2, -1).T * self.step
             frame = nodes - fraction
-            raw = self.to_raw(
-                index, transform(self.matrices[0], frame) + self._deformation(0, frame)
-            )
+            raw = self.to_raw(index, move(self.matrices[0], frame) + self._deformation(0, frame))
             matrix[:2] = np.linalg.lstsq(np.c_[nodes, np.ones(len(nodes))], raw)[0].T
-            rest = raw - transform(matrix, nodes)
+            rest = raw - move(matrix, nodes)
             if np.sqrt(2 * np.mean(rest**2)) > WORTHWHILE_PX:
                 deformation = rest.T.reshape(2, *self.nodes).astype(np.float32)
         # Rounding lets an image that has not moved be read without resampling.

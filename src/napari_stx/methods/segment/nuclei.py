@@ -72,17 +72,17 @@ def find_nuclei(
         warn("The nuclear stain shows nothing but noise: check that it is the right channel.")
         return Masks(nuclei=blank_like(stain))
     width = diameter_um / stain.pixel_um if diameter_um else nucleus_width(samples)
-    segmenter = _Segmenter(
+    backend = _Segmenter(
         width, threshold or _threshold(samples, width), stain.plane_um / stain.pixel_um
     )
-    record(diameter_um=width * stain.pixel_um, threshold=segmenter.threshold)
+    record(diameter_um=width * stain.pixel_um, threshold=backend.threshold)
     nuclei = segment_slide(
-        segmenter,
+        backend,
         [stain],
         "Finding nuclei",
         halo=int((WIDEST + 2) * width),
-        align=segmenter.factor,
-        bytes_per_pixel=24 + 80 / segmenter.factor**2,
+        align=backend.factor,
+        bytes_per_pixel=24 + 80 / backend.factor**2,
     )
     return Masks(nuclei=nuclei)
 
@@ -91,8 +91,8 @@ def nucleus_width(samples: list[Sample]) -> float:
     """The usual width in pixels of the nuclei that a first guess at it finds."""
     width = blob_width(samples)
     for _ in range(5):
-        segmenter, guess = _Segmenter(width, _threshold(samples, width)), width
-        areas, free = np.hstack([_sizes(segmenter(one.pixels)) for one in samples[:3]])
+        backend, guess = _Segmenter(width, _threshold(samples, width)), width
+        areas, free = np.hstack([_sizes(backend(one.pixels)) for one in samples[:3]])
         if areas.any():
             # Debris is small, and the pieces of a clump are only as wide as the guess made them.
             weights = areas * (free**2 + 1e-3)
@@ -115,14 +115,12 @@ def _sizes(labels: np.ndarray) -> np.ndarray:
 
 
 def _threshold(samples: list[Sample], width: float) -> float:
-    segmenter = _Segmenter(width, 0.0)
-    usual = stained_level([segmenter.signal(sample.pixels)[1] for sample in samples])
+    backend = _Segmenter(width, 0.0)
+    usual = stained_level([backend.signal(sample.pixels)[1] for sample in samples])
     noise = float(np.median([sample.noise for sample in samples]))
     # In an image of few grey levels, one step up is a contour of the background.
     contour = 1.25 * grey_step(samples)
-    return max(
-        _DIMMEST * usual, contour, 8 * blurred_noise(noise, segmenter.sigma * segmenter.factor)
-    )
+    return max(_DIMMEST * usual, contour, 8 * blurred_noise(noise, backend.sigma * backend.factor))
 
 
 @dataclass(frozen=True)

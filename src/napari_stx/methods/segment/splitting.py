@@ -109,10 +109,8 @@ def _compare(
     count, (misfit, area) = sums[..., 0], _ellipse_fit(sums, ndim)
     shape = (count[:2] * misfit[:2]).sum(0) / count[2] - misfit[2]
     valley = 1 - border / (sums[:2, :, 1] / count[:2]).min(0)
-    size_penalty = np.log(area / usual_area).clip(-2.5, 2.5) ** 2
-    gain = (
-        shape - _VALLEY_WEIGHT * valley + _SIZE_WEIGHT * (size_penalty[:2].max(0) - size_penalty[2])
-    )
+    size_cost = np.log(area / usual_area).clip(-2.5, 2.5) ** 2
+    gain = shape - _VALLEY_WEIGHT * valley + _SIZE_WEIGHT * (size_cost[:2].max(0) - size_cost[2])
     return np.column_stack([gain, misfit[2], area[2] / usual_area])
 
 

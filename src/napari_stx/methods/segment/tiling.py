@@ -98,11 +98,6 @@ def scattered(shape: Sequence[int], side: int) -> Iterator[Window]:
         yield slice(max(0, y.stop - side), y.stop), slice(max(0, x.stop - side), x.stop)
 
 
-def widen(window: Window, halo: int, shape: Sequence[int], align: int = 1) -> Window:
-    """A window with a halo, as far as the slide goes."""
-    return with_halo(window, halo, shape, align).window
-
-
 def _run(
     task: Callable[..., Arrays],
     backend: Backend,

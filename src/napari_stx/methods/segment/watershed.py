@@ -87,16 +87,14 @@ def watershed_cells(
         return Masks(nuclei)
     pixel = nuclei.pixel_um
     radius = float(np.sqrt(areas.median() / np.pi)) / pixel
-    backend = _Watershed(
-        radius, distance_um / pixel if distance_um else 3 * radius, nuclei.plane_um / pixel
-    )
+    reach = distance_um / pixel if distance_um else 3 * radius
+    backend = _Watershed(radius, reach, nuclei.plane_um / pixel)
     signals = [backend.signal(sample.pixels) for sample in samples]
     usual = stained_level(signals)
     if membrane is None:
         membrane = _mostly_lines(signals, usual, radius / backend.factor)
-    noise = blurred_noise(
-        float(np.median([s.noise for s in samples])), backend.sigma * backend.factor
-    )
+    noise = float(np.median([sample.noise for sample in samples]))
+    noise = blurred_noise(noise, backend.sigma * backend.factor)
     threshold = cell_threshold or max(usual / 3, 5 * noise, 1.25 * grey_step(samples))
     record(membrane=membrane, distance_um=backend.reach * pixel, cell_threshold=threshold)
     cells = grow_slide(

@@ -28,10 +28,8 @@ def call_bases(readings: np.ndarray, codes: np.ndarray) -> dict[str, np.ndarray]
     intensity = np.fmax(readings, 0)
     lit = codes.any(2, keepdims=True)
     dark_threshold = _DARK * intensity.max((1, 2), keepdims=True) * (lit.any(0) & ~lit.all(0))
-    intensity, codes = (
-        np.concatenate([intensity, dark_threshold], 2),
-        np.concatenate([codes, ~lit], 2),
-    )
+    intensity = np.concatenate([intensity, dark_threshold], 2)
+    codes = np.concatenate([codes, ~lit], 2)
     second, best = np.moveaxis(np.sort(intensity, axis=2)[:, :, -2:], 2, 0)
     known = np.isfinite(readings).any(2) & (best > second)
     # An image that is missing may be the one that shone, if none of the others did.

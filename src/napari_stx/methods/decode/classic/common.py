@@ -36,7 +36,7 @@ REASONS = ("", "not in the codebook", "ambiguous")
 
 
 @dataclass(frozen=True, eq=False)
-class Preprocessor:
+class Reader:
     """Reads windows as each dye's light, with the typical molecule at about one."""
 
     images: tuple[Image, ...]
@@ -120,7 +120,7 @@ def decode(
     calls = find_in_chunks(
         experiment,
         finder,
-        (Preprocessor(experiment.signal, codes[readable], known, filter), *settings),
+        (Reader(experiment.signal, codes[readable], known, filter), *settings),
         halo=int(14 * known.sigma),
         label="Decoding",
         bytes_per_pixel=(12 * len(experiment.signal) + 60) * experiment.planes,

@@ -11,13 +11,7 @@ import pandas as pd
 from pydantic import Field, PositiveFloat
 
 from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
-from napari_stx.methods.decode.classic.common import (
-    ErrorRate,
-    Filter,
-    Preprocessor,
-    barcodes,
-    decode,
-)
+from napari_stx.methods.decode.classic.common import ErrorRate, Filter, Reader, barcodes, decode
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
@@ -128,9 +122,9 @@ def min_cost_paths(
 
 
 def _link_window(
-    tile: Tile, window: Window, preprocessor: Preprocessor, reach: float, min_intensity: float
+    tile: Tile, window: Window, reader: Reader, reach: float, min_intensity: float
 ) -> Arrays:
-    stack, known = preprocessor.read(tile, window), preprocessor.calibration
+    stack, known = reader.read(tile, window), reader.calibration
     widths = np.array([known.sigma_z or 1, known.sigma, known.sigma])
     rounds = np.flatnonzero(np.isfinite(stack).any((1, 2, 3, 4)))
     positions, intensity, costs = [], [], []
@@ -146,7 +140,7 @@ def _link_window(
         readings[:, rounds[step]], track[:, step] = intensity[step][chosen], positions[step][chosen]
     centre = track.mean(1)
     drift = np.linalg.norm(track - centre[:, None], axis=2).max(1)
-    calls = call_bases(readings, preprocessor.codes) | {"offset": (drift**2).astype(np.float32)}
+    calls = call_bases(readings, reader.codes) | {"offset": (drift**2).astype(np.float32)}
     return dict(zip("zyx", (centre * widths).T, strict=True)) | calls
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
 
-from napari_stx.methods.decode.classic.common import ErrorRate, Filter, Preprocessor, decode
+from napari_stx.methods.decode.classic.common import ErrorRate, Filter, Reader, decode
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Tile
@@ -94,20 +94,16 @@ def nearest_words(traces: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _decode_window(
-    tile: Tile,
-    window: Window,
-    preprocessor: Preprocessor,
-    max_distance: float,
-    min_intensity: float,
+    tile: Tile, window: Window, reader: Reader, max_distance: float, min_intensity: float
 ) -> Arrays:
     from skimage.measure import label
 
-    stack = preprocessor.read(tile, window)
-    size, traces = stack.shape[2:], stack.reshape(len(preprocessor.images), -1)
-    weight = preprocessor.codes.sum((1, 2)).mean()
+    stack = reader.read(tile, window)
+    size, traces = stack.shape[2:], stack.reshape(len(reader.images), -1)
+    weight = reader.codes.sum((1, 2)).mean()
     amplitude = np.sqrt(sum(np.fmax(one, 0) ** 2 for one in traces) / weight)
     voxels = np.flatnonzero(amplitude > min_intensity)
-    word, distance = nearest_words(traces[:, voxels].T, preprocessor.codes)
+    word, distance = nearest_words(traces[:, voxels].T, reader.codes)
     near = distance <= max_distance
     voxels, word, distance = voxels[near], word[near], distance[near]
     decoded = np.zeros(size, np.int32)
@@ -118,11 +114,9 @@ def _decode_window(
     words, nearest = np.zeros(len(area), np.int32), np.full(len(area), np.inf, np.float32)
     words[molecule] = word
     np.minimum.at(nearest, molecule, distance)
-    z, y, x = (
-        np.bincount(molecule, at * amplitude[voxels]) / intensity
-        for at in np.unravel_index(voxels, size)
-    )
-    known = preprocessor.calibration
+    sums = (np.bincount(molecule, at * amplitude[voxels]) for at in np.unravel_index(voxels, size))
+    z, y, x = (total / intensity for total in sums)
+    known = reader.calibration
     size_in_spots = area / known.sigma**2 / max(2 * known.sigma_z, 1)
     # MERlin's three features: area, least distance and mean intensity.
     return {

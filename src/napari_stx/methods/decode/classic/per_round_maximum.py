@@ -7,13 +7,7 @@ import pandas as pd
 from pydantic import PositiveFloat
 
 from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
-from napari_stx.methods.decode.classic.common import (
-    ErrorRate,
-    Filter,
-    Preprocessor,
-    barcodes,
-    decode,
-)
+from napari_stx.methods.decode.classic.common import ErrorRate, Filter, Reader, barcodes, decode
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
@@ -77,21 +71,17 @@ def per_round_maximum(
     return decode(images, codebook, filter, error_rate, _read_spots, min_intensity)
 
 
-def _read_spots(
-    tile: Tile, window: Window, preprocessor: Preprocessor, min_intensity: float
-) -> Arrays:
-    stack = preprocessor.read(tile, window)
+def _read_spots(tile: Tile, window: Window, reader: Reader, min_intensity: float) -> Arrays:
+    stack = reader.read(tile, window)
     brightest = np.fmax.reduce(stack, axis=1)
-    shining = np.isfinite(brightest).sum(0) * preprocessor.codes.any(2).mean()
+    shining = np.isfinite(brightest).sum(0) * reader.codes.any(2).mean()
     amplitude = np.nansum(brightest, axis=0) / np.maximum(shining, 1)
     anchor, least = amplitude, min_intensity
     if anchors := [image for image in tile.stacks if image.role == "anchor"]:
-        stain = preprocessor.filtered(tile, anchors[:1], window)[0]
+        stain = reader.filtered(tile, anchors[:1], window)[0]
         if np.isfinite(stain).any():
             anchor, least = stain, 3 * float(np.nanmedian(np.abs(stain)))
     voxels, positions = find_peaks(anchor, least)
     bright = amplitude[tuple(voxels.T)] > min_intensity
     readings = np.moveaxis(stack[:, :, *voxels[bright].T], 2, 0)
-    return dict(zip("zyx", positions[bright].T, strict=True)) | call_bases(
-        readings, preprocessor.codes
-    )
+    return dict(zip("zyx", positions[bright].T, strict=True)) | call_bases(readings, reader.codes)

@@ -29,7 +29,7 @@ from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import record, warn
 from napari_stx.numerics.windows import Window
 
-from .autofluorescence import autofluorescent_calls
+from .autofluorescence import too_dim
 from .calibration import Calibration, calibrate
 from .decoder import Decoder, pursue
 from .flat_field import fit_flat_field, illumination
@@ -133,16 +133,14 @@ def matching_pursuit(
     _warn_of_gaps(experiment, codebook, fit.seen)
     calls = find_in_chunks(
         experiment,
-        decode_window,
+        _decode_window,
         (experiment.signal, known, fit.decoder, mend_hot_pixels),
         halo=int(12 * known.sigma),
         label="Decoding",
         bytes_per_pixel=(6 * len(experiment.signal) + 60) * experiment.planes,
     )
     word = calls["word"].to_numpy()
-    calls["autofluorescent"] = autofluorescent_calls(
-        word, calls["amplitude"].to_numpy(), fit.decoder.one_colour
-    )
+    calls["autofluorescent"] = too_dim(word, calls["amplitude"].to_numpy(), fit.decoder.one_colour)
     for name in np.array(codebook.names)[np.unique(word[calls["autofluorescent"]])]:
         warn(
             f"{name} has one colour in every round, as autofluorescence here does: "
@@ -166,13 +164,13 @@ def matching_pursuit(
     return select_calls(molecules, error_rate)
 
 
-def decode_window(
+def _decode_window(
     tile: Tile,
     window: Window,
     images: Sequence[Image],
     calibration: Calibration,
     decoder: Decoder,
-    mend_hot_pixels: bool = True,
+    mend_hot_pixels: bool,
 ) -> Arrays:
     """The calls in one window of a tile, at positions in the window's pixels."""
     pixels = read_aligned(tile, images, window, mend_hot_pixels=mend_hot_pixels)

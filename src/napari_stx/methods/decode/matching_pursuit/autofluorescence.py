@@ -10,9 +10,7 @@ import numpy as np
 _TOLERATED = 0.2  # such spots of another colour, for each call
 
 
-def autofluorescent_calls(
-    word: np.ndarray, amplitude: np.ndarray, one_colour: np.ndarray
-) -> np.ndarray:
+def too_dim(word: np.ndarray, amplitude: np.ndarray, one_colour: np.ndarray) -> np.ndarray:
     """The calls of `one_colour` words that are no brighter than autofluorescence commonly is.
 
     Words past the end of `one_colour` are spots of the colours that no codeword keeps.

@@ -14,15 +14,9 @@ from napari_stx.model.experiment import Experiment
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import current, progress
 
+from . import mixing
 from .decoder import Decoder, pursue
-from .mixing import (
-    Calibration,
-    initial_gains,
-    refit_mixing,
-    shrunk_median,
-    tied_images,
-    unlit_images,
-)
+from .mixing import Calibration
 from .sample import pixel_noise, read_sample, spot_widths
 from .state import MoleculeModel
 
@@ -87,7 +81,7 @@ def calibrate(
     quiet = pixel_noise(windows, rounds * channels).reshape(grid)
     known = Calibration(sigma, sigma_z, np.ones(grid), np.eye(channels), 0.0, quiet)
     codes, genes = codebook.codes > 0, codebook.kinds != "blank"
-    first, peaks = initial_gains(windows, known, codes[genes].any(0))
+    first, peaks = mixing.initial_gains(windows, known, codes[genes].any(0))
     known = replace(replace(known, gains=first), **given)
     for window in windows:
         known.filter(window)
@@ -102,15 +96,15 @@ def calibrate(
     for iteration in range(_MOST_FITS if windows else 0):
         progress("Calibrating", iteration)
         calls = _clear_calls(windows, known, decoder, genes)
-        unlit |= tied_images(codes, calls)
+        unlit |= mixing.tied_images(codes, calls)
         calls["reading"][:, unlit] = np.nan  # or a tie would be taken for crosstalk
-        before, known = known, replace(refit_mixing(known, codes, calls), **given)
+        before, known = known, replace(mixing.refit_mixing(known, codes, calls), **given)
         change = max(
             np.abs(known.crosstalk - before.crosstalk).max(),
             0.3 * np.abs(np.log(known.gains / before.gains)).max(),
         )
         decoder = _refit_model(decoder, calls, genes, max(change / 2, _LEAK))
-        unlit |= unlit_images(codes, calls) & (iteration > 0)
+        unlit |= mixing.unlit_images(codes, calls) & (iteration > 0)
         decoder = _matched(decoder, known, unlit)
         if iteration and change < 0.03:
             break
@@ -154,15 +148,13 @@ def _refit_model(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: float
     model, count = decoder.model._replace(leak=float(leak)), len(calls["word"])
     if count >= 20:
         lit = decoder.codes[calls["word"]].reshape(count, -1) & np.isfinite(calls["reading"])
-        errors = (calls["reading"] / calls["amplitude"][:, None] - 1)[
-            lit & (lit.sum(1) > 1)[:, None]
-        ]
+        ratios = calls["reading"] / calls["amplitude"][:, None]
+        errors = ratios[lit & (lit.sum(1) > 1)[:, None]] - 1
         weight = max(lit.sum(1).mean(), 2)
-        variation = 1.48 * shrunk_median(np.abs(errors)) * np.sqrt(weight / (weight - 1))
+        variation = 1.48 * mixing.shrunk_median(np.abs(errors)) * np.sqrt(weight / (weight - 1))
         amplitudes = np.log(calls["amplitude"])
         spread = 1.48 * np.median(np.abs(amplitudes - np.median(amplitudes)))
         model = model._replace(variation=float(max(variation, 0.2)), spread=float(max(spread, 0.3)))
     common = np.bincount(calls["word"], minlength=len(genes)) / (count / genes.sum() + 1)
-    return replace(
-        decoder, model=model, rivals=np.where(genes, np.maximum(common, 1), _BLANK_RIVAL)
-    )
+    rivals = np.where(genes, np.maximum(common, 1), _BLANK_RIVAL)
+    return replace(decoder, model=model, rivals=rivals)

@@ -12,17 +12,8 @@ from . import search
 from .compiled import LANES
 from .duplicates import merge_duplicates
 from .residual import find_seeds, measure_noise
-from .state import (
-    FIELDS,
-    MOST_COUPLED,
-    MOST_NEIGHBOURS,
-    ROWS,
-    SHORTLIST,
-    Dictionary,
-    FilteredPSF,
-    MoleculeModel,
-    PursuitState,
-)
+from .scoring import FIELDS, SHORTLIST, Dictionary
+from .state import FilteredPSF, MoleculeModel, PursuitState, empty_state
 
 _DENSITY = 0.01  # molecules per spot area that the odds start from
 _SETTLED = 0.02  # a pass that adds less than this share of molecules is the last
@@ -53,12 +44,9 @@ class Decoder:
         """The codes, then "bright in every image" and "bright in every round of one channel"."""
         count, rounds, channels = self.codes.shape
         codes = self.codes.reshape(count, -1)
-        patterns = np.unique(
-            np.tile(np.r_[np.eye(channels), np.ones((1, channels))], rounds), axis=0
-        )
-        patterns = patterns[
-            [pattern.sum() > 1 and not (codes == pattern).all(1).any() for pattern in patterns]
-        ]
+        colours = np.r_[np.eye(channels), np.ones((1, channels))]
+        patterns = np.unique(np.tile(colours, rounds), axis=0)
+        patterns = patterns[[p.sum() > 1 and not (codes == p).all(1).any() for p in patterns]]
         table = np.r_[codes, patterns > 0]
         weight = table.sum(1)
         images = np.argsort(~table, axis=1, kind="stable")[:, : weight.max()]
@@ -82,7 +70,7 @@ def pursue(
     (its height in each image) and those of `search.REPORT`. If a codeword has one colour
     throughout, so have the spots that are reported with words past the codebook's end.
     """
-    words, state = decoder.dictionary(), _empty_state(residual, decoder)
+    words, state = decoder.dictionary(), empty_state(residual, decoder.psf, decoder.model)
     state.residual[np.isinf(decoder.floor)] = np.nan
     images, noted = len(residual), len(search.REPORT)
     report = np.zeros((len(state.word), noted + images), np.float32)
@@ -132,35 +120,3 @@ def _local_gains(state: PursuitState, count: int, words: Dictionary) -> None:
         elif abs(np.log(gain)) > 0.1 + max(len(ratios), 1) ** -0.5:
             state.residual[image] /= gain
             state.height[:count, image] /= gain
-
-
-def _empty_state(residual: np.ndarray, decoder: Decoder) -> PursuitState:
-    residual, psf = np.ascontiguousarray(residual, np.float32), decoder.psf
-    images, planes, rows, columns = residual.shape
-    step = int(5 * psf.inner**0.5)
-    cells = -(-rows // step), -(-columns // step)
-    capacity = int((planes + 2) / 3 * rows * columns / (2 * psf.inner)) + 16
-    pitch = (2 * psf.radius // LANES + 1) * LANES
-    return PursuitState(
-        psf,
-        decoder.model,
-        residual,
-        residual.reshape(-1),
-        np.ones((*cells, images), np.float32),
-        step,
-        position=np.zeros((capacity, 3)),
-        height=np.zeros((capacity, images), np.float32),
-        amplitude=np.zeros(capacity),
-        word=np.zeros(capacity, np.int64),
-        stale=np.zeros(capacity, bool),
-        reading=np.zeros((ROWS, images)),
-        first=np.zeros(cells, np.int64),
-        following=np.zeros(capacity, np.int64),
-        near=np.zeros(MOST_NEIGHBOURS, np.int64),
-        overlap=np.zeros((MOST_NEIGHBOURS, ROWS)),
-        coupled=np.zeros(MOST_COUPLED, np.int64),
-        system=np.zeros((MOST_COUPLED + 1, MOST_COUPLED + 2)),
-        there=np.zeros((ROWS, images)),
-        lines=np.zeros((4, pitch), np.float32),
-        stamp=np.zeros(pitch**2, np.float32),
-    )

@@ -11,18 +11,7 @@ from math import exp, isnan, sqrt
 import numpy as np
 
 from .compiled import LANES, add_lanes, helper, inlined
-from .state import (
-    DX,
-    DY,
-    DZ,
-    MOST_COUPLED,
-    MOST_NEIGHBOURS,
-    SHARE,
-    VALUE,
-    VARIANCE,
-    FilteredPSF,
-    PursuitState,
-)
+from .state import DX, DY, DZ, SHARE, VALUE, VARIANCE, FilteredPSF, PursuitState
 
 
 @helper
@@ -132,7 +121,7 @@ def find_neighbours(state: PursuitState, own: int) -> int:
     for i in range(int(max(y - reach, 0) / step), min(int((y + reach) / step) + 1, rows)):
         for j in range(int(max(x - reach, 0) / step), min(int((x + reach) / step) + 1, columns)):
             other = state.first[i, j]
-            while other >= 0 and count < MOST_NEIGHBOURS:
+            while other >= 0 and count < len(state.near):
                 position = state.position[other]
                 dz, dy, dx = z - position[0], y - position[1], x - position[2]
                 inside = (dy * dy + dx * dx) / psf.outer + dz * dz / psf.axial < 4
@@ -174,7 +163,7 @@ def measure(state: PursuitState, own: int) -> int:
             height = state.height[state.near[k], image]
             if height != 0:
                 variance += (model.mismatch * height * state.overlap[k, VARIANCE]) ** 2
-                if state.overlap[k, VALUE] > 0.1 and coupled < MOST_COUPLED:
+                if state.overlap[k, VALUE] > 0.1 and coupled < len(state.coupled):
                     state.coupled[coupled] = k
                     coupled += 1
         out[VARIANCE, image], out[SHARE, image] = variance, 1

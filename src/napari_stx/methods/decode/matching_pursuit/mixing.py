@@ -125,9 +125,8 @@ def initial_gains(
 def shrunk_median(values: np.ndarray, prior_count: float = 3.0) -> float:
     """The median, drawn towards 0 when there are few values."""
     values = values[np.isfinite(values)]
-    return (
-        float(np.median(values)) * len(values) / (len(values) + prior_count) if len(values) else 0.0
-    )
+    count = len(values)
+    return float(np.median(values)) * count / (count + prior_count) if count else 0.0
 
 
 def refit_mixing(known: Calibration, codes: np.ndarray, calls: Arrays) -> Calibration:

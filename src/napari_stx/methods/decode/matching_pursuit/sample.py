@@ -114,10 +114,7 @@ def spot_widths(windows: Sequence[np.ndarray], rounds: int) -> tuple[float, floa
         columns: list[np.ndarray] = []
         for pixels in windows:
             if sum(map(len, patches)) < 150:
-                filtered = _filtered(pixels, sigma)
-                patch, column = _cut_spots(
-                    pixels, filtered, transient_peaks(filtered, rounds), reach
-                )
+                patch, column = _cut_spots(pixels, _filtered(pixels, sigma), rounds, reach)
                 patches.append(patch)
                 columns.append(column)
         if not sum(map(len, patches)):
@@ -131,10 +128,10 @@ def spot_widths(windows: Sequence[np.ndarray], rounds: int) -> tuple[float, floa
 
 
 def _cut_spots(
-    pixels: np.ndarray, filtered: np.ndarray, found: tuple[np.ndarray, np.ndarray], reach: int
+    pixels: np.ndarray, filtered: np.ndarray, rounds: int, reach: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Patches around the brighter peaks, and their filtered heights through z, scaled to 1."""
-    peaks, heights = found
+    peaks, heights = transient_peaks(filtered, rounds)
     snr = heights / np.maximum(robust_noise(filtered)[peaks[:, 0]], 1e-3 * heights.max(initial=0))
     inside = ((peaks[:, 2:] >= reach) & (peaks[:, 2:] < np.array(pixels.shape[2:]) - reach)).all(1)
     if inside.any():

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 from math import exp, log, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
 from .compiled import LANES, add_lanes, helper, inlined
-from .state import (
-    AMPLITUDE,
-    DX,
-    DY,
-    DZ,
-    FIELDS,
-    OFFSET,
-    SCORE,
-    SHARE,
-    SHIFT_X,
-    SHIFT_Y,
-    SHIFT_Z,
-    SHORTLIST,
-    VALUE,
-    VARIANCE,
-    WORD,
-    Dictionary,
-    PursuitState,
-)
+from .state import DX, DY, DZ, SHARE, VALUE, VARIANCE, PursuitState
+
+SHORTLIST = 5
+WORD, SCORE, AMPLITUDE, SHIFT_Z, SHIFT_Y, SHIFT_X, OFFSET, FIELDS = range(8)
+"""The columns of a ranking."""
+
+
+class Dictionary(NamedTuple):
+    """The pursuit's atoms: codewords, followed by the patterns of autofluorescence."""
+
+    images: np.ndarray  # (words, greatest weight): the images that each shines in
+    weight: np.ndarray  # (words,): how many those are
+    table: np.ndarray  # (images, words padded to whole lanes): 1 where it shines
+    prior: np.ndarray  # (words,): log odds
+    rivals: np.ndarray  # (words,)
+    codewords: int
+    stray: np.ndarray  # (images,): 0 for an image that is a gene's whole code, else 1
+    evidence: np.ndarray  # (images,); scratch, from here on
+    total: np.ndarray  # (padded words,)
+    ranking: np.ndarray  # (SHORTLIST + 1, FIELDS)
 
 
 @helper
@@ -108,14 +110,9 @@ def _score(state: PursuitState, words: Dictionary, out: np.ndarray) -> None:
         centred = 1 / (1 + misfit / 6) ** 3
         offset += min(misfit, 20.0)
 
-        total_variance = variance + (variation * amplitude) ** 2
-        above = (
-            1.0 if value < amplitude else max(amplitude / value, 0.3)
-        )  # the upper tail is longer
-        lit = (
-            sqrt(variance / total_variance)
-            / (1 + above * (value - amplitude) ** 2 / (8 * total_variance)) ** 4
-        )
+        spread2 = variance + (variation * amplitude) ** 2
+        above = 1.0 if value < amplitude else max(amplitude / value, 0.3)  # a longer upper tail
+        lit = sqrt(variance / spread2) / (1 + above * (value - amplitude) ** 2 / (8 * spread2)) ** 4
         tail = 1 / (1 + max(value, 0.0) / sqrt(variance))
         stray = model.stray * words.stray[image] * tail * sqrt(tail / reading[SHARE, image])
         dark = exp(-0.5 * min(value * value / variance, 60.0 if value > 0 else 4.0))

@@ -8,18 +8,8 @@ import numpy as np
 
 from .compiled import helper, inlined, kernel
 from .least_squares import draw, find_neighbours, measure
-from .scoring import rank
-from .state import (
-    AMPLITUDE,
-    OFFSET,
-    SCORE,
-    SHIFT_Z,
-    VALUE,
-    VARIANCE,
-    WORD,
-    Dictionary,
-    PursuitState,
-)
+from .scoring import AMPLITUDE, OFFSET, SCORE, SHIFT_Z, WORD, Dictionary, rank
+from .state import VALUE, VARIANCE, PursuitState
 
 REPORT = (
     "score",
@@ -86,10 +76,8 @@ def _light_is_left(state: PursuitState, molecule: int) -> bool:
 
 @helper
 def _enter(state: PursuitState, molecule: int) -> None:
-    i, j = (
-        int(state.position[molecule, 1] / state.step),
-        int(state.position[molecule, 2] / state.step),
-    )
+    at = state.position[molecule]
+    i, j = int(at[1] / state.step), int(at[2] / state.step)
     state.following[molecule], state.first[i, j] = state.first[i, j], molecule
 
 

@@ -1,4 +1,4 @@
-"""What the compiled loops of the pursuit work on: the models, the dictionary and the state."""
+"""What the compiled loops of the pursuit work on: the models of a spot, and the state."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .compiled import LANES
+
 VALUE, DZ, DY, DX, VARIANCE, SHARE, ROWS = range(7)
 """The rows of a reading: a spot's height in each image, its gradient, the height's variance, and
 the share of the information that neighbours leave."""
 
-WORD, SCORE, AMPLITUDE, SHIFT_Z, SHIFT_Y, SHIFT_X, OFFSET, FIELDS = range(8)
-"""The columns of a ranking."""
-
-SHORTLIST = 5
 MOST_NEIGHBOURS = 24
 MOST_COUPLED = 5
 
@@ -50,21 +48,6 @@ class MoleculeModel(NamedTuple):
     """The error of the spot's shape."""
 
 
-class Dictionary(NamedTuple):
-    """The pursuit's atoms: codewords, followed by the patterns of autofluorescence."""
-
-    images: np.ndarray  # (words, greatest weight): the images that each shines in
-    weight: np.ndarray  # (words,): how many those are
-    table: np.ndarray  # (images, words padded to whole lanes): 1 where it shines
-    prior: np.ndarray  # (words,): log odds
-    rivals: np.ndarray  # (words,)
-    codewords: int
-    stray: np.ndarray  # (images,): 0 for an image that is a gene's whole code, else 1
-    evidence: np.ndarray  # (images,); scratch, from here on
-    total: np.ndarray  # (padded words,)
-    ranking: np.ndarray  # (SHORTLIST + 1, FIELDS)
-
-
 class PursuitState(NamedTuple):
     """The images less the molecules found so far, and those molecules."""
 
@@ -89,3 +72,36 @@ class PursuitState(NamedTuple):
     there: np.ndarray  # (ROWS, images)
     lines: np.ndarray  # (4, pitch): a spot's width in whole lanes
     stamp: np.ndarray  # (pitch * pitch,)
+
+
+def empty_state(residual: np.ndarray, psf: FilteredPSF, model: MoleculeModel) -> PursuitState:
+    """The state before any molecule is found in (images, z, y, x) pixels."""
+    residual = np.ascontiguousarray(residual, np.float32)
+    images, planes, rows, columns = residual.shape
+    step = int(5 * psf.inner**0.5)
+    cells = -(-rows // step), -(-columns // step)
+    capacity = int((planes + 2) / 3 * rows * columns / (2 * psf.inner)) + 16
+    pitch = (2 * psf.radius // LANES + 1) * LANES
+    return PursuitState(
+        psf,
+        model,
+        residual,
+        residual.reshape(-1),
+        np.ones((*cells, images), np.float32),
+        step,
+        position=np.zeros((capacity, 3)),
+        height=np.zeros((capacity, images), np.float32),
+        amplitude=np.zeros(capacity),
+        word=np.zeros(capacity, np.int64),
+        stale=np.zeros(capacity, bool),
+        reading=np.zeros((ROWS, images)),
+        first=np.zeros(cells, np.int64),
+        following=np.zeros(capacity, np.int64),
+        near=np.zeros(MOST_NEIGHBOURS, np.int64),
+        overlap=np.zeros((MOST_NEIGHBOURS, ROWS)),
+        coupled=np.zeros(MOST_COUPLED, np.int64),
+        system=np.zeros((MOST_COUPLED + 1, MOST_COUPLED + 2)),
+        there=np.zeros((ROWS, images)),
+        lines=np.zeros((4, pitch), np.float32),
+        stamp=np.zeros(pitch**2, np.float32),
+    )

@@ -13,9 +13,9 @@ from napari_stx.methods.decode.smfish.detection import (
     Detector,
     bytes_per_pixel,
     grey_step_of,
-    in_each_image,
     read_filled,
     shows_everywhere,
+    table_at,
 )
 from napari_stx.methods.decode.smfish.laplacian import LocalNoise, LoGFilter
 from napari_stx.model.experiment import Experiment, Image, Tile
@@ -73,20 +73,18 @@ def _measure_spots(tile: Tile, window: Window, images: Sequence[Image], sigma: f
     stack, seen = read_filled(tile, images, window)
     found, texture = [], []
     for index, volume in enumerate(stack):
-        log_filter, positions = _clear_spots(
-            volume, seen[index], sigma, grey_step_of(tile, images[index])
-        )
+        grey_step = grey_step_of(tile, images[index])
+        log_filter, positions = _clear_spots(volume, seen[index], sigma, grey_step)
         narrow, wide = (replace(log_filter, texture=by) for by in (1, 0))
         fine, coarse = (one.apply(volume, across_planes=False) for one in (narrow, wide))
         widths = _widths(values_at(coarse, positions) / values_at(fine, positions), narrow, wide)
-        height = values_at(fine, positions) / narrow.peak_response(
-            np.median(widths) if len(widths) else sigma
-        )
+        width = np.median(widths) if len(widths) else sigma
+        height = values_at(fine, positions) / narrow.peak_response(width)
         depths = _depths(coarse, positions)
         found.append(np.c_[positions, np.full(len(positions), index), widths, depths, height])
         texture.append(_texture(fine[seen[index]], coarse[seen[index]], narrow, wide))
     spots, common = np.concatenate(found), LoGFilter(sigma)
-    heights = in_each_image(np.array([common.apply(volume) for volume in stack]), spots)
+    heights = table_at(np.array([common.apply(volume) for volume in stack]), spots)
     word = spots[:, 3].astype(int)
     own = heights[np.arange(len(word)), word, None]
     return {
@@ -95,7 +93,7 @@ def _measure_spots(tile: Tile, window: Window, images: Sequence[Image], sigma: f
         "sigma_z": spots[:, 5],
         "height": spots[:, 6],
         "heights": heights,
-        "everywhere": shows_everywhere(heights > own / 3, in_each_image(seen, spots), word)
+        "everywhere": shows_everywhere(heights > own / 3, table_at(seen, spots), word)
         & (len(images) > 2),
         "texture": np.array([texture]),
     }

@@ -50,14 +50,12 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
         unmix = np.linalg.inv(detector.crosstalk).T.astype(np.float32)
         stack = np.tensordot(unmix, stack, 1)
     found = []
-    for index, (log_filter, single) in enumerate(
-        zip(detector.filters, detector.single, strict=True)
-    ):
+    for index, log_filter in enumerate(detector.filters):
         fit = fit_spots(
             stack[index],
             seen[index],
             log_filter,
-            single=single,
+            single=detector.single[index],
             lowest_snr=detector.lowest_snr,
             passes=detector.passes,
             grey_step=grey_step_of(tile, detector.images[index]),
@@ -69,9 +67,7 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
     word, height = spots[:, 3].astype(np.int32), spots[:, 4].astype(np.float32)
     aside = spots[:, :3] + (0, 0, 5 * detector.filters[0].sigma)
     everywhere, by_chance = (
-        shows_everywhere(
-            in_each_image(stack, at) > 0.1 * height[:, None], in_each_image(seen, at), word
-        )
+        shows_everywhere(table_at(stack, at) > 0.1 * height[:, None], table_at(seen, at), word)
         for at in (spots, aside)
     )
     return {
@@ -89,7 +85,7 @@ def grey_step_of(tile: Tile, image: Image) -> float:
     return float(image in tile.stacks and np.issubdtype(tile.stacks[image].dtype, np.integer))
 
 
-def in_each_image(stack: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def table_at(stack: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """A (place, image) table of the values of (image, z, y, x) pixels."""
     return np.column_stack([values_at(volume, positions) for volume in stack])
 

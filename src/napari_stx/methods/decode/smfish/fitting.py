@@ -46,9 +46,8 @@ def fit_spots(
     """
     widths = log_filter.sigma, log_filter.sigma_z
     residual = np.array(stack, np.float32)
-    least = max(
-        _ROUNDING * float(np.abs(residual).max()), 0.7 * grey_step * log_filter.white_noise, 1e-15
-    )
+    rounding = _ROUNDING * float(np.abs(residual).max())
+    least = max(rounding, 0.7 * grey_step * log_filter.white_noise, 1e-15)
     noise_of = LocalNoise(log_filter, seen, least)
     response = whole = log_filter.apply(residual)
     noise = noise_of(response)
@@ -63,9 +62,8 @@ def fit_spots(
             seeds = local_maxima(response, seen & (response > faintest))
             if single:
                 spots = _split(spots, log_filter.sigma, single, values_at(noise, spots))
-            spots = np.r_[
-                spots, np.c_[seeds, values_at(response, seeds), np.zeros((len(seeds), 2))]
-            ]
+            new = np.c_[seeds, values_at(response, seeds), np.zeros((len(seeds), 2))]
+            spots = np.r_[spots, new]
         draw(residual, spots, *widths, -1.0)
         for _ in range(2):
             # The smooth background is held out, so that its slopes do not pull at the spots.
@@ -84,9 +82,8 @@ def fit_spots(
             noise = noise_of(log_filter.apply(clutter))
         share = _own_share(spots, log_filter)
         snr = signal * share / values_at(noise, spots)
-        plausible = (
-            (spots[:, HEIGHT] * share > 0.4 * single) & (single > 0) & (iteration < passes - 1)
-        )
+        plausible = (spots[:, HEIGHT] * share > 0.4 * single) & (single > 0)
+        plausible &= iteration < passes - 1
         kept = ((snr > 0.75 * lowest_snr) | plausible) & values_at(seen, spots)
         kept &= spots[:, HEIGHT] > values_at(_wings(spots, seen.shape, log_filter), spots)
         draw(residual, spots[~kept], *widths, 1.0)

@@ -91,12 +91,8 @@ def find_spots(
     own = ~(trial["everywhere"] & cleaned[word])
     thresholds = []
     for i, log_filter in enumerate(detector.filters):
-        mine = own & (word == i)
-        thresholds.append(
-            choose_threshold(
-                trial["snr"][mine], trial["intensity"][mine], voxels, log_filter, min_snr
-            )
-        )
+        snr, height = (trial[name][own & (word == i)] for name in ("snr", "intensity"))
+        thresholds.append(choose_threshold(snr, height, voxels, log_filter, min_snr))
     detector = replace(detector, single=np.array([threshold.single for threshold in thresholds]))
     _record(experiment, detector, thresholds)
 

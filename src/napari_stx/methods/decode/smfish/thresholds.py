@@ -81,9 +81,8 @@ def _clutter_threshold(snr: np.ndarray) -> tuple[float, float]:
         share = posterior.mean()
         offset = np.log(share / (1 - share) * decay / spread / np.sqrt(2 * np.pi))
         log_odds = offset + grid / decay - 0.5 * ((grid - mean) / spread) ** 2
-        log_odds = np.maximum.accumulate(
-            log_odds
-        )  # a brighter spot is never more likely to be clutter
+        # A brighter spot is never more likely to be clutter.
+        log_odds = np.maximum.accumulate(log_odds)
         posterior = np.clip(0.5 + 0.5 * np.tanh(np.interp(x, grid, log_odds) / 2), 1e-6, 1 - 1e-6)
     # A small share is only the faint end of the molecules themselves.
     crossing = grid[np.argmax(log_odds > 0)] if share < 0.85 else 0.0
