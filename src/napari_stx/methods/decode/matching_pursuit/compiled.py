@@ -35,8 +35,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     return jit.kernel(function, **_OPTIONS)
 
 
-helper: Any = njit(no_cpython_wrapper=True, **_OPTIONS)  # type: ignore[call-overload]
-"""For what only compiled code calls, which compiles much faster without a Python wrapper."""
+helper: Any = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)  # type: ignore[call-overload]
+"""For what only compiled code calls. It needs no Python wrapper, and LLVM inlines it, which saves
+passing the state and gives the same last digits whether or not it is loaded from the cache."""
 
 inlined = njit(inline="always", **_OPTIONS)
 """For a helper with one caller: each level of calls has all below it compiled again."""

@@ -105,7 +105,7 @@ def _sample(state: PursuitState, start: int, stop: int, molecule: int, out: np.n
 
 @helper
 def _overlap(psf: FilteredPSF, dz: float, dy: float, dx: float) -> tuple[float, float, float]:
-    """A spot's height at an offset, its slope per pixel of offset, and its envelope."""
+    """A spot's height at an offset, its gradient per pixel of offset, and its envelope."""
     focus, square = -0.5 * dz * dz / psf.axial, -0.5 * (dy * dy + dx * dx)
     envelope = exp(focus + square / psf.outer)
     peak, trough = (1 + psf.trough) * exp(focus + square / psf.inner), psf.trough * envelope
@@ -127,10 +127,10 @@ def find_neighbours(state: PursuitState, own: int) -> int:
                 inside = (dy * dy + dx * dx) / psf.outer + dz * dz / psf.axial < 4
                 if inside and other != own and state.word[other] >= 0:
                     state.near[count] = other
-                    height, slope, envelope = _overlap(psf, dz, dy, dx)
+                    height, gradient, envelope = _overlap(psf, dz, dy, dx)
                     entry = state.overlap[count]
                     entry[VALUE], entry[DZ] = height, -height * dz / psf.axial
-                    entry[DY], entry[DX], entry[VARIANCE] = slope * dy, slope * dx, envelope
+                    entry[DY], entry[DX], entry[VARIANCE] = gradient * dy, gradient * dx, envelope
                     count += 1
                 other = state.following[other]
     return count

@@ -130,7 +130,7 @@ def shrunk_median(values: np.ndarray, prior_count: float = 3.0) -> float:
 
 
 def refit_mixing(known: Calibration, codes: np.ndarray, calls: Arrays) -> Calibration:
-    """Move what is left in the calls' dark images into the mixing, and level their bright ones."""
+    """Move what is left in the calls' dark images into the mixing, and equalise the bright."""
     lit, amplitude = codes[calls["word"]], calls["amplitude"][:, None, None]
     reading = calls["reading"].reshape(lit.shape)
     source = np.where(lit & (reading > 0.5 * amplitude), reading, np.nan)

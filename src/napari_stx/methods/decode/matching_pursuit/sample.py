@@ -148,7 +148,7 @@ def _cut_spots(
 
 
 def _fit_width(patches: np.ndarray) -> float:
-    """Fit a Gaussian on a level background to the median patch, which has no neighbours."""
+    """Fit a Gaussian on a flat background to the median patch, which has no neighbours."""
     typical = np.median(patches, axis=0).ravel()
     steps = np.arange(patches.shape[1]) - patches.shape[1] // 2
     sigmas = np.geomspace(0.6, 12, 300)

@@ -110,9 +110,9 @@ def _score(state: PursuitState, words: Dictionary, out: np.ndarray) -> None:
         centred = 1 / (1 + misfit / 6) ** 3
         offset += min(misfit, 20.0)
 
-        spread2 = variance + (variation * amplitude) ** 2
+        lit_var = variance + (variation * amplitude) ** 2
         above = 1.0 if value < amplitude else max(amplitude / value, 0.3)  # a longer upper tail
-        lit = sqrt(variance / spread2) / (1 + above * (value - amplitude) ** 2 / (8 * spread2)) ** 4
+        lit = sqrt(variance / lit_var) / (1 + above * (value - amplitude) ** 2 / (8 * lit_var)) ** 4
         tail = 1 / (1 + max(value, 0.0) / sqrt(variance))
         stray = model.stray * words.stray[image] * tail * sqrt(tail / reading[SHARE, image])
         dark = exp(-0.5 * min(value * value / variance, 60.0 if value > 0 else 4.0))
