@@ -19,7 +19,7 @@ EXTRAS = {
 
 def import_libraries(path: Path) -> None:
     for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             name = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
             if name.partition(".")[0] not in {*EXTRAS, "napari_stx"}:
                 exec(ast.unparse(node), {})
