@@ -33,7 +33,9 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
             extensions: [docs/docstrings.py]
+            filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             show_if_no_docstring: true
             show_root_heading: true
