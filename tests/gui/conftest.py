@@ -13,7 +13,7 @@ napari = pytest.importorskip("napari")
 
 from qtpy.QtCore import QEvent, QPoint, QPointF, Qt  # noqa: E402
 from qtpy.QtGui import QMouseEvent  # noqa: E402
-from qtpy.QtWidgets import QApplication, QFileDialog, QOpenGLWidget  # noqa: E402
+from qtpy.QtWidgets import QApplication, QFileDialog, QLineEdit, QOpenGLWidget  # noqa: E402
 
 import napari_stx  # noqa: E402
 from napari_stx import simulate  # noqa: E402
@@ -57,8 +57,8 @@ class User:
     def type(self, step, parameter, text):
         if not self.cards[step].is_open:
             self.cards[step].title.click()
-        widget = self.cards[step].form.fields[parameter].widget
-        line = getattr(widget, "line_edit", widget).native
+        widget = self.cards[step].form.fields[parameter].native
+        line = widget.findChild(QLineEdit) or widget
         line.setText(text)
         line.editingFinished.emit()
         self.wait()

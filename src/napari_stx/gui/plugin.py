@@ -67,11 +67,11 @@ def _plain_layers(path: Path) -> list[LayerData]:
     from napari_stx.pipeline.project import Project
 
     if folder := folders.project_at(path):
-        taken = snapshot.of_project(Project(folder), snapshot.Snapshot())
+        shown = snapshot.of_project(Project(folder), snapshot.Snapshot())
     else:
-        taken = snapshot.of_dataset(open_data(path))
+        shown = snapshot.of_dataset(open_data(path))
     layers = []
-    for picture in (*taken.pictures, *taken.maps):
+    for picture in (*shown.pictures, *shown.maps):
         options = picture.options | {"name": picture.name}
         layers.append((options.pop("data"), options, picture.kind))
     return layers or _HANDLED

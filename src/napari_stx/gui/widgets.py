@@ -115,20 +115,20 @@ def tooltip(text: str) -> str:
 
 
 def button(text: str, action: Callable[[], Any], help: str = "", name: str = "") -> QPushButton:
-    made = QPushButton(text)
-    made.setObjectName(name)
-    made.setToolTip(tooltip(help))
-    made.clicked.connect(lambda: action())
-    return made
+    widget = QPushButton(text)
+    widget.setObjectName(name)
+    widget.setToolTip(tooltip(help))
+    widget.clicked.connect(lambda: action())
+    return widget
 
 
 def menu_button(text: str, entries: dict[str, Callable[[], Any]]) -> QPushButton:
-    made = QPushButton(f"{text} ▾")
-    menu = QtWidgets.QMenu(made)
+    widget = QPushButton(f"{text} ▾")
+    menu = QtWidgets.QMenu(widget)
     for name, action in entries.items():
         menu.addAction(name).triggered.connect(lambda _=False, action=action: action())
-    made.setMenu(menu)
-    return made
+    widget.setMenu(menu)
+    return widget
 
 
 class Disclosure(QPushButton):
@@ -159,9 +159,9 @@ class Box(QWidget):
 
 
 def row(*parts: QWidget | None) -> Box:
-    made = Box(parts, 5)
-    made.box.setDirection(QBoxLayout.Direction.LeftToRight)
-    return made
+    widget = Box(parts, 5)
+    widget.box.setDirection(QBoxLayout.Direction.LeftToRight)
+    return widget
 
 
 def column(*parts: QWidget | None, spacing: int = 5) -> Box:

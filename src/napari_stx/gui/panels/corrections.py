@@ -69,8 +69,8 @@ class CorrectionsPanel(Panel):
         self.session.opened.connect(self._show_regions)
 
     def placeholder(self) -> str:
-        there = self.snapshot.index or self.snapshot.shapes or self.snapshot.edits
-        return "" if there else "Molecules and cells can be corrected here once they are found."
+        now, hint = self.snapshot, "Molecules and cells can be corrected here once they are found."
+        return "" if now.index or now.shapes or now.edits else hint
 
     def refresh(self) -> None:
         now = self.snapshot

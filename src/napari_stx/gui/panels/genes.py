@@ -41,8 +41,8 @@ class GenesPanel(Panel):
         scene.molecules.changed.connect(self._invalidate)
 
     def placeholder(self) -> str:
-        there = self.scene.molecules.index or self.snapshot.cells is not None
-        return "" if there else "Genes are listed here once Decode has run."
+        has_data = self.scene.molecules.index or self.snapshot.cells is not None
+        return "" if has_data else "Genes are listed here once Decode has run."
 
     def refresh(self) -> None:
         layer = self.scene.molecules

@@ -47,13 +47,13 @@ class ResultPicker(QWidget):
             for old in self.buttons.values():
                 discard(old, self._flow)
             self.buttons = {one: self._button(head, one) for one in names}
-        for one, made in self.buttons.items():
-            made.setChecked(one == name)
+        for one, widget in self.buttons.items():
+            widget.setChecked(one == name)
         self._extras.setVisible(len(names) > 1)
 
     def _button(self, head: str, name: str) -> QPushButton:
         text = name.removeprefix(head).replace("_", " ").strip() or "result"
-        made = button(text.replace("&", "&&"), lambda: self.chosen.emit(name), name, "chip")
-        made.setCheckable(True)
-        self._flow.addWidget(made)
-        return made
+        widget = button(text.replace("&", "&&"), lambda: self.chosen.emit(name), name, "chip")
+        widget.setCheckable(True)
+        self._flow.addWidget(widget)
+        return widget

@@ -19,7 +19,7 @@ from napari_stx.report.palette import DISTINCT
 P = ParamSpec("P")
 
 MAIN, SECOND, MUTED = DISTINCT[0], DISTINCT[6], "#999999"
-FIXED_COLOUR = "own-ink"
+FIXED_COLOUR = "fixed-colour"
 """The gid of text on a coloured ground, which no theme may recolour."""
 MOST_MARKS = 50_000
 """Dots or lines, beyond which a sample is drawn."""
