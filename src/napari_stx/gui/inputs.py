@@ -60,10 +60,8 @@ def guess(layer: Layer) -> LayerRole:
 
 def placement(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
     """A layer's scale and translation. Where it has no unit of length, they count as µm."""
-    is_identity = np.allclose(layer.affine.affine_matrix, np.eye(layer.ndim + 1))
-    if not (
-        is_identity and np.allclose(layer.rotate, np.eye(layer.ndim)) and not np.any(layer.shear)
-    ):
+    matrices = layer.affine.affine_matrix, layer.rotate
+    if np.any(layer.shear) or not all(np.allclose(m, np.eye(len(m))) for m in matrices):
         raise InputError(f"The layer {layer.name} is turned or sheared: reset its transform.")
     factors = [(1 * u).to("um").magnitude if u.is_compatible_with("um") else 1 for u in layer.units]
     scale, translate = layer.scale * factors, layer.translate * factors
