@@ -8,18 +8,4 @@ import lazy_loader
 
 __version__ = "0.1.0"
 
-_listed, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-
-
-def __getattr__(name: str) -> object:
-    try:
-        return _listed(name)
-    except (ImportError, AttributeError):
-        if name.startswith("_"):
-            raise
-        from napari_stx.methods.registry import all_methods
-
-        for found in all_methods():
-            if found.name == name:
-                return found.function
-        raise
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -12,42 +12,43 @@ from .io.open import open_data as open_data
 from .io.pairs import read_pairs as read_pairs
 from .io.reference import read_reference as read_reference
 from .io.reference import read_signatures as read_signatures
-from .methods.analyse.celltypes.clusters import leiden as leiden
-from .methods.analyse.celltypes.clusters import markers as markers
-from .methods.analyse.celltypes.clusters import rename_labels as rename_labels
-from .methods.analyse.celltypes.embeddings import pca as pca
-from .methods.analyse.celltypes.embeddings import umap as umap
+from .methods.analyse.celltypes.labels import markers as markers
+from .methods.analyse.celltypes.labels import rename_labels as rename_labels
+from .methods.analyse.celltypes.leiden import leiden as leiden
+from .methods.analyse.celltypes.pca import pca as pca
+from .methods.analyse.celltypes.umap import umap as umap
 from .methods.analyse.deconvolution.rctd import rctd as rctd
 from .methods.analyse.deconvolution.spatial_dwls import spatial_dwls as spatial_dwls
 from .methods.analyse.deconvolution.stdeconvolve import stdeconvolve as stdeconvolve
-from .methods.analyse.domains.fields import bayesspace as bayesspace
-from .methods.analyse.domains.fields import hmrf as hmrf
-from .methods.analyse.domains.find import find_domains as find_domains
-from .methods.analyse.domains.lisa import lisaclust as lisaclust
-from .methods.analyse.domains.spruce import maple as maple
+from .methods.analyse.domains.bayesspace import bayesspace as bayesspace
+from .methods.analyse.domains.find_domains import find_domains as find_domains
+from .methods.analyse.domains.hmrf import hmrf as hmrf
+from .methods.analyse.domains.lisaclust import lisaclust as lisaclust
+from .methods.analyse.domains.maple import maple as maple
 from .methods.analyse.domains.spruce import spruce as spruce
-from .methods.analyse.genes.autocorrelation import geary as geary
-from .methods.analyse.genes.autocorrelation import laplacian_score as laplacian_score
-from .methods.analyse.genes.autocorrelation import moran as moran
-from .methods.analyse.genes.binary import binspect as binspect
-from .methods.analyse.genes.binary import haystack as haystack
+from .methods.analyse.genes.binspect import binspect as binspect
 from .methods.analyse.genes.compare import compare_rankings as compare_rankings
-from .methods.analyse.genes.distances import correlogram as correlogram
-from .methods.analyse.genes.distances import mark_correlation as mark_correlation
-from .methods.analyse.genes.distances import mark_variogram as mark_variogram
-from .methods.analyse.genes.hot_spots import getis_ord as getis_ord
-from .methods.analyse.genes.hot_spots import local_moran as local_moran
+from .methods.analyse.genes.correlogram import correlogram as correlogram
+from .methods.analyse.genes.geary import geary as geary
+from .methods.analyse.genes.getis_ord import getis_ord as getis_ord
+from .methods.analyse.genes.haystack import haystack as haystack
+from .methods.analyse.genes.laplacian_score import laplacian_score as laplacian_score
+from .methods.analyse.genes.local_moran import local_moran as local_moran
+from .methods.analyse.genes.moran import moran as moran
 from .methods.analyse.genes.path import along_path as along_path
 from .methods.analyse.genes.sparkx import sparkx as sparkx
 from .methods.analyse.genes.spatialde import spatialde as spatialde
+from .methods.analyse.genes.trendsceek import mark_correlation as mark_correlation
+from .methods.analyse.genes.trendsceek import mark_variogram as mark_variogram
+from .methods.analyse.graphs import spatial_neighbours as spatial_neighbours
 from .methods.analyse.neighbours.co_occurrence import co_occurrence as co_occurrence
 from .methods.analyse.neighbours.enrichment import (
     neighbourhood_enrichment as neighbourhood_enrichment,
 )
 from .methods.analyse.neighbours.ripley import ripley as ripley
-from .methods.analyse.patterns.factors import nmf as nmf
-from .methods.analyse.patterns.modules import gene_modules as gene_modules
+from .methods.analyse.patterns.meringue import gene_modules as gene_modules
 from .methods.analyse.patterns.multispati import multispati as multispati
+from .methods.analyse.patterns.nmf import nmf as nmf
 from .methods.analyse.reference.harmony import impute_harmony as impute_harmony
 from .methods.analyse.reference.label_transfer import transfer_labels as transfer_labels
 from .methods.analyse.reference.novosparc import place_by_transport as place_by_transport
@@ -64,7 +65,9 @@ from .methods.assign.expand import expand as expand
 from .methods.assign.learn import learn_cells as learn_cells
 from .methods.assign.maps.bins import hexagonal_bins as hexagonal_bins
 from .methods.assign.maps.bins import square_bins as square_bins
-from .methods.assign.maps.compositions import neighbourhood_vectors as neighbourhood_vectors
+from .methods.assign.maps.neighbourhood_vectors import (
+    neighbourhood_vectors as neighbourhood_vectors,
+)
 from .methods.assign.maps.ssam import ssam as ssam
 from .methods.assign.pciseq import pciseq as pciseq
 from .methods.decode.classic.filters import band_pass as band_pass

@@ -41,7 +41,9 @@ def stack(request, tmp_path_factory):
 def test_any_window_equals_numpy(stack, key, turn):
     expected = PIXELS.transpose(0, 2, 1) if turn[0] else PIXELS
     expected = expected[:, :: 1 - 2 * turn[1], :: 1 - 2 * turn[2]]
-    assert_array_equal(replace(stack, orientation=Orientation(*turn))[key], expected[key], strict=True)
+    assert_array_equal(
+        replace(stack, orientation=Orientation(*turn))[key], expected[key], strict=True
+    )
 
 
 def test_a_stack_is_small_and_leaves_no_file_open(stack):

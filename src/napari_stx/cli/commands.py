@@ -15,6 +15,7 @@ from napari_stx.methods.registry import STAGES, find_method, methods_of
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import families
 from napari_stx.model.work import Work
+from napari_stx.numerics.jit import import_compiling
 from napari_stx.pipeline import api
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.plan import Planned
@@ -196,6 +197,4 @@ def _viewer_obstacle() -> str | None:
 
 
 def _show(folder: Path) -> None:
-    from napari_stx.gui.app import view
-
-    view(folder)
+    import_compiling("napari_stx.gui.app").view(folder)

@@ -40,8 +40,10 @@ def read_pairs(path: Path | str) -> pd.DataFrame:
 
     Examples
     --------
+    >>> from pathlib import Path
+    >>> import napari_stx as stx
     >>> _ = Path("pairs.csv").write_text("source,target\nTgfb1,Tgfbr1+Tgfbr2\n")
-    >>> read_pairs("pairs.csv").to_dict("records")
+    >>> stx.read_pairs("pairs.csv").to_dict("records")
     [{'ligand': 'Tgfb1', 'receptor': 'Tgfbr1+Tgfbr2'}]
     """
     path = Path(path)

@@ -43,8 +43,10 @@ def read_reference(path: Path | str) -> AnnData:
 
     Examples
     --------
+    >>> from pathlib import Path
+    >>> import napari_stx as stx
     >>> _ = Path("means.csv").write_text("gene,Astro,Neuron\nAqp4,9,0\nSnap25,1,7\n")
-    >>> read_reference("means.csv").obs["cell_type"].tolist()
+    >>> stx.read_reference("means.csv").obs["cell_type"].tolist()
     ['Astro', 'Neuron']
     """
     path = Path(path)
@@ -84,7 +86,21 @@ def read_reference(path: Path | str) -> AnnData:
 
 
 def read_signatures(path: Path | str) -> pd.DataFrame:
-    """Mean expression, with a row for each cell type and a column for each gene."""
+    r"""The mean expression of each cell type in any file that `read_reference` takes.
+
+    Returns
+    -------
+    DataFrame
+        A row for each cell type, and a column for each gene.
+
+    Examples
+    --------
+    >>> from pathlib import Path
+    >>> import napari_stx as stx
+    >>> _ = Path("means.csv").write_text("gene,Astro,Neuron\nAqp4,9,0\nSnap25,1,7\n")
+    >>> float(stx.read_signatures("means.csv").loc["Astro", "Aqp4"])
+    9.0
+    """
     data = read_reference(path)
     column = usual_label_column(data)
     if column is None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +10,14 @@ import pandas as pd
 import shapely
 
 from napari_stx.io import polygons, text
+from napari_stx.io.columns import columns_of, named_columns
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import role_of
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names
-from napari_stx.io.vendors.molecules import columns_of, from_table, named_columns
-from napari_stx.io.vendors.parts import dataset
-from napari_stx.model.atomic import PARTIAL
+from napari_stx.io.vendors.common import dataset
+from napari_stx.io.vendors.molecules import from_table
+from napari_stx.model.atomic import replacing
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import passing
@@ -85,12 +84,8 @@ def write_spatialdata(
             table.uns.pop("spatialdata_attrs", None)
             elements["table"] = models.TableModel.parse(table, **keys)
     store = library.SpatialData.init_from_elements(elements, attrs={"unit": unit})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as scratch:
-        store.write(Path(scratch) / "new.zarr")
-        if path.exists():
-            shutil.move(path, Path(scratch) / "old.zarr")
-        (Path(scratch) / "new.zarr").replace(path)
+    with replacing(path) as target:
+        store.write(target)
 
 
 def _labels(library: Any, raster: Raster) -> Any:

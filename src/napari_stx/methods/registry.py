@@ -23,7 +23,6 @@ from typing import Any, TypeVar, overload
 from docstring_parser import Docstring, numpydoc
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-import napari_stx
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint, Refines
 
@@ -223,9 +222,9 @@ def method(function: Any = None, /, **options: Any) -> Any:
     described = Method(checked, **given | {"version": str(given["version"])})
     if described.stage not in STAGES[1:]:
         raise InputError(f"{described.name} has no stage among {', '.join(STAGES[1:])}: name one.")
+    for stage in () if _is_ours(function) else STAGES[1:]:
+        _import_ours(stage)  # so that no other package takes one of their names
     owner = _METHODS.get(described.name, described).function.__module__
-    if described.name in napari_stx.__all__ and not _is_ours(function):
-        owner = napari_stx.__name__
     if owner != function.__module__:
         raise InputError(f"{owner} already has the name {described.name}: rename your method.")
     _METHODS[described.name] = described
@@ -233,7 +232,7 @@ def method(function: Any = None, /, **options: Any) -> Any:
 
 
 def _is_ours(function: Callable[..., Any]) -> bool:
-    return function.__module__.startswith(f"{__package__}.")
+    return function.__module__.startswith(tuple(f"{__package__}.{stage}." for stage in STAGES))
 
 
 def _implied(function: Callable[..., Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy.sparse import csr_matrix, diags
 
 from napari_stx.model.work import progress
+from napari_stx.numerics.jit import import_compiling
 
 
 def undirected(graph: csr_matrix) -> csr_matrix:
@@ -40,9 +41,9 @@ def indicator_matrix(groups: np.ndarray, count: int = 0) -> csr_matrix:
 
 def leiden_clusters(graph: csr_matrix, resolution: float = 1.0, seed: int = 0) -> pd.Categorical:
     """Leiden clusters of a symmetric graph, named "1", "2" and so on from the largest."""
-    import scanpy as sc
     from anndata import AnnData
 
+    sc = import_compiling("scanpy")
     progress("Clustering")
     holder = AnnData(obs=pd.DataFrame(index=np.arange(graph.shape[0]).astype(str)))
     sc.tl.leiden(

@@ -4,30 +4,36 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
-import numba
-
 
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """``numba.njit(cache=True, nogil=True, **options)``, as ``@kernel`` or ``@kernel(...)``."""
     if function is None:
         return functools.partial(kernel, **options)
-    ensure_cache()
-    return numba.njit(cache=True, nogil=True, **options)(function)
+    return import_compiling("numba").njit(cache=True, nogil=True, **options)(function)
+
+
+def import_compiling(name: str) -> Any:
+    """Import a library that compiles with numba, as scanpy, umap and napari do."""
+    _ensure_cache()
+    return importlib.import_module(name)
 
 
 @functools.cache
-def ensure_cache() -> None:
+def _ensure_cache() -> None:
     """Give numba a cache that lasts as long as this process, if it can write to no other.
 
-    Without one, any module that asks for a cache fails on import, so call this before importing
-    scanpy, umap or napari too. Set NUMBA_CACHE_DIR to keep compiled code between runs.
+    Without one, any module that asks for a cache fails on import. Set NUMBA_CACHE_DIR to keep
+    compiled code between runs.
     """
+    import numba
+
     try:
         numba.njit(cache=True)(lambda: None)
     except RuntimeError:

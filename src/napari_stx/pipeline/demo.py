@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import shutil
 from os import PathLike
 from pathlib import Path
 
-from napari_stx import simulate
+from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import progress
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe
+from napari_stx.simulate import demo
 
 
 def demo_project(folder: str | PathLike[str]) -> Project:
@@ -23,8 +23,6 @@ def demo_project(folder: str | PathLike[str]) -> Project:
         project.recipe = Recipe((raw,))
         project.save()
         progress("Simulating a tissue")
-        unfinished = raw.with_suffix(".partial")
-        shutil.rmtree(unfinished, ignore_errors=True)
-        simulate.demo().write(unfinished)
-        unfinished.rename(raw)
+        with replacing(raw) as target:
+            demo().write(target)
     return project

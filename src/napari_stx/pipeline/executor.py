@@ -131,7 +131,11 @@ def _outputs(step: Planned, value: Any) -> dict[str, Any]:
         return {"results": flatten(step.name, value)}
     if not isinstance(value, Assignment):
         return {_made_by(step.stage)[0]: value}
-    extras = {k: v for name, extra in value.extras.items() for k, v in flatten(name, extra).items()}
+    extras = {
+        k: v
+        for name, extra in value.extras.items()
+        for k, v in flatten(name, extra, extra.parent).items()
+    }
     parts = {name: getattr(value, name) for name in _made_by(step.stage)} | {
         "results": extras or None
     }

@@ -8,7 +8,7 @@ from assignments import check, discs, share_inside, share_right
 
 from napari_stx import simulate
 from napari_stx.methods.assign import baysor, expand, learn, pciseq
-from napari_stx.methods.assign.maps import bins, compositions, ssam
+from napari_stx.methods.assign.maps import bins, neighbourhood_vectors, ssam
 from napari_stx.model.errors import Cancelled, InputError
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.model.work import Work
@@ -26,7 +26,7 @@ METHODS = SEEDED | {
     for function in (
         baysor.baysor,
         ssam.ssam,
-        compositions.neighbourhood_vectors,
+        neighbourhood_vectors.neighbourhood_vectors,
         bins.square_bins,
         bins.hexagonal_bins,
     )

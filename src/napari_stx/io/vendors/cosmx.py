@@ -18,8 +18,8 @@ from napari_stx.io.options import Options
 from napari_stx.io.stack import Orientation, Plane, Stack
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.common import TABLE, dataset
 from napari_stx.io.vendors.molecules import read_molecules, scaled
-from napari_stx.io.vendors.parts import TABLE, dataset
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.mosaic import mosaic

@@ -13,7 +13,7 @@ from napari_stx.io.formats import read_headers
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import stain_files
 from napari_stx.io.stack import Stack
-from napari_stx.io.vendors.parts import first_stack
+from napari_stx.io.vendors.common import first_stack
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import warn
 from napari_stx.numerics.windows import central_window

@@ -13,9 +13,9 @@ from napari_stx.io.columns import in_micrometres
 from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors.cells import Cells, cell_names
+from napari_stx.io.vendors.common import dataset
 from napari_stx.io.vendors.merscope import PLANE_UM
 from napari_stx.io.vendors.molecules import read_molecules, scaled
-from napari_stx.io.vendors.parts import dataset
 from napari_stx.io.vendors.stains import read_stains
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.work import warn

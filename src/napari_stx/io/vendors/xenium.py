@@ -9,8 +9,8 @@ from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.common import TABLE, dataset, first_stack
 from napari_stx.io.vendors.molecules import read_molecules
-from napari_stx.io.vendors.parts import TABLE, dataset, first_stack
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import warn

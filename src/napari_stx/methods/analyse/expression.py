@@ -13,6 +13,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Names, as_names
 from napari_stx.model.results import GeneTable
 from napari_stx.model.work import progress, record
+from napari_stx.numerics.jit import import_compiling
 from napari_stx.numerics.pca import pca
 from napari_stx.numerics.pvalues import fdr
 
@@ -41,9 +42,9 @@ def variable_genes(data: Prepared, most: int = 2000) -> Prepared:
         data, deviation = data.with_genes(deviation > 0), deviation[deviation > 0]
     if len(data.genes) > most:
         if data.normalise == "log":
-            import scanpy as sc
             from anndata import AnnData
 
+            sc = import_compiling("scanpy")
             wrapped = AnnData(_matrix(data))
             found = sc.pp.highly_variable_genes(wrapped, n_top_genes=most, inplace=False)
             deviation = np.nan_to_num(found["dispersions_norm"].to_numpy(), nan=-np.inf)
@@ -122,9 +123,9 @@ def marker_genes(data: Prepared, labels: pd.Categorical) -> GeneTable:
     sizes = pd.Series(labels).value_counts(sort=False)
     groups = [str(name) for name, size in sizes.items() if 2 <= size <= len(data) - 2]
     if groups and len(data.genes):
-        import scanpy as sc
         from anndata import AnnData
 
+        sc = import_compiling("scanpy")
         progress("Marker genes")
         wrapped = AnnData(_matrix(data))
         wrapped.obs["group"] = labels.rename_categories([str(name) for name in labels.categories])

@@ -16,7 +16,6 @@ from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import Graph
 from napari_stx.model.work import progress, record
-from napari_stx.numerics.graphs import row_standardised, undirected  # noqa: F401
 from napari_stx.numerics.neighbours import (
     delaunay_edges,
     knn_edges,

@@ -5,9 +5,10 @@ from gene_tissues import as_cells
 from typed_tissues import Tissue
 
 from napari_stx import InputError, ligand_receptor
-from napari_stx.methods.analyse.graphs import spatial_graph, undirected
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.model.work import Work
+from napari_stx.numerics.graphs import undirected
 
 
 def pairs_of(*pairs):

@@ -5,9 +5,10 @@ from scipy.spatial.distance import cdist
 from typed_tissues import Tissue, by_pair
 
 from napari_stx import variance_views
-from napari_stx.methods.analyse.graphs import row_standardised, spatial_graph, undirected
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.methods.analyse.signalling.misty import VIEWS, _paraview
+from napari_stx.numerics.graphs import row_standardised, undirected
 
 
 @pytest.mark.parametrize("axes", [2, 3])

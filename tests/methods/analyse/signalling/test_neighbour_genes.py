@@ -4,8 +4,9 @@ from scipy import stats
 from typed_tissues import Tissue
 
 from napari_stx import InputError, neighbour_genes
-from napari_stx.methods.analyse.graphs import spatial_graph, undirected
+from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.numerics.graphs import undirected
 
 
 def calls(cells, **options):

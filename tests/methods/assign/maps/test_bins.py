@@ -5,7 +5,7 @@ from assignments import agreement, by_molecule, check, share_inside
 from scipy.spatial import KDTree
 
 from napari_stx import simulate
-from napari_stx.methods.analyse.celltypes.clusters import leiden
+from napari_stx.methods.analyse.celltypes.leiden import leiden
 from napari_stx.methods.assign.maps.bins import hexagonal_bins, square_bins
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import labels_at

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.expression import principal_components
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import component_curves, loadings_table
+from napari_stx.methods.analyse.tables import component_curves, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import CellValues, Result

@@ -16,6 +16,7 @@ from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, ResultName, Seed
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import progress
+from napari_stx.numerics.jit import import_compiling
 from napari_stx.numerics.neighbours import knn_self
 
 if TYPE_CHECKING:
@@ -69,12 +70,11 @@ def umap(
     data, features = describe_cells(data, components, scores)
     layout = np.pad(features, ((0, 0), (0, 2)))[:, :2].astype(np.float32)
     if len(features) > 3 and features.shape[1]:  # any three points lie in a plane already
-        import scanpy as sc
         from anndata import AnnData
 
+        sc = import_compiling("scanpy")
         progress("Loading umap-learn, which compiles for a minute after an install")
-        import umap  # noqa: F401
-
+        import_compiling("umap")
         knn = _KnnTransformer(min(neighbours + 1, len(features)), seed)
         holder = AnnData(np.asarray(features, np.float32))
         sc.pp.neighbors(holder, knn.count, use_rep="X", transformer=knn, random_state=seed)

@@ -13,7 +13,7 @@ from napari_stx.methods.analyse.options import MostGenes, shared_help
 from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.reference.matrices import subsample, totals
 from napari_stx.methods.analyse.reference.pairing import tissue_counts
-from napari_stx.methods.analyse.significance import curves_table, loadings_table
+from napari_stx.methods.analyse.tables import curves_table, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Seed

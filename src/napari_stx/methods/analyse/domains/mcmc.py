@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.domains.results import domain_names, domain_roles
-from napari_stx.methods.analyse.significance import PLAIN_CURVES
+from napari_stx.methods.analyse.tables import PLAIN_CURVES
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import Curves, Roles
 from napari_stx.model.work import record, warn

@@ -18,7 +18,7 @@ from napari_stx.methods.analyse.genes.moran import moran
 from napari_stx.methods.analyse.genes.sparkx import sparkx
 from napari_stx.methods.analyse.genes.spatialde import spatialde
 from napari_stx.methods.analyse.genes.trendsceek import mark_correlation, mark_variogram
-from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table
+from napari_stx.methods.analyse.tables import PLAIN_CURVES, curves_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Names, as_names

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.genes.binspect import above_quantile
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import gene_table
+from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Seed
 from napari_stx.model.results import GeneTable

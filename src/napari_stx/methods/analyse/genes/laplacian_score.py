@@ -10,7 +10,7 @@ from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.methods.analyse.quadratic import evaluate_form
-from napari_stx.methods.analyse.significance import gene_table
+from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Seed
 from napari_stx.model.results import GeneTable

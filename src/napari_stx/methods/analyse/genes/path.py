@@ -11,7 +11,7 @@ from scipy.special import fdtrc
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import centre
-from napari_stx.methods.analyse.significance import PLAIN_CURVES, curves_table, gene_table
+from napari_stx.methods.analyse.tables import PLAIN_CURVES, curves_table, gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, DrawnPath, Names, as_names

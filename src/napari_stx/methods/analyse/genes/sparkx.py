@@ -12,7 +12,7 @@ from scipy.special import chdtrc
 
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.prepare import Prepared, prepare
-from napari_stx.methods.analyse.significance import gene_table
+from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Labels, as_names

@@ -14,7 +14,7 @@ from napari_stx.methods.analyse.genes.moran import morans_i
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import centre
-from napari_stx.methods.analyse.significance import gene_table
+from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import GeneTable

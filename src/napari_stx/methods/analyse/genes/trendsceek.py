@@ -13,7 +13,7 @@ from scipy.sparse import csr_matrix
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import QuadraticForm
-from napari_stx.methods.analyse.significance import curves_table, gene_table
+from napari_stx.methods.analyse.tables import curves_table, gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Names, Seed, as_names
 from napari_stx.model.results import Curves, GeneTable

@@ -12,8 +12,6 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import USUAL_LABELS, Names, as_names, label_columns
 from napari_stx.model.work import record
 
-USUAL = USUAL_LABELS
-
 MOST_TYPES = 500
 
 

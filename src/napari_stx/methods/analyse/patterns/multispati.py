@@ -14,7 +14,7 @@ from napari_stx.methods.analyse.expression import variable_genes
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns.products import Centred, inverse_deviation
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import component_curves, loadings_table
+from napari_stx.methods.analyse.tables import component_curves, loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import CellValues, Curves, Result, Roles, Table

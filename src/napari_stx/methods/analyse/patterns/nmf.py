@@ -15,7 +15,7 @@ from napari_stx.methods.analyse.expression import gene_moments, variable_genes
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.prepare import prepare
-from napari_stx.methods.analyse.significance import loadings_table
+from napari_stx.methods.analyse.tables import loadings_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Seed
 from napari_stx.model.results import CellValues

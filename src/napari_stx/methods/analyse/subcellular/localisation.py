@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from pydantic import PositiveFloat
 
-from napari_stx.methods.analyse.significance import gene_table
 from napari_stx.methods.analyse.subcellular.geometry import MoleculeGeometry, measure_molecules
+from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import GeneTable, Roles, Table

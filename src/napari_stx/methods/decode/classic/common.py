@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import cv2
 import numpy as np
 import pandas as pd
-from pydantic import Field
 
 from napari_stx.methods.decode.blanks import add_blanks
 from napari_stx.methods.decode.chunks import Finder, find_in_chunks
@@ -28,7 +27,6 @@ from napari_stx.model.work import check_cancelled, warn
 from napari_stx.numerics.blur import normalised_convolution
 from napari_stx.numerics.windows import Window
 
-ErrorRate = Annotated[float, Field(gt=0, le=1)]
 Filter = Literal["band_pass", "top_hat", "richardson_lucy"]
 
 REASONS = ("", "not in the codebook", "ambiguous")

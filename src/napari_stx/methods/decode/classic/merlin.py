@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat
 
-from napari_stx.methods.decode.classic.common import ErrorRate, Filter, Reader, decode
+from napari_stx.methods.decode.classic.common import Filter, Reader, decode
+from napari_stx.methods.decode.error_rate import ErrorRate
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Tile

@@ -7,7 +7,8 @@ import pandas as pd
 from pydantic import PositiveFloat
 
 from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
-from napari_stx.methods.decode.classic.common import ErrorRate, Filter, Reader, barcodes, decode
+from napari_stx.methods.decode.classic.common import Filter, Reader, barcodes, decode
+from napari_stx.methods.decode.error_rate import ErrorRate
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from napari_stx.methods.decode.blanks import add_blanks
 from napari_stx.methods.decode.chunks import find_in_chunks
-from napari_stx.methods.decode.error_rate import select_calls
+from napari_stx.methods.decode.error_rate import ErrorRate, select_calls
 from napari_stx.methods.decode.pixels import read_aligned
 from napari_stx.methods.decode.quality import call_quality
 from napari_stx.methods.registry import method
@@ -47,7 +47,7 @@ def matching_pursuit(
     images: Experiment | Array,
     codebook: Codebook,
     *,
-    error_rate: Annotated[float, Field(gt=0, le=1)] = 0.05,
+    error_rate: ErrorRate = 0.05,
     spot_sigma_um: Advanced[PositiveFloat | None] = None,
     spot_sigma_z_um: Advanced[PositiveFloat | None] = None,
     gains: Advanced[list[list[PositiveFloat]] | None] = None,

@@ -13,7 +13,7 @@ from napari_stx.methods.analyse.domains.observations import Observations, observ
 from napari_stx.methods.analyse.domains.results import by_size, cells_to_divide, domain_result
 from napari_stx.methods.analyse.domains.spruce.components import ModelParts
 from napari_stx.methods.analyse.domains.spruce.model import Design, SpruceModel, no_covariates
-from napari_stx.methods.analyse.significance import PLAIN_CURVES
+from napari_stx.methods.analyse.tables import PLAIN_CURVES
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import USUAL_LABELS, Advanced, Labels, Seed
 from napari_stx.model.results import CellValues, Curves, Result, Roles, Table

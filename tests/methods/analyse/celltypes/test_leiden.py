@@ -11,8 +11,8 @@ from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 from napari_stx import InputError
 from napari_stx.methods.analyse import expression
-from napari_stx.methods.analyse.celltypes.clusters import leiden
 from napari_stx.methods.analyse.celltypes.labels import markers, rename_labels
+from napari_stx.methods.analyse.celltypes.leiden import leiden
 from napari_stx.methods.analyse.celltypes.pca import pca
 from napari_stx.methods.analyse.celltypes.umap import umap
 from napari_stx.methods.analyse.prepare import prepare

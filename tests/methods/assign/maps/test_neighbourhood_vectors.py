@@ -3,8 +3,8 @@ import pandas as pd
 from assignments import agreement, by_molecule, check
 
 from napari_stx import simulate
-from napari_stx.methods.analyse.celltypes.clusters import leiden
-from napari_stx.methods.assign.maps.compositions import neighbourhood_vectors
+from napari_stx.methods.analyse.celltypes.leiden import leiden
+from napari_stx.methods.assign.maps.neighbourhood_vectors import neighbourhood_vectors
 from napari_stx.model.labels import labels_at
 
 TISSUE = simulate.tissue(200)
