@@ -3,15 +3,16 @@
 See neighbours.py.
 """
 
+import argparse
 import json
-import sys
 import time
 
 import anndata
-import squidpy as sq
 
 
-def run(cells, permutations):
+def run(cells, permutations, workers):
+    import squidpy as sq
+
     start = time.perf_counter()
     sq.gr.spatial_neighbors(cells, coord_type="generic", n_neighs=6)
     ready = time.perf_counter()
@@ -19,18 +20,22 @@ def run(cells, permutations):
         cells,
         "cell_type",
         n_perms=permutations,
-        n_jobs=int(sys.argv[2]),
+        n_jobs=workers,
         backend="threading",  # the default fails with several jobs
         seed=0,
         show_progress_bar=False,
     )
     end = time.perf_counter()
     found = cells.uns["cell_type_nhood_enrichment"]
-    seconds = {"seconds": end - start, "test_seconds": end - ready}
-    return seconds | {name: found[name].ravel().tolist() for name in ("count", "zscore")}
+    facts = {"seconds": end - start, "test_seconds": end - ready, "version": sq.__version__}
+    return facts | {name: found[name].ravel().tolist() for name in ("count", "zscore")}
 
 
 if __name__ == "__main__":
-    tissue = anndata.read_h5ad(sys.argv[1])
-    run(tissue[:5000].copy(), 10)  # compiles
-    print(json.dumps(run(tissue, 1000) | {"version": sq.__version__}))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("workers", type=int)
+    given = parser.parse_args()
+    tissue = anndata.read_h5ad(given.file)
+    run(tissue[:5000].copy(), 10, given.workers)  # imports and compiles
+    print(json.dumps(run(tissue, 1000, given.workers)))

@@ -14,8 +14,8 @@ to their own cell, and assigned_wrong the share of those put in a cell that do n
 
 from __future__ import annotations
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +117,10 @@ def score(folder: Path, calls: pd.DataFrame) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    print(json.dumps(score(Path(sys.argv[1]), pd.read_csv(sys.argv[2]))))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("molecules", type=Path)
+    args = parser.parse_args()
+    print(json.dumps(score(args.folder, pd.read_csv(args.molecules))))
