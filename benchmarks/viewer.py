@@ -65,7 +65,7 @@ def measure(folder, screenshot):
     from qtpy.QtWidgets import QApplication
 
     from napari_stx.gui.app import dock_of
-    from napari_stx.gui.layers.colouring import Source
+    from napari_stx.gui.layers.colouring import ColourBy
 
     viewer = napari.Viewer()
     viewer.window.resize(1400, 900)
@@ -99,7 +99,11 @@ def measure(folder, screenshot):
         viewer.screenshot(flash=False)
         wait()
         genes = (["Gene1"], index.genes[::2], None)
-        colours = (Source("gene", "Gene1"), Source("obs", "total_counts"), Source("obs", "type"))
+        colours = (
+            ColourBy("gene", "Gene1"),
+            ColourBy("obs", "total_counts"),
+            ColourBy("obs", "type"),
+        )
         rows[round(width)] = {
             "pan or zoom": max(timed(redraw) for _ in range(3)),
             "change of gene": max(timed(lambda g=g: scene.molecules.choose(g)) for g in genes),

@@ -18,7 +18,7 @@ from qtpy.QtWidgets import QApplication, QFileDialog, QLineEdit, QOpenGLWidget  
 import napari_stx  # noqa: E402
 from napari_stx import simulate  # noqa: E402
 from napari_stx.gui.app import dock_of  # noqa: E402
-from napari_stx.gui.layers.colouring import Source  # noqa: E402
+from napari_stx.gui.layers.colouring import ColourBy  # noqa: E402
 
 
 class User:
@@ -190,7 +190,7 @@ def project(first_run, tmp_path, user):
     ):
         scene.molecules.choose(None)
         scene.cells.select(None)
-        scene.cells.colour_by(Source("obs", "leiden"))
+        scene.cells.colour_by(ColourBy("obs", "leiden"))
         user.viewer.reset_view()
     else:
         user.open(shutil.copytree(first_run.folder, tmp_path / "project"))

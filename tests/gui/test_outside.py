@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 import napari_stx
-from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.layers.colouring import ColourBy
 from napari_stx.gui.scene.graph import NAME as EDGES
 from napari_stx.methods import registry
 from napari_stx.model.parameters import GraphName, ModelName
@@ -57,7 +57,7 @@ def panel(user, project, monkeypatch):
 
 def test_its_results_are_drawn_and_clicked_through_by_their_roles(user, project, panel):
     layer, molecules = user.scene.cells, user.scene.molecules
-    assert layer.source == Source("obs", "zones")
+    assert layer.source == ColourBy("obs", "zones")
     fields = user.cards["zones"].form.fields
     offered = [fields[name].native.itemText(0) for name in ("near", "fitted")]
     assert offered == ["zones_chain", "zones_fit"]
@@ -72,9 +72,9 @@ def test_its_results_are_drawn_and_clicked_through_by_their_roles(user, project,
     user.press(panel.picker.buttons["zones_hits"])
     user.click_plot(panel.plot, 0.5, 0)
     assert molecules.chosen == {"Gene02"}
-    assert layer.source == Source("obsm", "zones_hits_fields", "p")
+    assert layer.source == ColourBy("obsm", "zones_hits_fields", "p")
     panel.table.selectRow(1)
-    assert molecules.chosen == {"Gene03", "Gene04"} and layer.source == Source("gene", "Gene03")
+    assert molecules.chosen == {"Gene03", "Gene04"} and layer.source == ColourBy("gene", "Gene03")
 
     user.press(panel.picker.buttons["zones_decoy"])
     panel.table.selectRow(0)

@@ -1,7 +1,7 @@
 import numpy as np
 from domain_tissues import study
 
-from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.layers.colouring import ColourBy
 from napari_stx.gui.scene.updater import SAMPLES
 
 
@@ -19,14 +19,14 @@ def test_domains_of_a_study_are_compared_and_traced_back_to_the_tissue(user, tmp
     for name, text in {"n_domains": "4", "iterations": "40", "covariates": "group"}.items():
         user.type("maple", name, text)
     user.press(user.cards["maple"].run)
-    assert user.states()["maple"] == "done" and layer.source == Source("obs", "maple")
+    assert user.states()["maple"] == "done" and layer.source == ColourBy("obs", "maple")
     user.press(user.cards["maple"].view)
     panel = user.dock.results
     user.press(panel.picker.buttons["maple_uncertainty"])
-    assert layer.source == Source("obs", "maple_uncertainty")
+    assert layer.source == ColourBy("obs", "maple_uncertainty")
     for extra, row in (("abundance", 1), ("shares", 1), ("cell_types", -1), ("parameters", 0)):
         user.press(panel.picker.buttons[f"maple_{extra}"])
-        assert layer.source == Source("obs", "maple") and layer.selected is None
+        assert layer.source == ColourBy("obs", "maple") and layer.selected is None
         panel.table.selectRow(row % len(panel.table.frame))
         assert np.array_equal(layer.selected, layer.cells.obs["maple"].cat.codes == row % 4)
 

@@ -13,7 +13,7 @@ from napari_stx.methods.registry import STAGES, Method, find_method
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline.digests import digest, files_digest
 from napari_stx.pipeline.kinds import KINDS
-from napari_stx.pipeline.recipe import Recipe, Step
+from napari_stx.pipeline.recipe import Recipe
 from napari_stx.pipeline.steps import all_parameters, files_named, results_named
 from napari_stx.pipeline.store import Record
 
@@ -47,6 +47,8 @@ class Planned:
     record: Record | None = None
     """Its stored result, which may be out of date."""
     changes: frozenset[Change] = frozenset()
+    spared: bool = False
+    """Whether it is skipped only because the data has its result. Naming a method runs it."""
 
     def is_current(self, *, asked: bool = False, any_version: bool = False) -> bool:
         """Whether the stored result will do, once the steps before it are current.
@@ -115,8 +117,12 @@ def _plan_step(
     parameters = all_parameters(method, step.parameters)
     if earlier["open"].record is None:
         return Planned(name, stage, "waiting", method=method)
-    if reason := _reason_to_skip(stage, step, method, recipe, offered):
+    if len(recipe.data) > 1 and stage != "analyse":
+        reason = "it runs for each sample when the samples are opened"
         return Planned(name, stage, "skipped", f"Skipped: {reason}.", method)
+    spared = None if step.method else _already_there(stage, recipe, offered)
+    if why := spared or _lacking(stage, method, offered):
+        return Planned(name, stage, "skipped", f"Skipped: {why}.", method, spared=bool(spared))
 
     taken = [KINDS[key].traced_from or key for key in method.inputs]
     sources = {key: offered[key] for key in taken if key in offered}
@@ -165,17 +171,17 @@ def _default_method(stage: str, offered: Mapping[str, str]) -> str:
     return _DEFAULTS[stage]
 
 
-def _reason_to_skip(
-    stage: str, step: Step, method: Method, recipe: Recipe, offered: Mapping[str, str]
-) -> str | None:
-    if len(recipe.data) > 1 and stage != "analyse":
-        return "it runs for each sample when the samples are opened"
+def _already_there(stage: str, recipe: Recipe, offered: Mapping[str, str]) -> str | None:
     own_masks = recipe.step("open").parameters.get("masks") or "cells" not in offered
-    if step.method is None and stage == "segment" and ("masks" in offered or "cells" in offered):
+    if stage == "segment" and ("masks" in offered or "cells" in offered):
         return "masks were given" if own_masks else "the data comes with its cells"
     untouched = offered.get("masks", "open") == "open"
-    if step.method is None and stage == "assign" and "cells" in offered and untouched:
+    if stage == "assign" and "cells" in offered and untouched:
         return "the outlines give the cells" if own_masks else "the data comes with its cells"
+    return None
+
+
+def _lacking(stage: str, method: Method, offered: Mapping[str, str]) -> str | None:
     needed = [KINDS[key].traced_from or key for key, required in method.inputs.items() if required]
     for key in [*needed, "signal"] if stage == "decode" else needed:
         if key not in offered and not KINDS[key].read:

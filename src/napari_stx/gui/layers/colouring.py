@@ -18,7 +18,7 @@ _MOST_CLASSES = 500
 _IDS = ("cell_id", "sample_cell_id")
 
 
-class Source(NamedTuple):
+class ColourBy(NamedTuple):
     """A gene, a column of ``obs``, or a column of a table in ``obsm``."""
 
     where: str
@@ -54,17 +54,17 @@ def tables(cells: AnnData) -> dict[str, pd.DataFrame]:
     return {name: one for name, one in cells.obsm.items() if isinstance(one, pd.DataFrame)}
 
 
-def sources(cells: AnnData) -> list[Source]:
+def sources(cells: AnnData) -> list[ColourBy]:
     """Groups first, then other results, then genes."""
     numbers = [name for name in cells.obs.select_dtypes(["number", "bool"]) if name not in _IDS]
     return [
-        *(Source("obs", name) for name in (*label_columns(cells), *numbers)),
-        *(Source("obsm", name, str(c)) for name, one in tables(cells).items() for c in one),
-        *(Source("gene", str(gene)) for gene in cells.var_names),
+        *(ColourBy("obs", name) for name in (*label_columns(cells), *numbers)),
+        *(ColourBy("obsm", name, str(c)) for name, one in tables(cells).items() for c in one),
+        *(ColourBy("gene", str(gene)) for gene in cells.var_names),
     ]
 
 
-def values_of(cells: AnnData, source: Source) -> pd.Series | None:
+def values_of(cells: AnnData, source: ColourBy) -> pd.Series | None:
     """A value for each cell; None if the cells have no such thing."""
     if source.where == "obs":
         return cells.obs.get(source.name)

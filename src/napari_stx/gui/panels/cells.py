@@ -21,7 +21,7 @@ from napari_stx.report.figures.canvas import length
 class CellsPanel(Panel):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._sources: list[colouring.Source | None] = []
+        self._sources: list[colouring.ColourBy | None] = []
         self._listed: object = None
         self._described: tuple[object, object] = (None, None)
         self.colour = ComboBox(searchable=True)

@@ -7,7 +7,7 @@ import pandas as pd
 from qtpy.QtCore import QSignalBlocker, Qt
 from qtpy.QtWidgets import QCheckBox, QLineEdit, QSlider
 
-from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.layers.colouring import ColourBy
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
@@ -96,7 +96,7 @@ class GenesPanel(Panel):
         if self.scene.molecules.index:
             self.scene.molecules.choose(genes if rows else None)
         elif rows:
-            self.scene.cells.colour_by(Source("gene", genes.iloc[-1]))
+            self.scene.cells.colour_by(ColourBy("gene", genes.iloc[-1]))
 
     def _set_one_plane(self, only: bool) -> None:
         self.scene.one_plane = only

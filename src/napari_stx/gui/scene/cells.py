@@ -10,7 +10,7 @@ from psygnal import Signal
 
 from napari_stx.gui.layers import colouring
 from napari_stx.gui.layers.cell_shapes import CellShapes
-from napari_stx.gui.layers.colouring import Legend, Source
+from napari_stx.gui.layers.colouring import ColourBy, Legend
 from napari_stx.gui.layers.rendered import Patch, pyramid
 from napari_stx.gui.scene.manager import LayerManager
 from napari_stx.gui.snapshot import Snapshot
@@ -30,7 +30,7 @@ class CellLayer:
         self._manager = manager
         self.cells: AnnData | None = None
         self.shapes: CellShapes | None = None
-        self.source: Source | None = None
+        self.source: ColourBy | None = None
         self.legend: Legend | None = None
         self.colours = np.zeros((0, 4))
         self.kept: np.ndarray | None = None
@@ -53,7 +53,7 @@ class CellLayer:
         else:
             self._recolour()
 
-    def colour_by(self, source: Source | None) -> None:
+    def colour_by(self, source: ColourBy | None) -> None:
         """Fill the cells by a gene or a result, or with None leave them as outlines."""
         self.source = source
         self._recolour()

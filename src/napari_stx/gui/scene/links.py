@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.layers.colouring import ColourBy
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.results import CellValues, Map, Result, Table, extra_name
 from napari_stx.report.figures.tables import groups_of
 
 
-def source_of(name: str, result: Result | None, column: str = "") -> Source | None:
+def source_of(name: str, result: Result | None, column: str = "") -> ColourBy | None:
     """What to colour cells by to show a result: this column of it, or else its first."""
     if not isinstance(result, CellValues) or result.embedding or not result.table.shape[1]:
         return None
     if result.is_column:
-        return Source("obs", name)
-    return Source("obsm", name, column or str(result.table.columns[0]))
+        return ColourBy("obs", name)
+    return ColourBy("obsm", name, column or str(result.table.columns[0]))
 
 
 def show_result(scene: Scene, name: str, column: str = "") -> None:
@@ -28,7 +28,7 @@ def show_result(scene: Scene, name: str, column: str = "") -> None:
     if isinstance(result, Map):
         scene.show_map(name)
     elif (groups := groups_of(result, scene.cells.cells)) is not None:
-        source = Source("obs", str(groups.name))
+        source = ColourBy("obs", str(groups.name))
     if source:
         scene.cells.colour_by(source)
         scene.cells.select(None)
@@ -53,8 +53,8 @@ def show_row(scene: Scene, name: str, row: Mapping[str, Any]) -> None:
     if isinstance(values, CellValues) and row.get(column) in values.table:
         show_result(scene, extra_name(name, extra), str(row[column]))
     elif groups is not None and named and (result.labels or not counted):
-        scene.cells.colour_by(Source("obs", str(groups.name)))
+        scene.cells.colour_by(ColourBy("obs", str(groups.name)))
         scene.cells.select(groups.astype(str).isin(named).to_numpy())
     elif counted:
-        scene.cells.colour_by(Source("gene", counted[0]))
+        scene.cells.colour_by(ColourBy("gene", counted[0]))
         scene.cells.select(None)

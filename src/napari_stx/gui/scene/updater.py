@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from qtpy.QtCore import QObject
 
-from napari_stx.gui.layers.colouring import Legend, Source, label_columns
+from napari_stx.gui.layers.colouring import ColourBy, Legend, label_columns
 from napari_stx.gui.layers.pictures import Picture, labels_picture
 from napari_stx.gui.scene import cells, view_state
 from napari_stx.gui.scene.links import source_of
@@ -113,7 +113,7 @@ class SceneUpdater:
             or [name for name in new if now.cells.obs[name].nunique() > 1 and now.calls is None]
         )
         if new:
-            layer.source = Source("obs", min(new, key=lambda name: name == "sample"))
+            layer.source = ColourBy("obs", min(new, key=lambda name: name == "sample"))
         else:
             values = (source_of(k, now.results[k]) for k in self._new_analyses(before, now))
             layer.source = next(filter(None, values), layer.source)

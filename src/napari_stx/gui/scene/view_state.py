@@ -11,7 +11,7 @@ from napari.layers import Image, Layer
 from napari.utils.colormaps import AVAILABLE_COLORMAPS
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
-from napari_stx.gui.layers.colouring import Source
+from napari_stx.gui.layers.colouring import ColourBy
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.atomic import replacing
 
@@ -34,7 +34,7 @@ class View(BaseModel):
     layers: dict[str, _Style] = {}
     genes: list[str] | None = None
     dot_size: float = Field(default=1, gt=0, le=10)
-    colour_by: Source | None = None
+    colour_by: ColourBy | None = None
     fill: float = Field(default=0.3, ge=0, le=1)
 
     def save(self, folder: Path) -> None:

@@ -204,7 +204,7 @@ class StepCard(QFrame):
     def _run(self) -> None:
         self.commit()
         planned = self._session.step(self.name)
-        if planned and planned.message.endswith(("its cells.", "were given.")) and self._method:
+        if planned and planned.spared and self._method:
             self.choose(self._method)
         self._session.run(self.name)
 
