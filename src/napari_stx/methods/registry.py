@@ -219,7 +219,8 @@ def method(function: Any = None, /, **options: Any) -> Any:
 
     given = {key: value for key, value in options.items() if value is not None}
     given = _implied(function) | given
-    described = Method(checked, **given | {"version": str(given["version"])})
+    given["version"] = str(given["version"])
+    described = Method(checked, **given)
     if described.stage not in STAGES[1:]:
         raise InputError(f"{described.name} has no stage among {', '.join(STAGES[1:])}: name one.")
     for stage in () if _is_ours(function) else STAGES[1:]:

@@ -31,7 +31,7 @@ class ResultKind:
     suffix: str
     save: Callable[[Any, Path, str], None]
     load: Callable[[Path], tuple[Any, ...]]
-    exported: tuple[str, Callable[[Any, Path, str], None]] | None
+    exported: tuple[str, Callable[..., None]] | None
     """The suffix and the writer of its file in an export."""
     attach: Callable[[AnnData, str, Any], None] = lambda cells, name, result: None
 
