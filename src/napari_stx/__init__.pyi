@@ -87,6 +87,9 @@ from .methods.segment.nuclei import find_nuclei as find_nuclei
 from .methods.segment.watershed import watershed_cells as watershed_cells
 from .model.cells import Assignment as Assignment
 from .model.cells import count_cells as count_cells
+from .model.checks import Check as Check
+from .model.checks import CheckFailed as CheckFailed
+from .model.checks import Remedy as Remedy
 from .model.codebook import Codebook as Codebook
 from .model.dataset import Dataset as Dataset
 from .model.edits import Edit as Edit
@@ -121,8 +124,11 @@ from .model.results import Roles as Roles
 from .model.results import Table as Table
 from .model.tasks import run_tasks as run_tasks
 from .model.work import Work as Work
+from .model.work import not_measured as not_measured
 from .model.work import progress as progress
+from .model.work import put_right as put_right
 from .model.work import record as record
+from .model.work import stop as stop
 from .model.work import warn as warn
 from .pipeline.api import open_project as open_project
 from .pipeline.api import run as run

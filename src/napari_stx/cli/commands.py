@@ -61,6 +61,13 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--until", choices=STAGES, help="the last stage to run")
     parser.add_argument("--error-rate", type=float, help="the target misidentification rate")
     parser.add_argument("--region", help="work only on 'TOP,LEFT,BOTTOM,RIGHT'; 'all' lifts it")
+    parser.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="go on in spite of this check",
+    )
     _add_resources(parser)
     add_flags(parser, OPEN)
     given, console = parser.parse_intermixed_args(arguments), Console()
@@ -71,6 +78,7 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
         recipe=given.recipe,
         region=region,
         error_rate=given.error_rate,
+        accept=",".join(given.accept),
         **read_flags(given, OPEN),
     )
 

@@ -50,6 +50,9 @@ class Console:
         if record and step.stage != "open":
             note = f" [{record.method}, " + (f"{record.seconds:.1f} s]" if ran else "kept]")
         print(f"{step.name:9} {step.message}{note}")
+        for check in record.checks if record else ():
+            if check.outcome != "passed":
+                print(f"{'':9} Check: {check}")
         for warning in record.warnings if record else ():
             if (step.name, warning) not in self._warned:
                 print(f"{'':9} Warning: {warning}")

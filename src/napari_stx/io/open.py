@@ -17,6 +17,7 @@ from napari_stx.io.layout import matches
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import LABELS
 from napari_stx.io.raw.reader import open_images
+from napari_stx.io.raw.reorder import reordered
 from napari_stx.io.summary import summarise
 from napari_stx.io.vendors import detect
 from napari_stx.model.dataset import Dataset
@@ -40,6 +41,7 @@ def open_data(
     numbers: Advanced[Names | None] = None,
     axes: Advanced[str | None] = None,
     rounds: Advanced[Names | Sequence[int] | None] = None,
+    code_order: Advanced[str | None] = None,
     positions: Advanced[_SlideFile] = None,
     grid: Advanced[str | None] = None,
     overlap: Advanced[Annotated[float, Field(ge=0, le=0.9)] | None] = None,
@@ -82,6 +84,9 @@ def open_data(
         planes of three channels.
     rounds
         The rounds to decode, in the codebook's order, such as '2,1,3'; '-' is one not imaged.
+    code_order
+        How to read the codebook if its rounds or channels are in another order than the images.
+        A run that finds this out stops, and gives the value.
     positions
         A table of the tiles' stage positions. By default it is found beside the images.
     grid
@@ -126,7 +131,7 @@ def open_data(
     options = Options(**given)
     if not path.exists():
         raise InputError(f"{path} does not exist: check the path.")
-    dataset = _open(path, options)
+    dataset = reordered(_open(path, options), options.code_order)
     own = options.masks or _masks_beside(path, dataset)
     if own is None:
         return dataset

@@ -23,6 +23,7 @@ class Options:
     numbers: Sequence[str] = ()
     axes: str | None = None
     rounds: Sequence[str] = ()
+    code_order: str | None = None
     positions: Path | None = None
     grid: str | None = None
     overlap: float | None = None

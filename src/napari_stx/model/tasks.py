@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import threading
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,9 @@ import numpy as np
 from dask.tokenize import tokenize
 
 from napari_stx.model.atomic import replacing
+from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import Work, check_cancelled, current, progress, warn
+from napari_stx.model.work import Work, check_cancelled, current, note, progress, warn
 
 Arrays = Mapping[str, np.ndarray]
 """What a task returns: named arrays with no objects in them, which are stored without pickle."""
@@ -97,7 +100,7 @@ def run_tasks(
         name = f"{function.__module__}.{function.__qualname__}"
         paths = [work.checkpoints / f"{tokenize(name, job)}.npz" for job in jobs]
         work.checkpoints_used.update(path for path in paths if path)
-    results: dict[int, Arrays | Path] = {i: p for i, p in enumerate(paths) if p and p.exists()}
+    results: dict[int, Arrays | Path] = {i: p for i, p in enumerate(paths) if p and _is_whole(p)}
     calls: dict[int, Call] = {
         i: partial(_run_one, function, job, paths[i])
         for i, job in enumerate(jobs)
@@ -110,7 +113,7 @@ def run_tasks(
 
     progress(label, len(results), len(jobs))
     if calls and work.scheduler:
-        _on_cluster(calls, work.scheduler, finished)
+        _on_cluster(calls, work, finished)
     elif calls:
         fitting = (work.memory - _BASE_BYTES) // max(task_bytes, 1)
         _on_threads(calls, int(max(1, min(work.workers, fitting))), work, finished)
@@ -119,13 +122,25 @@ def run_tasks(
     return Outputs(ordered)
 
 
+def _is_whole(checkpoint: Path) -> bool:
+    """Whether it is there and undamaged. If not, its task runs again."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, zipfile.BadZipFile, zlib.error):
+        return False
+
+
 def _repeat_remarks(results: Sequence[Arrays | Path], work: Work) -> None:
     measured: dict[str, list[Any]] = {}
     for result in results:
         with np.load(result) if isinstance(result, Path) else nullcontext(result) as arrays:
-            warnings, values = json.loads(str(arrays[_REMARKS])) if _REMARKS in arrays else ([], {})
+            remarks = json.loads(str(arrays[_REMARKS])) if _REMARKS in arrays else ([], {}, [])
+        warnings, values, checks = remarks
         for message in warnings:
             warn(message)
+        for check in checks:
+            note(Check(**check))
         for name, value in values.items():
             measured.setdefault(name, []).append(value)
     work.measured.update(measured)
@@ -140,8 +155,10 @@ def _run_one(
 ) -> Arrays | Path:
     with replace(current()).active() as own:
         result = {name: np.asarray(value) for name, value in function(*job).items()}
-    if own.warnings or own.measured:
-        result[_REMARKS] = np.array(json.dumps([own.warnings, own.measured]))
+    if own.warnings or own.measured or own.checks:
+        result[_REMARKS] = np.array(
+            json.dumps([own.warnings, own.measured, [*map(asdict, own.checks)]])
+        )
     if path is None:
         return result
     with replacing(path) as target:
@@ -168,7 +185,8 @@ def _on_threads(calls: dict[int, Call], workers: int, work: Work, finished: Fini
         dask.threaded.get(graph, list(graph), pool=pool, chunksize=1, callbacks=())
 
 
-def _on_cluster(calls: dict[int, Call], address: str, finished: Finished) -> None:
+def _on_cluster(calls: dict[int, Call], work: Work, finished: Finished) -> None:
+    address, accepted = work.scheduler, list(work.accepted)
     try:
         from distributed import Client, wait
     except ImportError:
@@ -182,7 +200,9 @@ def _on_cluster(calls: dict[int, Call], address: str, finished: Finished) -> Non
             f"No dask scheduler answers at {address}: start one, or check the address."
         ) from error
     with client:
-        pending = {client.submit(_alone, call, pure=False): i for i, call in calls.items()}
+        pending = {
+            client.submit(_alone, call, accepted, pure=False): i for i, call in calls.items()
+        }
         while pending:
             check_cancelled()
             try:
@@ -194,6 +214,6 @@ def _on_cluster(calls: dict[int, Call], address: str, finished: Finished) -> Non
                 finished(pending.pop(future), future.result())
 
 
-def _alone(call: Call) -> Arrays | Path:
-    with Work(workers=1).active():
+def _alone(call: Call, accepted: list[str]) -> Arrays | Path:
+    with Work(workers=1, accepted=accepted).active():
         return call()

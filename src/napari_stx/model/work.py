@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 from dask.system import CPU_COUNT
 
+from napari_stx.model.checks import Check, CheckFailed, Remedy
 from napari_stx.model.errors import Cancelled
 from napari_stx.model.resources import memory_limit
 
@@ -47,6 +48,9 @@ class Work:
     on_progress: Callable[[str, int, int], None] | None = None
     """Called with a label, the steps done and the steps in all, from any thread."""
     cancel: threading.Event = field(default_factory=threading.Event)
+    accepted: Collection[str] = ()
+    """The names of the checks that must not stop the work."""
+    checks: list[Check] = field(default_factory=list, init=False)
     measured: dict[str, Any] = field(default_factory=dict, init=False)
     warnings: list[str] = field(default_factory=list, init=False)
     checkpoints_used: set[Path] = field(default_factory=set, init=False)
@@ -115,7 +119,7 @@ def record(**measured: Any) -> None:
 
 
 def warn(message: str) -> None:
-    """Tell the user, in plain words, of something that they should check.
+    """Tell the user, in plain words, of something that leaves the numbers right.
 
     Examples
     --------
@@ -130,6 +134,64 @@ def warn(message: str) -> None:
         warnings.warn(message, stacklevel=2)
     elif message not in work.warnings:
         work.warnings.append(message)
+
+
+def passed(name: str, message: str) -> None:
+    """Note that a check found no trouble, with what it measured."""
+    note(Check(name, "passed", message))
+
+
+def put_right(name: str, message: str) -> None:
+    """Say what was wrong with the input, and how it has been mended.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> with stx.Work().active() as work:
+    ...     stx.put_right("mirrored", "Cy5 was mirrored, and is flipped back.")
+    >>> print(work.checks[0])
+    Put right. Cy5 was mirrored, and is flipped back.
+    """
+    note(Check(name, "put right", message))
+
+
+def not_measured(name: str, message: str) -> None:
+    """Say what has been left out, or marked as missing, because it could not be measured.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> with stx.Work().active() as work:
+    ...     stx.not_measured("focus", "Tile 3 is blurred, and is left out.")
+    >>> work.checks[0].outcome
+    'not measured'
+    """
+    note(Check(name, "not measured", message))
+
+
+def stop(name: str, message: str, remedy: Remedy | None = None) -> None:
+    """Raise `CheckFailed` with the evidence and the remedy, unless the user accepts this check.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> with stx.Work(accepted=["depth"]).active() as work:
+    ...     stx.stop("depth", "Most cells have no counts: check the masks.")
+    >>> work.checks[0].outcome
+    'accepted'
+    """
+    if name not in current().accepted:
+        raise CheckFailed(Check(name, "stopped", message, remedy))
+    note(Check(name, "accepted", message, remedy))
+
+
+def note(check: Check) -> None:
+    """Keep a finding with the active work. With none, trouble becomes one of Python's warnings."""
+    work = _ACTIVE.get()
+    if work is None and check.outcome != "passed":
+        warnings.warn(str(check), stacklevel=3)
+    elif work and check not in work.checks:
+        work.checks.append(check)
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 from dask.utils import parse_bytes
 
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import as_names
 from napari_stx.model.work import Work, current
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe
@@ -116,6 +117,7 @@ def prepare(
     recipe: Recipe | Location | None = None,
     region: Any = None,
     error_rate: float | None = None,
+    accept: str | Sequence[str] = (),
     **opening: Any,
 ) -> Project:
     """The project that `run` would run, with nothing written yet.
@@ -139,7 +141,7 @@ def prepare(
     if region is not None:
         whole = isinstance(region, str) and region == "all"
         chosen = replace(chosen, region=None if whole else region)
-    project.recipe = chosen
+    project.recipe = replace(chosen, accept=(*chosen.accept, *as_names(accept)))
     return project
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from napari_stx.methods.decode.coverage import with_missing_counts
 from napari_stx.methods.registry import STAGES
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
@@ -156,6 +157,8 @@ class Contents:
         if cells is None:
             return None
         cells = with_results(cells, self.results(analyses))
+        if "decode" in self.coherent() and (coverage := self.get("decode", "results")):
+            cells = with_missing_counts(cells, self.edited("outlines"), coverage)
         cells.uns["unit"] = self.unit
         return cells
 
@@ -183,7 +186,7 @@ class Contents:
         records = self.coherent()
         makers = [step for step, record in records.items() if "cells" in record.outputs]
         found: dict[str, Result] = {}
-        for step in [*makers[-1:], *steps]:
+        for step in ["decode", *makers[-1:], *steps]:
             if step in records:
                 found |= self.get(step, "results") or {}
         return found

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from napari_stx.methods.decode.coverage import COVERAGE, coverage_map
 from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -26,7 +27,9 @@ from napari_stx.pipeline.summaries import summarise
 def store_opened(contents: Contents, dataset: Dataset, recipe: Recipe, work: Work) -> None:
     """Make freshly opened data the project's, unless it is so already."""
     store, record = contents.store, opening.record_of(dataset, recipe)
-    record = replace(record, measured=work.measured | record.measured, warnings=work.warnings)
+    record = replace(
+        record, measured=work.measured | record.measured, warnings=work.warnings, checks=work.checks
+    )
     stored = store.records.get("open")
     if stored and not compare(stored, record, OPEN):
         record = stored  # with its digests, by which later results know their inputs
@@ -54,6 +57,10 @@ def execute(contents: Contents, step: Planned, region: Region | None, work: Work
         region = region if "region" in wanted.inputs else None
         made = _refine(contents, step) if refining else compute(contents, step, region)
         outputs = _outputs(step, made)
+        if step.stage == "decode":
+            images = contents.get(step.sources["images"], "images", region)
+            if covered := coverage_map(images, contents.get("open", "codebook")):
+                outputs["results"] = flatten(COVERAGE, covered)
         check_cancelled()
         with store.filling(wanted) as folder:
             for name, value in outputs.items():
@@ -66,6 +73,7 @@ def execute(contents: Contents, step: Planned, region: Region | None, work: Work
         outputs=dict.fromkeys([*outputs, *moved], wanted.stamp),
         measured=work.measured,
         warnings=work.warnings,
+        checks=work.checks,
         summary=summary,
         seconds=round(time.perf_counter() - start, 2),
     )
@@ -102,6 +110,8 @@ def _refine(contents: Contents, step: Planned) -> Any:
     for name, parameter in step.method.parameters.items():
         if parameter.refines:
             result = parameter.refines(result, step.wanted.parameters[name])
+    renewed = {check.name for check in current().checks}
+    current().checks[:0] = [check for check in step.record.checks if check.name not in renewed]
     return result
 
 

@@ -16,7 +16,7 @@ from napari_stx.methods.registry import STAGES
 from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
-from napari_stx.model.parameters import Hint
+from napari_stx.model.parameters import Hint, as_names
 from napari_stx.pipeline.steps import OPEN, candidates, files_named, results_named
 
 FORMAT = 1
@@ -59,10 +59,13 @@ class Recipe:
     analyses: Mapping[str, Step] = field(default_factory=_first_analyses)
     """By the name of their result, in the order that they run."""
     region: Region | None = None
+    accept: tuple[str, ...] = ()
+    """The checks that must not stop the run."""
 
     def __post_init__(self) -> None:
         paths = [self.data] if isinstance(self.data, str | PathLike) else self.data
         object.__setattr__(self, "data", tuple(Path(p).expanduser().resolve() for p in paths))
+        object.__setattr__(self, "accept", tuple(as_names(self.accept)))
         _check_names(self.analyses)
         stages = {
             k: step.with_absolute_paths(k) for k, step in self.stages.items() if step != Step()
@@ -110,7 +113,7 @@ class Recipe:
             return moved
         own = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
         kept = {k: v for k, v in self.step("open").parameters.items() if k not in own}
-        return replace(moved, region=None).with_step("open", Step(parameters=kept))
+        return replace(moved, region=None, accept=()).with_step("open", Step(parameters=kept))
 
     def to_yaml(self) -> str:
         """The text of a recipe file."""
@@ -118,6 +121,8 @@ class Recipe:
         document: dict[str, Any] = {"format": FORMAT, "data": data[0] if len(data) == 1 else data}
         if self.region:
             document["region"] = list(self.region)
+        if self.accept:
+            document["accept"] = list(self.accept)
         document |= {stage: _entry(self.step(stage)) for stage in STAGES[:-1]}
         document["analyse"] = {name: _entry(step) for name, step in self.analyses.items()}
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
@@ -205,13 +210,15 @@ def _from_document(document: Any, folder: Path) -> Recipe:
     entries = {key.lower(): value for key, value in _mapping(document, "it").items()}
     if entries.get("format", FORMAT) != FORMAT:
         raise InputError(f"its format is {entries['format']}, not {FORMAT}; upgrade napari-stx.")
-    known = ("format", "data", "region", *STAGES)
+    known = ("format", "data", "region", "accept", *STAGES)
     for key in entries.keys() - known:
         raise InputError(f"{key!r} is none of {', '.join(known)}; correct or remove it.")
     data = entries.get("data") or []
     paths = [folder / Path(str(p)).expanduser() for p in (data if type(data) is list else [data])]
     stages = {stage: _step(entries.get(stage), stage, folder) for stage in STAGES[:-1]}
-    recipe = Recipe(tuple(paths), stages, region=entries.get("region"))
+    recipe = Recipe(
+        tuple(paths), stages, region=entries.get("region"), accept=entries.get("accept") or ()
+    )
     if "analyse" not in entries:
         return recipe
     listed = _mapping(entries["analyse"], "analyse")

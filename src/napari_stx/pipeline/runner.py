@@ -38,7 +38,7 @@ class Runner:
     def run(self, until: str | None) -> None:
         names = self._needed(until)
         self._check(names)
-        opened = replace(self.work)
+        opened = replace(self.work, accepted=self.recipe.accept)
         with self._reporting("open"):
             dataset = self._read(names, opened)
         with self.contents.store.writing():
@@ -109,7 +109,12 @@ class Runner:
                     raise InputError(step.message)
                 self._tell(replace(step, state="running", message=""))
                 work = self._warning_early(step) if step.stage == "analyse" else self.work
-                executor.execute(self.contents, step, self.recipe.region, work)
+                executor.execute(
+                    self.contents,
+                    step,
+                    self.recipe.region,
+                    replace(work, accepted=self.recipe.accept),
+                )
 
     def _warning_early(self, step: Planned) -> Work:
         """Work that passes warnings on as they come, while the user can still cancel."""

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from napari_stx import __version__
 from napari_stx.model.atomic import PARTIAL, replacing
+from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.history import History
@@ -51,8 +52,13 @@ class Record:
     version: str = __version__
     files: list[str] = field(default_factory=list)
     """For the open step, the files that it read."""
+    checks: list[Check] = field(default_factory=list)
     method_version: str = "1"
     format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        checks = [Check(**one) if isinstance(one, dict) else one for one in self.checks]
+        object.__setattr__(self, "checks", checks)
 
     @classmethod
     def wanted(
