@@ -105,14 +105,13 @@ def test_findings_are_plain_values_and_warnings_are_never_lost():
         warn("Look.")
 
 
-def remark(number):
-    record(square=number**2)
-    warn(f"Tile {number % 2} is dim.")
-    return {"number": number}
-
-
 @pytest.mark.parametrize("where", ["threads", "checkpoints", "cluster"])
 def test_what_tasks_warn_of_and_record_is_kept(where, tmp_path):
+    def remark(number):  # local, so that it travels to a worker whole
+        record(square=number**2)
+        warn(f"Tile {number % 2} is dim.")
+        return {"number": number}
+
     with ExitStack() as stack:
         options = {"checkpoints": tmp_path if where == "checkpoints" else None}
         if where == "cluster":
