@@ -63,6 +63,23 @@ def clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip(" \t\r\n\0\xa0"))
 
 
+def clean_name(name: object) -> str:
+    r"""A name as it looks: without invisible characters, and with single, plain spaces.
+
+    Examples
+    --------
+    >>> clean_name(" mouse\xa0 1\u200b")
+    'mouse 1'
+    """
+    kinds = ((one, unicodedata.category(one)) for one in str(name))
+    seen = (
+        "-" if kind == "Pd" else one
+        for one, kind in kinds
+        if one.isspace() or kind not in ("Cf", "Cc")
+    )
+    return unicodedata.normalize("NFC", " ".join("".join(seen).split()))
+
+
 def is_number(cell: str) -> bool:
     """Whether the cell is a number, with a decimal point or comma."""
     return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell))
@@ -286,8 +303,10 @@ def labels(column: pd.Series) -> pd.Series:
 
 def _label(value: object) -> str:
     if isinstance(value, bytes):
-        return clean(value.decode())
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", clean(str(value)))
+        value = value.decode()
+    name = str(value)
+    plain = name.isascii() and name.isprintable() and " " not in name  # as millions of ids are
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name if plain else clean_name(name))
 
 
 def numbers(table: pd.DataFrame, name: str, *, gaps: bool = False) -> np.ndarray:
