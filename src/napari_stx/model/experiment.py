@@ -42,6 +42,8 @@ class Tile:
     warps: Mapping[Image, Warp] = field(default_factory=dict)
     flag: str = ""
     """Why the tile's place is in doubt, if it is."""
+    unmeasured: Mapping[Image, np.ndarray] = field(default_factory=dict)
+    """For each image that failed anywhere, a boolean grid of equal blocks over the aligned tile."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -64,7 +66,7 @@ class Tile:
         window: Window | None = None,
         prepare: Callable[[np.ndarray, Window], np.ndarray] | None = None,
     ) -> np.ndarray:
-        """Aligned float32 (z, y, x) pixels, NaN where the image does not reach.
+        """Aligned float32 (z, y, x) pixels, NaN where the image does not reach or is `unmeasured`.
 
         `window` may overhang the tile. `prepare` is given the raw pixels and their window, to mend
         what is fixed to the camera before the one resampling.
@@ -73,7 +75,19 @@ class Tile:
         warp = self.warps.get(image) or Warp()
         source = warp.source(window, self.shape)
         raw = self.raw(image, source)
-        return warp.resample(prepare(raw, source) if prepare and raw.size else raw, source, window)
+        out = warp.resample(prepare(raw, source) if prepare and raw.size else raw, source, window)
+        if image in self.unmeasured:
+            out[:, self.lacks(image, *np.ogrid[window])] = np.nan
+        return out
+
+    def lacks(self, image: Image, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """Whether an image is absent or `unmeasured` at aligned positions."""
+        blocks = self.unmeasured.get(image, np.full((1, 1), image not in self.stacks))
+        rows, columns = (
+            np.clip(at * count // side, 0, count - 1).astype(int)
+            for at, count, side in zip((y, x), blocks.shape, self.shape, strict=True)
+        )
+        return blocks[rows, columns]
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,7 +81,7 @@ def load_outlines(path: Path) -> pd.Series:
 
 
 def save_alignment(folder: Path, experiment: Experiment) -> None:
-    """The tiles' origins and the images' warps. No pixel is stored."""
+    """The tiles' origins, the images' warps, and what was not measured. No pixel is stored."""
     tiles = {
         tile.name: {"origin": [*map(int, tile.origin)], "flag": tile.flag}
         for tile in experiment.tiles
@@ -99,6 +99,8 @@ def save_alignment(folder: Path, experiment: Experiment) -> None:
             "residual_px": warp.residual_px,
             "arrows": warp.arrows.ravel().astype(float),
             "flag": warp.flag,
+            "unmeasured": np.ravel(tile.unmeasured.get(image, np.zeros(0, bool))),
+            "unmeasured_rows": len(tile.unmeasured.get(image, ())),
         }
         for tile in experiment.tiles
         for image, warp in tile.warps.items()
@@ -110,8 +112,12 @@ def load_alignment(folder: Path, experiment: Experiment) -> Experiment:
     """The freshly opened experiment, with the stored origins and warps laid on it."""
     stored = read_json(folder / "tiles.json")
     warps: dict[str, dict[Image, Warp]] = {name: {} for name in stored["tiles"]}
+    masks: dict[str, dict[Image, np.ndarray]] = {name: {} for name in warps}
     for row in pd.read_parquet(folder / "warps.parquet").itertuples():
-        warps[row.tile][Image(row.round, row.channel, row.role)] = Warp(
+        image = Image(row.round, row.channel, row.role)
+        if rows := getattr(row, "unmeasured_rows", 0):  # format 1 has no such column
+            masks[row.tile][image] = np.array(row.unmeasured, bool).reshape(rows, -1)
+        warps[row.tile][image] = Warp(
             matrix=np.array(row.matrix).reshape(2, 3),
             dz=row.dz,
             bend=np.array(row.bend).reshape(2, row.bend_rows, -1) if row.bend_rows else None,
@@ -121,7 +127,13 @@ def load_alignment(folder: Path, experiment: Experiment) -> Experiment:
             flag=row.flag,
         )
     tiles = tuple(
-        replace(tile, origin=tuple(entry["origin"]), flag=entry["flag"], warps=warps[tile.name])
+        replace(
+            tile,
+            origin=tuple(entry["origin"]),
+            flag=entry["flag"],
+            warps=warps[tile.name],
+            unmeasured={i: mask for i, mask in masks[tile.name].items() if i in tile.stacks},
+        )
         for tile in experiment.tiles
         if (entry := stored["tiles"].get(tile.name))
     )
