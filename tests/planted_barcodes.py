@@ -39,10 +39,15 @@ def plant(shape, places, light, sigma=1.3, noise=5.0, seed=0):
     return (spots + np.random.default_rng(seed).normal(100, noise, spots.shape)).astype("f4")
 
 
-def decode(images, codebook, *, workers=1, **keywords):
-    """The whole table, and what was recorded and warned of."""
-    with Work(workers=workers).active() as work:
+def decode(images, codebook, *, workers=1, accepted=(), **keywords):
+    """The whole table, and what was recorded and found."""
+    with Work(workers=workers, accepted=accepted).active() as work:
         return matching_pursuit(images, codebook, **keywords), work
+
+
+def troubles(work):
+    """The messages of the checks that did not simply pass, by name."""
+    return {check.name: check.message for check in work.checks if check.outcome != "passed"}
 
 
 def gene_calls(molecules):

@@ -38,6 +38,8 @@ class Codebook:
 
     names: tuple[str, ...]
     codes: np.ndarray
+    order: np.ndarray | None = None
+    """After `reordered`: for each (round, channel) as it was written, its image's flat index."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(str(name) for name in self.names))
@@ -53,6 +55,12 @@ class Codebook:
         """From ``{"ACTB": "AACG"}``, with `letters` giving each channel's letter in order."""
         table = [[[base == one for one in letters] for base in code] for code in codes.values()]
         return cls(tuple(codes), np.array(table))
+
+    def reordered(self, order: np.ndarray) -> Codebook:
+        """With the code of each (round, channel) moved to the image that `order` has there."""
+        flat = self.codes.reshape(len(self.names), -1)[:, np.argsort(order, axis=None)]
+        whole = order if self.order is None else order.ravel()[self.order]
+        return Codebook(self.names, flat.reshape(self.codes.shape), whole)
 
     @property
     def kinds(self) -> np.ndarray:

@@ -53,4 +53,4 @@ def test_a_code_with_no_unused_word_has_no_measured_rate():
     molecules, work = decode(plant((160, 160), places, 100 * book.codes[words]), book)
     assert share_found(molecules, places, words) > 0.99
     assert work.measured["misidentification_rate"] is None
-    assert any("cannot be measured" in message for message in work.warnings)
+    assert ("error_rate", "not measured") in {(one.name, one.outcome) for one in work.checks}

@@ -68,15 +68,3 @@ def test_spots_in_one_corner_of_an_empty_slide():
     molecules, work = decode(pixels, BOOK)
     assert work.measured["spot_sigma_um"] == pytest.approx(2, rel=0.1)
     assert share_found(molecules, PLACES, WORDS) == 1
-
-
-@pytest.mark.parametrize(
-    ("axis", "order", "advice"),
-    [
-        (1, [1, 2, 0, 3], "channels in the order 3,1,2,4"),
-        (0, [4, 3, 2, 1, 0], "rounds in the order 5,4,3,2,1"),
-    ],
-)
-def test_a_better_order_is_named(axis, order, advice):
-    _, work = decode(plant((240, 240), PLACES, 100 * LIGHT).take(order, axis), BOOK)
-    assert any(advice in message for message in work.warnings)

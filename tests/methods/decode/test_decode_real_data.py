@@ -2,11 +2,12 @@ from itertools import product
 
 import numpy as np
 import pytest
-from planted_barcodes import decode, gene_calls
+from planted_barcodes import decode, gene_calls, troubles
 from scipy.spatial import KDTree
 
 from napari_stx.io.open import open_data
 from napari_stx.methods.register.align import register_spots
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.work import Work
 
@@ -30,7 +31,7 @@ def test_each_cell_of_pyiris_holds_one_barcode(real_data):
     neighbours = KDTree(places).query(places, 8)[1][:, 1:]
     assert len(calls) >= 250
     assert ((gene[neighbours] == gene[:, None]).sum(1) >= 4).mean() >= 0.96
-    assert not work.warnings
+    assert not troubles(work)
 
 
 def test_breast_tissue(breast):
@@ -39,7 +40,19 @@ def test_breast_tissue(breast):
     assert counts.sum() >= 950
     assert counts.index[0] == "ACTB"
     assert set(counts.index[1:4]) == {"CTSL2", "GAPDH", "HER2"}
-    assert not work.warnings
+    assert not troubles(work)
+
+
+def test_swapped_channels_stop_and_the_remedy_gives_the_clean_calls(real_data, breast):
+    folder, channels = real_data / "images" / "iss-spacetx-9fov", "c3,c1,c2,c0"
+    with pytest.raises(CheckFailed, match="--code-order channels=c0,c1,c2,c3") as failure:
+        decode(*aligned(folder, channels=channels))
+    remedy = failure.value.check.remedy
+    mended, clean = (
+        gene_calls(decode(*data)[0])["gene"].value_counts(sort=False)
+        for data in (aligned(folder, channels=channels, **remedy.parameters), breast)
+    )
+    assert (mended - clean).abs().sum() < 0.1 * clean.sum()  # another channel sets the frame
 
 
 def test_unused_words_named_as_genes_are_called_within_the_reported_rate(breast):

@@ -10,6 +10,7 @@ from napari_stx.methods.decode.error_rate import (
     misidentification_rate,
     select_calls,
 )
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.molecules import as_molecules, passing
 from napari_stx.model.work import Work
 
@@ -111,6 +112,44 @@ def test_the_curve_agrees_with_the_selection():
     molecules, measured = select(calls, 0.03)
     assert row["calls"] == len(gene_calls(molecules))
     assert row["error_rate"] == pytest.approx(measured["misidentification_rate"])
+
+
+def sure_calls(genes, **columns):
+    calls = {"x": 0, "y": 0, "gene": genes, "quality": 0.999} | columns
+    return as_molecules(pd.DataFrame(calls), NAMES)
+
+
+MEASURING = np.array(NAMES)[blank_halves(NAMES)[1]].tolist()
+
+
+@pytest.mark.parametrize("blanks", [MEASURING * 20, MEASURING[:1] * 400])
+def test_a_rate_far_over_the_target_stops(blanks):
+    calls = sure_calls(NAMES[:100] * 20 + blanks)
+    with pytest.raises(CheckFailed, match=r"100\.0%, for a target of 5%"):
+        select(calls, 0.05)
+    with Work(accepted=["error_rate"]).active() as work:
+        assert len(gene_calls(select_calls(calls, 0.05))) == 2000
+    assert [check.outcome for check in work.checks] == ["accepted"]
+
+
+def test_a_new_target_is_checked_anew():
+    calls = sure_calls(NAMES[:100] * 200 + MEASURING * 30)
+    assert select(calls, 0.1)[1]["misidentification_rate"] == pytest.approx(0.15)
+    with pytest.raises(CheckFailed):
+        select(calls, 0.01)
+
+
+def test_meeting_the_target_by_rejecting_nearly_all_spots_stops():
+    quality = np.where(np.arange(2000) < 100, 0.999, 0.3)
+    with pytest.raises(CheckFailed, match="Only 100 of 2,000 bright spots"):
+        select(sure_calls(NAMES[:100] * 20, quality=quality), 0.05)
+    select(sure_calls(NAMES[:100] * 20, quality=quality, intensity=quality), 0.05)  # dim noise
+
+
+@pytest.mark.parametrize("target", [1e-6, 0.001, 0.05])
+def test_few_calls_and_strict_targets_do_not_stop(target):
+    for calls in (table(), table(30), table(0), sure_calls(NAMES[:12] + MEASURING[:1])):
+        select(calls, target)
 
 
 def test_quality_is_the_chance_of_being_right_in_dim_images():

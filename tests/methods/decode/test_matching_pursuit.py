@@ -11,6 +11,7 @@ from planted_barcodes import (
     one_hot_codebook,
     plant,
     share_found,
+    troubles,
 )
 
 from napari_stx import simulate
@@ -114,7 +115,8 @@ def test_a_failed_round_leaves_the_call_to_the_rest(fault, seed):
     pixels = plant((120, 120), places, light, seed=seed)
     if fault != "tied":
         pixels[2] = {"nan": np.nan, "zero": 0}[fault]
-    molecules, _ = decode(pixels, book)
+    molecules, work = decode(pixels, book, accepted=["failed_image"])
+    assert ("cannot tell G0, G1" in troubles(work)["failed_image"]) == (fault == "tied")
     decided = words >= 2
     assert share_found(molecules, places[decided], words[decided]) > 0.95
     assert not gene_calls(molecules)["gene"].isin(["G0", "G1"]).any()
@@ -130,7 +132,7 @@ def test_a_dead_image_is_missing_not_dark(fault):
     molecules, work = decode(experiment, BOOK)
     assert share_found(molecules, PLACES, WORDS) == 1
     assert gene_calls(molecules)["quality"].min() > 0.99
-    assert any("round 2, 3" in message for message in work.warnings)
+    assert "round 2, 3" in troubles(work)["failed_image"]
 
 
 def test_pixels_that_few_rounds_cover_are_not_decoded():
@@ -218,7 +220,7 @@ def test_a_code_of_one_colour_is_held_against_autofluorescence(glowing):
     molecules, work = decode(scene(places, light), book)
     assert share_found(molecules, places[:20], [99] * 20) == 1
     assert (gene_calls(molecules)["gene"] == "G99").sum() <= 25
-    assert bool(work.warnings) == glowing
+    assert ("autofluorescence" in troubles(work)) == glowing
 
 
 def test_a_long_sparse_code():
@@ -227,22 +229,7 @@ def test_a_long_sparse_code():
     book = Codebook(tuple(f"G{i}" for i in range(300)), codes)
     molecules, work = decode(plant((160, 160), PLACES, 100 * codes[WORDS * 10]), book)
     assert share_found(molecules, PLACES, WORDS * 10) == 1
-    assert not work.warnings
-
-
-def test_a_copied_round_and_a_foreign_codebook_are_warned_of():
-    book = one_hot_codebook()
-    places, words = on_a_grid(200, 30)
-    pixels = plant((200, 200), places, 100 * book.codes[words])
-    assert "Round 3 looks like a copy of round 2" in " ".join(
-        decode(pixels[[0, 1, 1, 3, 4]], book)[1].warnings
-    )
-    ours = one_hot_codebook(100, 40)
-    shuffled = ours.codes.reshape(-1, 20)[:, np.random.default_rng(0).permutation(20)]
-    foreign = Codebook(ours.names, shuffled.reshape(-1, 5, 4))
-    places, words = on_a_grid(200, 100, pitch=10)
-    pixels = plant((200, 200), places, 100 * ours.codes[words])
-    assert "the codebook is this experiment's" in " ".join(decode(pixels, foreign)[1].warnings)
+    assert not troubles(work)
 
 
 def test_rounds_saved_on_different_scales():
@@ -252,7 +239,7 @@ def test_rounds_saved_on_different_scales():
     pixels[1] /= 65535
     molecules, work = decode(pixels, book)
     assert share_found(molecules, places, words) > 0.99
-    assert not work.warnings
+    assert not troubles(work)
 
 
 def test_an_impossible_spot_width_is_refused():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
@@ -43,8 +44,10 @@ def add_blanks(codebook: Codebook) -> tuple[Codebook, np.ndarray]:
         close.append(nearest[best] < minimum)
         nearest = np.minimum(nearest, _hamming(options, options[best : best + 1])[:, 0])
     names = (name for i in count(1) if (name := f"Blank-added-{i:02d}") not in codebook.names)
-    longer = Codebook(
-        (*codebook.names, *islice(names, len(added))), np.array([*codebook.codes, *added])
+    longer = replace(
+        codebook,
+        names=(*codebook.names, *islice(names, len(added))),
+        codes=np.array([*codebook.codes, *added]),
     )
     return longer, np.r_[np.zeros(len(codes), bool), np.array(close, bool)]
 

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.parameters import Refines
-from napari_stx.model.work import record
+from napari_stx.model.work import not_measured, passed, record, stop
 
 PROBABLY_WRONG = "probably wrong"
 OVER_TARGET = "over the error rate"
@@ -24,6 +24,9 @@ FORMULA = "(calls per blank codeword) / (calls per gene codeword)"
 
 _LEVELS = 4096
 _Z = 1.96
+_USUAL_TARGET = 0.05
+_ENOUGH_SPOTS = 100
+_LEAST_KEPT = 0.15
 
 
 def blank_halves(names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -38,17 +41,17 @@ def select_calls(molecules: pd.DataFrame, error_rate: float) -> pd.DataFrame:
     """Set `rejected` anew, keeping the most calls that the target misidentification rate allows.
 
     Calls whose quality is under a half are rejected at any target. Calls of unknown quality, and
-    those rejected for another reason, stay as they are. The measured rate is recorded.
+    those rejected for another reason, stay as they are. The measured rate is recorded. The check
+    ``error_rate`` stops if it is far over the target, or if nearly all bright spots are rejected.
     """
     calls = _Calls(molecules)
     curve = calls.curve()
-    allowed = curve.index[curve["target"] <= error_rate]
-    lowest = int(allowed.min()) if len(allowed) else _LEVELS
+    lowest = _lowest_level(curve, error_rate)
     why = pd.Categorical(molecules["rejected"])
     ours = ("", PROBABLY_WRONG, OVER_TARGET)
     why = why.add_categories([reason for reason in ours if reason not in why.categories])
-    passed, wrong, over = why.categories.get_indexer(ours).astype(why.codes.dtype)
-    verdict = np.where(calls.level >= lowest, passed, np.where(calls.level < 0, wrong, over))
+    kept, wrong, over = why.categories.get_indexer(ours).astype(why.codes.dtype)
+    verdict = np.where(calls.level >= lowest, kept, np.where(calls.level < 0, wrong, over))
     out = molecules.copy(deep=False)
     codes = np.where(calls.judged, verdict, why.codes)
     out["rejected"] = pd.Categorical.from_codes(codes, dtype=why.dtype)
@@ -66,7 +69,51 @@ def select_calls(molecules: pd.DataFrame, error_rate: float) -> pd.DataFrame:
         measuring_blank_codewords=calls.measuring.sum(),
         min_quality=_quality_at(lowest),
     )
+    _check_rate(counts[calls.measuring], counts[calls.genes], interval, error_rate)
+    # A strict target is the user's choice, and says nothing against the data.
+    _check_yield(molecules, calls, _lowest_level(curve, max(error_rate, _USUAL_TARGET)))
     return out
+
+
+def _lowest_level(curve: pd.DataFrame, error_rate: float) -> int:
+    allowed = curve.index[curve["target"] <= error_rate]
+    return int(allowed.min()) if len(allowed) else _LEVELS
+
+
+def _check_rate(
+    blanks: np.ndarray, genes: np.ndarray, interval: tuple[float, float] | None, target: float
+) -> None:
+    """Stop if the calls of each blank and gene show a rate that chance cannot excuse."""
+    if interval is None:
+        if len(genes) and not len(blanks):
+            not_measured("error_rate", "The code has no unused word to measure the error rate by.")
+        return
+    rate, limit = blanks.mean() / genes.mean(), target + max(target, _USUAL_TARGET)
+    evidence = f"The error rate is {rate:.1%}, for a target of {100 * target:g}%"
+    # Very unequal blanks widen the interval until it excuses anything.
+    if interval[0] > limit or (rate > 3 * limit and blanks.sum() >= 20):
+        stop(
+            "error_rate",
+            f"{evidence}. Check that the codebook is this experiment's, that no blank is a gene, "
+            "and that the rounds are aligned.",
+        )
+    else:
+        passed("error_rate", f"{evidence}.")
+
+
+def _check_yield(molecules: pd.DataFrame, calls: _Calls, lowest: int) -> None:
+    """Stop if few bright spots reach the level `lowest`. Dim ones may be an empty slide's noise."""
+    unread = molecules["rejected"].isin(["ambiguous", "not in the codebook"]).to_numpy()
+    spots = (calls.judged | unread) & molecules["quality"].notna().to_numpy()
+    if "intensity" in molecules:
+        spots &= molecules["intensity"].to_numpy() > 0.5
+    total, kept = np.count_nonzero(spots), np.count_nonzero(spots & (calls.level >= lowest))
+    if total >= _ENOUGH_SPOTS and kept < _LEAST_KEPT * total:
+        stop(
+            "error_rate",
+            f"Only {kept:,} of {total:,} bright spots can be read with few errors. Check that the "
+            "codebook is this experiment's, and that the rounds are aligned and in focus.",
+        )
 
 
 ErrorRate = Annotated[float, Field(gt=0, le=1), Refines(select_calls)]

@@ -23,7 +23,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image, Tile, as_experiment
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.raster import Array
-from napari_stx.model.work import check_cancelled, warn
+from napari_stx.model.work import check_cancelled, not_measured
 from napari_stx.numerics.blur import normalised_convolution
 from napari_stx.numerics.windows import Window
 
@@ -42,11 +42,14 @@ class Reader:
     """Boolean (word, round, channel)."""
     calibration: Calibration
     filter: Filter
+    unlit: np.ndarray
+    """The images that failed, and count as missing."""
 
     def read(self, tile: Tile, window: Window) -> np.ndarray:
         """(round, channel, z, y, x) pixels. Rounds that no barcode uses count as missing."""
         stack = self.filtered(tile, self.images, window)
         self.calibration.unmix(stack)
+        stack[self.unlit] = np.nan
         stack = stack.reshape(*self.codes.shape[1:], *stack.shape[1:])
         stack[~self.codes.any((0, 2))] = np.nan
         return stack
@@ -112,13 +115,17 @@ def decode(
     codes = barcodes(codebook)
     readable = codes.any((1, 2))
     if not readable.all():
-        warn("Genes that shine in only one image were left out: matching_pursuit reads them too.")
-    known = calibrate(experiment, codebook).calibration
+        not_measured(
+            "single_image_genes",
+            "Genes that shine in only one image were left out: matching_pursuit reads them too.",
+        )
+    fit = calibrate(experiment, codebook)
+    known = fit.calibration
     known.record(experiment.pixel_um)
     calls = find_in_chunks(
         experiment,
         finder,
-        (Reader(experiment.signal, codes[readable], known, filter), *settings),
+        (Reader(experiment.signal, codes[readable], known, filter, fit.unlit), *settings),
         halo=int(14 * known.sigma),
         label="Decoding",
         bytes_per_pixel=(12 * len(experiment.signal) + 60) * experiment.planes,

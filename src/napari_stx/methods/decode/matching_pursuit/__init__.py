@@ -26,19 +26,17 @@ from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced, Fraction
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import put_right, record
 from napari_stx.numerics.windows import Window
 
 from .autofluorescence import too_dim
 from .calibration import Calibration, calibrate
 from .decoder import Decoder, pursue
 from .flat_field import fit_flat_field, illumination
-from .order import check_order, check_repeats
 
 REASONS = ("", "ambiguous", "autofluorescence", "faint")
 
 _LEAST_LEAD = 1.0  # log odds over the next gene, short of which the images do not decide
-_FEW_LIKELY = 0.15
 _CLOSE_BLANK = 3.0  # log odds against an added blank that is closer to a gene than genes are
 
 
@@ -128,9 +126,6 @@ def matching_pursuit(
     record(noise=known.noise, hot_pixel_share=fit.hot_share)
     if known.sigma_z:
         record(spot_sigma_z_um=known.sigma_z * experiment.plane_um)
-    check_order(fit.peaks, codebook, experiment.rounds, experiment.channels)
-    check_repeats(fit.peaks, codebook, experiment.rounds)
-    _warn_of_gaps(experiment, codebook, fit.seen)
     calls = find_in_chunks(
         experiment,
         _decode_window,
@@ -142,9 +137,10 @@ def matching_pursuit(
     word = calls["word"].to_numpy()
     calls["autofluorescent"] = too_dim(word, calls["amplitude"].to_numpy(), fit.decoder.one_colour)
     for name in np.array(codebook.names)[np.unique(word[calls["autofluorescent"]])]:
-        warn(
+        put_right(
+            "autofluorescence",
             f"{name} has one colour in every round, as autofluorescence here does: "
-            "its dimmer calls were rejected."
+            "its dimmer calls were rejected.",
         )
     if fit.decoder.one_colour.any():
         calls = calls[word < len(codebook.names)].reset_index(drop=True)
@@ -154,14 +150,7 @@ def matching_pursuit(
         flat_field = fit_flat_field(y[clear], x[clear], amplitude[clear]).tolist()
     record(flat_field=flat_field)
     calls["amplitude"] = amplitude / illumination(y, x, flat_field)
-    molecules = _name_calls(calls, codebook)
-    likely = np.count_nonzero(~(molecules["quality"] <= 0.5) & ~molecules["is_control"])
-    if len(fit.peaks) >= 200 and len(calls) >= 20 and likely < _FEW_LIKELY * len(calls):
-        warn(
-            f"The images show spots, but only {likely:,} of {len(calls):,} calls are likely to be "
-            "genes: check that the codebook is this experiment's, and that the rounds are aligned."
-        )
-    return select_calls(molecules, error_rate)
+    return select_calls(_name_calls(calls, codebook), error_rate)
 
 
 def _decode_window(
@@ -179,20 +168,6 @@ def _decode_window(
     calls = pursue(pixels, decoder)
     del calls["reading"]
     return calls
-
-
-def _warn_of_gaps(experiment: Experiment, codebook: Codebook, seen: np.ndarray) -> None:
-    dead = (codebook.codes > 0).any(0).ravel() & ~seen
-    if dead.any() and seen.any():
-        names = "; ".join(
-            str(image) for image, gone in zip(experiment.signal, dead, strict=True) if gone
-        )
-        warn(
-            f"No barcodes can be read in {names}: it counts as missing, and calls rest on "
-            "the rest. Check that it is in focus and shows the same field."
-        )
-    if codebook.is_barcoded and "blank" not in codebook.kinds:
-        warn("The code has no unused word, so the error rate cannot be measured.")
 
 
 def _name_calls(calls: pd.DataFrame, codebook: Codebook) -> pd.DataFrame:

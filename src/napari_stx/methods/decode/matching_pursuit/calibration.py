@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from napari_stx.methods.decode.failed_images import check_images
+from napari_stx.methods.decode.order import check_order, check_repeats
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
@@ -36,10 +38,8 @@ class SampleFit:
     calibration: Calibration
     decoder: Decoder
     hot_share: float
-    seen: np.ndarray
-    """Whether each image shows a picture in the sample, and the spots that it should."""
-    peaks: np.ndarray
-    """(peak, round, channel) heights over the gains, found without the codebook."""
+    unlit: np.ndarray
+    """Whether each image lacks the spots that it should have, and so counts as missing."""
 
 
 def calibrate(
@@ -54,6 +54,7 @@ def calibrate(
 ) -> SampleFit:
     """Decode a sample, correct the calibration by its clear calls, and repeat until it settles.
 
+    It stops if the sample does not fit the codebook.
     The widths, and any fields of `Calibration` that are `given` and not None, are kept as they are.
     """
     grid = rounds, channels = len(experiment.rounds), len(experiment.channels)
@@ -81,10 +82,13 @@ def calibrate(
     quiet = pixel_noise(windows, rounds * channels).reshape(grid)
     known = Calibration(sigma, sigma_z, np.ones(grid), np.eye(channels), 0.0, quiet)
     codes, genes = codebook.codes > 0, codebook.kinds != "blank"
-    first, peaks = mixing.initial_gains(windows, known, codes[genes].any(0))
-    known = replace(replace(known, gains=first), **given)
     for window in windows:
         known.filter(window)
+    spots = mixing.Peaks.of(windows, grid, np.inf).spots().reshape(-1, *grid)
+    check_repeats(spots, codebook, experiment.rounds)
+    check_order(spots, codebook, experiment.rounds, experiment.channels)
+    first = mixing.Peaks.of(windows, grid, 100).gains(codes[genes].any(0).ravel())
+    known = replace(replace(known, gains=first.reshape(grid)), **given)
     decoder = Decoder(
         codes,
         np.zeros(len(codes)) if handicap is None else handicap,
@@ -109,7 +113,8 @@ def calibrate(
         if iteration and change < 0.03:
             break
     known = replace(known, softness=_softness(known))
-    return SampleFit(known, _matched(decoder, known, unlit), hot_share, sampled & ~unlit, peaks)
+    check_images(experiment.signal, codebook, sampled, unlit)
+    return SampleFit(known, _matched(decoder, known, unlit), hot_share, unlit)
 
 
 def _matched(decoder: Decoder, known: Calibration, unlit: np.ndarray) -> Decoder:

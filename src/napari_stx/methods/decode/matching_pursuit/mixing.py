@@ -87,39 +87,59 @@ class Calibration:
             block[gaps] = np.nan
 
 
-def initial_gains(
-    windows: Sequence[np.ndarray], known: Calibration, used: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Gains from each image's brighter peaks, and all images' heights at the peaks."""
-    images, heights, readings = [np.zeros(0)], [np.zeros(0)], [np.zeros((0, used.size))]
-    deviations = [np.zeros(used.size)]
-    for pixels in windows:
-        if sum(map(len, heights)) > 100 * used.size:
-            break
-        window = pixels.copy()
-        known.filter(window)
-        deviations.append(robust_noise(window))
-        peaks, height = transient_peaks(window, len(used))
-        images.append(peaks[:, 0])
-        heights.append(height)
-        readings.append(window[:, peaks[:, 1], peaks[:, 2], peaks[:, 3]].T)
-    image, height = np.concatenate(images), np.concatenate(heights)
-    noises = np.array(deviations)
-    noise = noises.sum(0) / np.maximum((noises > 0).sum(0), 1)
-    own = np.zeros(used.size)
-    for index in np.unique(image).astype(int):
-        mine = height[image == index]
-        own[index] = np.median(mine[mine > 0.3 * np.quantile(mine, 0.9)])
-    # An image with few spots or none must not have its noise, or its neighbour's leak, blown up.
-    # Where there is noise, it is the measure: images may have been saved on different scales.
-    noiseless = noise[own.argmax()] < 1e-3 * own.max()
-    scale = np.maximum(noise, 1e-3 * (own.max() if noiseless else own))
-    scale = np.where(noise > 0, scale, scale.max() or 1.0)
-    lit = used.ravel() & (own > 0)
-    usual = np.median(own[lit] / scale[lit]) if lit.any() else 20.0
-    gains = np.maximum(own, usual * scale * np.where(lit, 0.5, 1.0))
-    at_peaks = (np.concatenate(readings) / gains).reshape(-1, *used.shape)
-    return gains.reshape(used.shape), at_peaks
+@dataclass(frozen=True, eq=False)
+class Peaks:
+    """The clear peaks of a sample, found without the codebook."""
+
+    image: np.ndarray
+    """The image that each was found in."""
+    readings: np.ndarray
+    """(peak, image): every image's filtered height there."""
+    noise: np.ndarray
+    """Each image's, after the filter."""
+
+    @classmethod
+    def of(cls, filtered: Sequence[np.ndarray], grid: tuple[int, int], enough: float) -> Peaks:
+        """From filtered (image, z, y, x) windows, until there are `enough` for each image."""
+        size = grid[0] * grid[1]
+        images, readings, deviations = [np.zeros(0, int)], [np.zeros((0, size))], [np.zeros(size)]
+        for window in filtered:
+            if sum(map(len, images)) > enough * size:
+                break
+            deviations.append(robust_noise(window))
+            image, z, y, x = transient_peaks(window, grid[0])[0].T
+            images.append(image)
+            readings.append(window[:, z, y, x].T)
+        noises = np.array(deviations)
+        noise = noises.sum(0) / np.maximum((noises > 0).sum(0), 1)
+        return cls(np.concatenate(images), np.concatenate(readings), noise)
+
+    def gains(self, used: np.ndarray | None = None) -> np.ndarray:
+        """Each image's, from its brighter peaks.
+
+        The images that are `used` set the usual brightness. By default those with most light do.
+        """
+        own, light = np.zeros((2, len(self.noise)))
+        for index in np.unique(self.image):
+            mine = self.readings[self.image == index, index]
+            own[index], light[index] = (
+                np.median(mine[mine > 0.3 * np.quantile(mine, 0.9)]),
+                len(mine),
+            )
+        # An image with few spots or none must not have its noise, or a neighbour's leak, blown up.
+        # Where there is noise, it is the measure: images may have been saved on different scales.
+        noiseless = self.noise[own.argmax()] < 1e-3 * own.max()
+        scale = np.maximum(self.noise, 1e-3 * (own.max() if noiseless else own))
+        scale = np.where(self.noise > 0, scale, scale.max() or 1.0)
+        light *= own / scale
+        lit = (light > 0.1 * light.max() if used is None else used) & (own > 0)
+        usual = np.median(own[lit] / scale[lit]) if lit.any() else 20.0
+        return np.maximum(own, usual * scale * np.where(lit | (used is None), 0.5, 1.0))
+
+    def spots(self) -> np.ndarray:
+        """(spot, image) heights over the gains. A spot counts once, in its brightest image."""
+        heights = self.readings / self.gains()
+        return heights[np.nan_to_num(heights).argmax(1) == self.image]
 
 
 def shrunk_median(values: np.ndarray, prior_count: float = 3.0) -> float:
