@@ -23,6 +23,7 @@ _ENOUGH = 50  # spots, to call a codebook foreign
 _COMMON = 5  # spots of one word
 _LEAST_FIT = 0.7  # the yardstick and the public ISS sets reach 0.99
 _GOOD_FIT = 0.85  # for an order that is offered, since the best of many fits somewhat by chance
+_STRAY = 0.02  # the share of clear spots that chance may put on or off genes
 _MOST_STEPS = 4
 
 
@@ -125,10 +126,13 @@ def _best_orders(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list[
         if counts[~now].sum() < _FEWEST:
             break
         names = spots.look_up(genes, list(orders))
-        won, lost = ((names >= 0) & ~now) @ counts, ((names < 0) & now) @ counts
-        gain = won - lost
+        won, lost = (names >= 0) & ~now, (names < 0) & now
+        gain = won @ counts - lost @ counts
         # McNemar's test, and too large an effect for misread spots to account for.
-        better = (gain > 3 * np.sqrt(won + lost)) & (won > 2 * lost) & (gain > 0.02 * counts.sum())
+        better = gain > np.maximum(3 * np.sqrt((won | lost) @ counts), _STRAY * counts.sum())
+        # The right order loses hardly any word, unlike one that only suits an unlisted gene.
+        for weight in (counts, np.sqrt(counts)):
+            better &= won @ weight > 3 * (lost @ weight)
         if not better.any():
             break
         top = np.flatnonzero(better)[gain[better].argmax()]
@@ -146,7 +150,7 @@ def _best_orders(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list[
 def _renames(names: np.ndarray, others: np.ndarray, counts: np.ndarray) -> bool:
     """Whether two readings give more than stray spots different genes."""
     changed = (names != others) & (names >= 0) & (others >= 0)
-    return bool(changed @ counts > 0.02 * counts.sum())
+    return bool(changed @ counts > _STRAY * counts.sum())
 
 
 def _hidden_swaps(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list[np.ndarray]:
@@ -157,7 +161,7 @@ def _hidden_swaps(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list
         swap
         for swap, new in zip(swaps, names, strict=True)
         if _renames(now, new, spots.counts)
-        and ((now >= 0) & (new < 0)) @ spots.counts < max(_FEWEST, 0.02 * spots.counts.sum())
+        and ((now >= 0) & (new < 0)) @ spots.counts < max(_FEWEST, _STRAY * spots.counts.sum())
     ]
 
 
