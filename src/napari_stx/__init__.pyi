@@ -108,6 +108,7 @@ from .model.parameters import Refines as Refines
 from .model.parameters import ResultName as ResultName
 from .model.parameters import Seed as Seed
 from .model.parameters import as_names as as_names
+from .model.parameters import label_columns as label_columns
 from .model.raster import Masks as Masks
 from .model.raster import Raster as Raster
 from .model.reference import Reference as Reference
@@ -134,6 +135,7 @@ from .pipeline.api import open_project as open_project
 from .pipeline.api import run as run
 from .pipeline.project import Project as Project
 from .pipeline.recipe import Recipe as Recipe
+from .pipeline.recipe import Sample as Sample
 from .pipeline.recipe import Step as Step
 
 __version__: str

@@ -14,7 +14,6 @@ from napari_stx.pipeline.steps import all_parameters
 from napari_stx.report.figures.results import result_figure
 
 METHODS = list(all_methods())
-RESERVED = {"name", "method", "work", "on_step", "workers", "memory", "scheduler", "project"}
 
 every_method = pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
 
@@ -24,7 +23,6 @@ def test_it_describes_itself(method):
     assert getattr(napari_stx, method.name) is method.function
     assert method.summary.endswith(".") and method.question
     assert set(method.inputs) <= set(KINDS)
-    assert not RESERVED & set(method.parameters)
     for name, parameter in method.parameters.items():
         assert parameter.help, f"{name} is not documented"
         if parameter.default is not REQUIRED:
@@ -64,7 +62,7 @@ def required(method, values):
 
 @every_method
 def test_its_result_is_stored_drawn_and_exported(method, tissue, tmp_path):
-    if method.needs:
+    if method.install_hint:
         pytest.skip(f"{method.needs} is tested in an environment of its own")
     if method.name == "umap":
         pytest.skip("umap compiles for minutes on its first run")

@@ -104,10 +104,11 @@ def test_results_open_and_analyses_run_when_the_raw_data_is_gone(small_raw, tmp_
 
 def test_apply_names_a_result_and_follows_what_it_draws_on(small_project):
     small_project.apply("rename_labels", "types", names="1=Neuron")
-    assert "Neuron" in small_project.cells.obs["types"].cat.categories
+    neurons = small_project.cells.obs["types"] == "Neuron"
     small_project.apply(napari_stx.leiden, resolution=1e-3)
     reopened = napari_stx.open_project(small_project.folder)
-    assert set(reopened.cells.obs["types"].dropna()) == {"Neuron"}
+    assert neurons.any() and reopened.cells.obs["types"].eq("Neuron").equals(neurons)
+    assert set(reopened.cells.obs["types"].dropna()) == {"Neuron", "1"}
     assert set(states(reopened).values()) == {"done"}
 
 
@@ -157,7 +158,10 @@ def test_without_a_nuclear_stain_the_run_says_what_it_skipped(small_raw, tmp_pat
     raw = shutil.copytree(small_raw, tmp_path / "raw", ignore=shutil.ignore_patterns("*DAPI*"))
     project = napari_stx.run(raw, tmp_path / "project")
     assert project.status("segment").message == "Skipped: there is no nuclear stain."
-    assert [path.name for path in project.export(tmp_path / "out")] == ["molecules.csv"]
+    assert [f.name for f in project.export(tmp_path / "out") if "coverage" not in f.name] == [
+        "molecules.csv",
+        "qc.csv",
+    ]
 
 
 @pytest.mark.parametrize("fill", ["zeros", "constant", "noise"])
@@ -181,7 +185,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(small_raw, small_proje
     assert [path.name for path in (tmp_path / "mine").iterdir()] == ["thesis.txt"]
     before = snapshot(small_project.folder)
     with pytest.raises(InputError, match="holds the results of"):
-        napari_stx.run(shutil.copytree(small_raw, tmp_path / "other"), small_project.folder)
+        napari_stx.run(napari_stx.simulate.experiment(128).write(tmp_path / "other"), small_project.folder)
     with pytest.raises(InputError, match="nowhere"):
         napari_stx.run(small_raw, small_project.folder, codebook="nowhere.csv")
     assert snapshot(small_project.folder) == before

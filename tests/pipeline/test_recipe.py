@@ -45,7 +45,7 @@ def test_a_typed_recipe_may_be_short_and_its_paths_start_beside_it(tmp_path):
         ("a: &a [1]\nb: [*a, *a]", "alias"),
         ("data: " + "[" * 500 + "]" * 500, "levels"),
         ("decoding: {}", "'decoding' is none of"),
-        ("format: 2", "upgrade"),
+        ("format: 3", "upgrade"),
         ("- open", "name: value"),
         ("analyse: {../outside: moran}", "cannot be named"),
         ("analyse: {molecules: moran}", "cannot be named"),

@@ -14,7 +14,7 @@ import tifffile
 import napari_stx as stx
 from napari_stx.methods.registry import methods_of
 from napari_stx.model.results import flatten
-from napari_stx.pipeline import executor
+from napari_stx.pipeline import executor, reopening
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.report.page import write_report
 
@@ -48,7 +48,7 @@ def assert_same_exports(new, old):
 @pytest.mark.parametrize("name", ["project", "study"])
 def test_it_opens_whole_without_raw_data_and_recomputes_nothing(name, stored, monkeypatch):
     monkeypatch.setattr(executor, "execute", None)
-    monkeypatch.setattr(executor, "store_opened", None)
+    monkeypatch.setattr(reopening, "_fill", None)
     project = stx.open_project(stored / name)
     assert not any(path.exists() for path in project.recipe.data)
     assert {step.state for step in project.steps()} <= {"done", "skipped"}
@@ -91,7 +91,7 @@ def test_an_analysis_gives_what_it_gave_or_has_another_version(method, project):
         return
     parameters, stored = dict(project.status(method.name).record.parameters), project.results
     cells = project.cells
-    del cells.obs["cell_types"], cells.obs["transfer_labels"]
+    del cells.obs["cell_types"], cells.obs["rename_labels"], cells.obs["transfer_labels"]
     inputs = {"cells": cells, "molecules": project.calls, "outlines": project.outlines}
     inputs["nucleus_outlines"] = project._contents.nucleus_outlines()
     for name in parameters.keys() & method.inputs.keys():

@@ -15,6 +15,7 @@ _COMMANDS = {
     "run": "take raw data as far as it can go, or resume",
     "apply": "run one method on a project",
     "methods": "list the methods by stage, or describe one",
+    "relink": "say where a project's raw data has moved to",
     "view": "open a project in napari",
     "report": "write the HTML report into a project",
     "export": "write a project's results in common formats",

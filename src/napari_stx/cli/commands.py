@@ -19,6 +19,7 @@ from napari_stx.numerics.jit import import_compiling
 from napari_stx.pipeline import api
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.plan import Planned
+from napari_stx.pipeline.runner import spared_name
 from napari_stx.pipeline.steps import OPEN
 
 _DATA = "a folder of raw images, one image, a molecule table, a vendor's folder or an .h5ad"
@@ -57,24 +58,21 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument(
         "--out", required=True, metavar="PROJECT", help="a new folder, or a project"
     )
+    parser.add_argument(
+        "--samples", metavar="TABLE", help="of a study: the columns data, sample and any others"
+    )
     parser.add_argument("--recipe", metavar="FILE", help="methods and parameters to use")
     parser.add_argument("--until", choices=STAGES, help="the last stage to run")
     parser.add_argument("--error-rate", type=float, help="the target misidentification rate")
     parser.add_argument("--region", help="work only on 'TOP,LEFT,BOTTOM,RIGHT'; 'all' lifts it")
-    parser.add_argument(
-        "--accept",
-        action="append",
-        default=[],
-        metavar="CHECK",
-        help="go on in spite of this check",
-    )
-    _add_resources(parser)
+    _add_run_flags(parser)
     add_flags(parser, OPEN)
     given, console = parser.parse_intermixed_args(arguments), Console()
     region = given.region if given.region in (None, "all") else given.region.split(",")
     project = api.prepare(
         given.data,
         given.out,
+        samples=given.samples,
         recipe=given.recipe,
         region=region,
         error_rate=given.error_rate,
@@ -104,7 +102,7 @@ def apply(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("project", metavar="PROJECT")
     parser.add_argument("method", metavar="METHOD", help="`napari-stx methods` lists them")
     parser.add_argument("--name", help="of an analysis's result (default: the method's)")
-    _add_resources(parser)
+    _add_run_flags(parser)
     leading = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
     method = find_method(leading[1] if len(leading) > 1 else parser.parse_args(arguments).method)
     parser.description = method.summary.replace("%", "%%")
@@ -112,7 +110,7 @@ def apply(parser: ArgumentParser, arguments: list[str]) -> None:
     given, console = parser.parse_args(arguments), Console()
     project = api.open_project(given.project)
     name = (given.name or method.name) if method.stage == "analyse" else method.stage
-    untold = {name}
+    untold = {name, spared_name(name)}
 
     def on_step(step: Planned) -> None:
         if step.state == "running":
@@ -123,8 +121,15 @@ def apply(parser: ArgumentParser, arguments: list[str]) -> None:
             console.step(step)
 
     with console.watching(_resources(given)):
-        project.apply(method.name, given.name, on_step=on_step, **read_flags(given, method))
+        project.apply(
+            method.name,
+            given.name,
+            on_step=on_step,
+            accept=",".join(given.accept),
+            **read_flags(given, method),
+        )
     if method.stage == "analyse":
+        name = name if name in project.recipe.analyses else spared_name(name)
         made = families(project.results).get(name, [name])
         print(f"Made {', '.join(made)}: see `napari-stx view`, `report` or `export`.")
 
@@ -143,6 +148,22 @@ def methods(parser: ArgumentParser, arguments: list[str]) -> None:
             for method in group:
                 print(f"  {' *'[method.recommended]} {method.name:26}{method.summary}")
     print("\n* recommended. `napari-stx methods METHOD` describes one.")
+
+
+def relink(parser: ArgumentParser, arguments: list[str]) -> None:
+    parser.add_argument("project", metavar="PROJECT")
+    parser.add_argument(
+        "data", metavar="DATA", help="the data, or the folder that a study's samples are in"
+    )
+    parser.add_argument(
+        "--sample", default="", metavar="NAME", help="the one sample that DATA is of"
+    )
+    given = parser.parse_args(arguments)
+    project = api.open_project(given.project)
+    with Console().watching(Work()):
+        project.relink(given.data, given.sample)
+    for path in project.recipe.data:
+        print(f"{'Found' if path.exists() else 'Still missing:'} {path}")
 
 
 def view(parser: ArgumentParser, arguments: list[str]) -> None:
@@ -169,22 +190,29 @@ def export(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--spatialdata", action="store_true", help="add a SpatialData store")
     given = parser.parse_args(arguments)
     project = api.open_project(given.project)
-    with Console().watching(Work()):
+    with Console().watching(Work()) as work:
         files = project.export(given.folder, spatialdata=given.spatialdata)
     print(*files, sep="\n")
-    steps = list(project.steps())
-    for step in steps:
-        for warning in step.record.warnings if step.record and step.stage == "analyse" else ():
-            print(f"Warning: {step.name}: {warning}", file=sys.stderr)
-    if stale := next((step for step in steps if step.state == "out of date"), None):
+    findings = project.qc.query("outcome != 'passed'")
+    for row in findings[findings["outcome"] != "out of date"].itertuples():
+        what = "Warning:" if row.outcome == "warning" else f"Check: {row.outcome}:"
+        print(what, f"{row.sample} {row.step}: {row.message}".strip(), file=sys.stderr)
+    for warning in work.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    for stale in findings.loc[findings["outcome"] == "out of date", "step"].head(
+        0 if work.warnings else 1
+    ):
         print(
-            f"Warning: the step {stale.name} is out of date, so these are earlier results: "
+            f"Warning: the step {stale} is out of date, so these are earlier results: "
             f'`napari-stx run --out "{given.project}"` renews them.',
             file=sys.stderr,
         )
 
 
-def _add_resources(parser: ArgumentParser) -> None:
+def _add_run_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--accept", action="append", default=[], metavar="CHECK", help="go on in spite of it"
+    )
     parser.add_argument("--workers", type=int, metavar="N", help="tasks at once (default: cores)")
     parser.add_argument("--memory", metavar="8GB", help="for all tasks (default: half of it)")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="of a dask.distributed cluster")

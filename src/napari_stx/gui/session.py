@@ -20,7 +20,6 @@ from napari_stx.methods.registry import Method
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import Cancelled, InputError
 from napari_stx.model.work import Work
-from napari_stx.pipeline import samples
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe, Step
@@ -82,7 +81,7 @@ class Session:
 
     @property
     def sample_names(self) -> list[str]:
-        return samples.sample_names(self.recipe.data) if len(self.recipe.data) > 1 else []
+        return list(Project(self.folder, self.recipe).samples) if self.folder else []
 
     def step(self, name: str) -> Planned | None:
         """A step's state as the user should see it; None until it is known."""
@@ -118,8 +117,6 @@ class Session:
             else:
                 project = folders.default_project(data)
                 project.recipe = (recipe or project.recipe).for_data(data)
-                if len(data) > 1:
-                    samples.sample_names(data)
             self.adopt(project)
 
     def move_to(self, folder: Path) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,41 +44,90 @@ _TILE = 1024
 _ROWS = 500_000
 
 
-def export(folder: Path, writers: Mapping[str, Writer], notes: Mapping[str, Any]) -> list[Path]:
-    """Write each file, and a manifest with `notes`. An earlier export is replaced, and no more."""
-    earlier = _earlier_export(folder, list(writers))
-    notes = {"product": "napari-stx", **notes}
-    # The files are claimed first, so that an export that was cut short can be repeated.
-    _write_manifest(folder, notes | {"files": sorted({*earlier, *writers})})
-    for name in track(writers, "Exporting"):
-        with replacing(folder / name) as target:
-            writers[name](target)
-    for name in earlier - writers.keys():
-        remove(folder / name)
-    _write_manifest(folder, notes | {"files": sorted(writers)})
-    return [folder / name for name in writers]
+@dataclass(frozen=True)
+class Plan:
+    """What goes into one folder."""
+
+    folder: Path
+    writers: Mapping[str, Writer]
+    notes: Mapping[str, Any]
+    """For the manifest."""
 
 
-def _earlier_export(folder: Path, names: list[str]) -> set[str]:
+def export(plans: Sequence[Plan], inputs: Collection[Path] = ()) -> list[Path]:
+    """Write each folder's files and manifest, or refuse before anything is written.
+
+    Files of an earlier export are replaced or removed, unless they have changed since or are among
+    the project's `inputs`. No other file ever is.
+    """
+    earlier = [_earlier_export(plan, {path.resolve() for path in inputs}) for plan in plans]
+    for plan, ours in zip(plans, earlier, strict=True):
+        for name in track(plan.writers, "Exporting"):
+            with replacing(plan.folder / name) as target:
+                _write(plan.writers[name], target, plan.folder / name)
+                # It is claimed beside the old one, so an export that is cut short can resume.
+                ours[name] = [*ours.get(name, [])[-1:], _content(target)]
+                _write_manifest(plan, ours)
+        for name in ours.keys() - plan.writers.keys():
+            remove(plan.folder / name)
+        _write_manifest(plan, {name: ours[name][-1:] for name in plan.writers})
+    return [plan.folder / name for plan in plans for name in plan.writers]
+
+
+def _write(writer: Writer, target: Path, path: Path) -> None:
+    try:
+        writer(target)
+    except (OSError, RuntimeError) as error:  # HDF5 and TIFF tell of a full disk in their own ways
+        if isinstance(error, InputError | PermissionError):
+            raise
+        raise InputError(
+            f"{path} could not be written ({str(error).splitlines()[0][:80]}): if the disk is "
+            "full, free some space and export again."
+        ) from error
+
+
+def _content(path: Path) -> str:
+    content = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+        with file.open("rb") as opened:
+            content.update(hashlib.file_digest(opened, "sha256").digest())
+    return content.hexdigest()[:16]
+
+
+def _earlier_export(plan: Plan, inputs: Collection[Path]) -> dict[str, list[str]]:
+    """The files in the folder that may be replaced or removed, with their digests."""
+    folder, ours, listed = plan.folder, {}, []
     if folder.is_file():
         raise InputError(f"{folder} is a file: choose a folder to export into.")
-    try:
+    manifest: Any = {}
+    with suppress(OSError, ValueError, LookupError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        ours = {*filter(_EXPORTED.fullmatch, manifest["files"]), MANIFEST}
-        earlier = ours if manifest["product"] == "napari-stx" else set()
-    except (OSError, ValueError, LookupError, TypeError):
-        earlier = set()
-    for name in [*names, MANIFEST]:
-        if name not in earlier and (folder / name).exists():
-            raise InputError(
-                f"{folder / name} exists and is from no earlier export: move it, or choose "
-                "another folder."
-            )
-    return earlier - {MANIFEST}
+        if manifest["product"] == "napari-stx":
+            listed = [*filter(_EXPORTED.fullmatch, manifest["files"]), MANIFEST]
+    for name in dict.fromkeys([*plan.writers, *listed, MANIFEST]):
+        path, why = folder / name, ""
+        if not path.exists():
+            continue
+        if any(one.is_relative_to(path.resolve()) or path.is_relative_to(one) for one in inputs):
+            why = "is among the files that this project reads"
+        elif name not in listed:
+            why = "exists and is from no earlier export"
+        elif name != MANIFEST:
+            # The first release kept no digests, but wrote its manifest last.
+            older = path.stat().st_mtime_ns <= (folder / MANIFEST).stat().st_mtime_ns
+            content, known = _content(path), manifest.get("digests", {}).get(name)
+            if content in known if known else older:
+                ours[name] = [content]
+            else:
+                why = "has changed since it was exported"
+        if why and name in (*plan.writers, MANIFEST):
+            raise InputError(f"{path} {why}: choose another folder, or move that file.")
+    return ours
 
 
-def _write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    with replacing(folder / MANIFEST) as target:
+def _write_manifest(plan: Plan, digests: Mapping[str, list[str]]) -> None:
+    manifest = {"product": "napari-stx", **plan.notes, "files": sorted(digests), "digests": digests}
+    with replacing(plan.folder / MANIFEST) as target:
         target.write_text(json.dumps(manifest, indent=1), "utf-8")
 
 
@@ -119,7 +171,16 @@ def write_h5ad(cells: AnnData, path: Path) -> None:
     for name, value in list(cells.obsm.items()):
         if isinstance(value, pd.DataFrame):
             cells.obsm[name] = _storable(value)
+    cells.uns = _storable_settings(dict(cells.uns))
     cells.write_h5ad(path)
+
+
+def _storable_settings(value: Any) -> Any:
+    """HDF5 holds only lists of one plain type, so any other becomes JSON text."""
+    if isinstance(value, dict):
+        return {str(key).replace("/", "|"): _storable_settings(one) for key, one in value.items()}
+    plain = not isinstance(value, list) or {*map(type, value)} in ({str}, {int}, {float}, {bool})
+    return value if plain else json.dumps(value)
 
 
 def _storable(table: pd.DataFrame) -> pd.DataFrame:

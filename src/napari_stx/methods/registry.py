@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, overload
 
 from docstring_parser import Docstring, numpydoc
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint, Refines
@@ -29,6 +29,8 @@ from napari_stx.model.parameters import Hint, Refines
 STAGES = ("open", "register", "decode", "segment", "assign", "analyse")
 ENTRY_POINTS = "napari_stx.methods"
 REQUIRED = inspect.Parameter.empty
+_RESERVED = {"name", "method", "project", "work", "on_step", "accept", "help"}
+_RESERVED |= {"workers", "memory", "scheduler"}
 _QUESTIONS = (
     *("classic", "smfish", "maps", "celltypes", "genes", "patterns", "domains"),
     *("neighbours", "signalling", "reference", "deconvolution", "subcellular"),
@@ -52,7 +54,10 @@ class Parameter:
     def adapter(self) -> TypeAdapter[Any]:
         """Validates values, and gives the type and bounds as ``json_schema()``."""
         config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-        return TypeAdapter(self.annotation, config=config)
+        try:
+            return TypeAdapter(self.annotation, config=config)
+        except PydanticUserError:
+            raise InputError(f"No recipe can hold a {self.name}: give it a plain type.") from None
 
     @property
     def hints(self) -> set[Hint]:
@@ -223,6 +228,8 @@ def method(function: Any = None, /, **options: Any) -> Any:
     described = Method(checked, **given)
     if described.stage not in STAGES[1:]:
         raise InputError(f"{described.name} has no stage among {', '.join(STAGES[1:])}: name one.")
+    for name in _RESERVED.intersection(inspect.signature(function).parameters):
+        raise InputError(f"`apply` has a {name} of its own: rename that of {described.name}.")
     for stage in () if _is_ours(function) else STAGES[1:]:
         _import_ours(stage)  # so that no other package takes one of their names
     owner = _METHODS.get(described.name, described).function.__module__

@@ -27,7 +27,10 @@ class Hint(Enum):
     FILE = "file"
     """A file, if the text is the path of one. Parameters that are a `Path` need no hint."""
     OF_SLIDE = "of slide"
-    """It belongs to one slide, and is dropped when a recipe is used on another."""
+    """It belongs to one slide, and is dropped when a recipe is used on another.
+
+    In an analysis of `Labels`, it holds names for them, which then stay with their cells.
+    """
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ USUAL_LABELS = "cell_type, transfer_labels, leiden"
 """The default of `Labels` that are cell types. It stands for the other usual names as well."""
 
 _USUAL_LABELS = (
-    *("celltype", "celltypes", "annotation", "transferlabels"),
+    *(r"celltypes\d+", r"renamelabels\d*", "celltype", "celltypes", "annotation", "transferlabels"),
     *("leiden", "cluster", "clusters", "type"),
 )
 
@@ -109,6 +112,17 @@ def label_columns(labels: str | Iterable[str], columns: Iterable[Any]) -> list[s
     """The columns that a value of `Labels` can mean, best first.
 
     Methods and projects both choose by this rule, so a step is given what its function would take.
+
+    Returns
+    -------
+    list of str
+        Empty if the cells have none of them.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> stx.label_columns("mine, leiden", ["area", "leiden"])
+    ['leiden']
     """
     columns = list(columns)
     if isinstance(labels, str) and labels in columns:
@@ -116,4 +130,8 @@ def label_columns(labels: str | Iterable[str], columns: Iterable[Any]) -> list[s
     if not isinstance(labels, str) or labels.strip() != USUAL_LABELS:
         return [name for name in as_names(labels) if name in columns]
     plain = [re.sub(r"[\W_]", "", str(name)).casefold() for name in columns]
-    return [c for usual in _USUAL_LABELS for c, p in zip(columns, plain, strict=True) if p == usual]
+    # The dock numbers each further naming, and the last has all the names.
+    ranked = sorted(
+        zip(columns, plain, strict=True), key=lambda one: (len(one[1]), one[1]), reverse=True
+    )
+    return [c for usual in _USUAL_LABELS for c, p in ranked if re.fullmatch(usual, p)]

@@ -26,7 +26,7 @@ class Result:
     """What the values are, for an axis or a colour bar: "Moran's I"."""
     summary: str = ""
     """One line on what was found. By default `describe` counts what the result holds."""
-    extras: Mapping[str, Result] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
     """Lesser results of the same run, by a short name: a clustering's marker genes."""
     parent: str = ""
     """In a project, the name of the result that this is an extra of."""
@@ -245,7 +245,7 @@ class FittedModel(Result):
 
 def counted(count: int, noun: str) -> str:
     """A number with its noun: 1 gene, 1,200 genes."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def extra_name(name: str, key: str) -> str:

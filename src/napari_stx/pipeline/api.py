@@ -10,13 +10,16 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
+from napari_stx.io.samples import read_samples
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import as_names
 from napari_stx.model.work import Work, current
+from napari_stx.pipeline import opening as open_step
+from napari_stx.pipeline import study
 from napari_stx.pipeline.project import Project
-from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.recipe import Recipe, Sample
 from napari_stx.pipeline.runner import OnStep
-from napari_stx.pipeline.store import INDEX
+from napari_stx.pipeline.store import INDEX, SAMPLES, Store
 
 Location = str | PathLike[str]
 
@@ -64,8 +67,8 @@ def resources(
 
 
 def run(
-    data: Location | Sequence[Location],
-    out: Location,
+    data: Location | Sequence[Location | Sample] = (),
+    out: Location | None = None,
     *,
     until: str | None = None,
     workers: int | None = None,
@@ -80,7 +83,7 @@ def run(
     ----------
     data
         A folder of images, one image, a molecule table, a vendor's folder or an .h5ad; or a list
-        of such, one for each sample.
+        of such, one for each sample. There, a project stands for its data, with its corrections.
     out
         The project's folder. If it exists, its recipe goes on, with what is given here changed.
     until
@@ -90,8 +93,8 @@ def run(
     on_step
         Called as each step starts and ends.
     **settings
-        Keywords of `prepare` (`recipe`, `region`, `error_rate`) and of `open_data` (`codebook`,
-        `channels`, `pixel_size`, `masks` and more).
+        Keywords of `prepare` (`samples`, `recipe`, `region`, `error_rate`, `accept`) and of
+        `open_data` (`codebook`, `channels`, `pixel_size`, `masks` and more).
 
     Returns
     -------
@@ -106,14 +109,17 @@ def run(
     >>> len(project.molecules) > 100
     True
     """
+    if out is None:
+        raise InputError("There is no folder for the results: give `out`.")
     work = resources(workers, memory, scheduler)
     return prepare(data, out, **settings).run(until, work=work, on_step=on_step)
 
 
 def prepare(
-    data: Location | Sequence[Location],
+    data: Location | Sequence[Location | Sample],
     out: Location,
     *,
+    samples: Location | None = None,
     recipe: Recipe | Location | None = None,
     region: Any = None,
     error_rate: float | None = None,
@@ -122,17 +128,28 @@ def prepare(
 ) -> Project:
     """The project that `run` would run, with nothing written yet.
 
+    `samples` is a table with the columns ``data``, ``sample`` and any others, in place of `data`.
     `recipe` is a `Recipe` or a file. `region` is the top, left, bottom and right of the part to
-    work on, or "all" to lift a recipe's region. `error_rate` is the decoder's.
+    work on, or "all" to lift a recipe's region. `error_rate` is the decoder's. `accept` names the
+    checks that must not stop the run.
     """
     project = Project(out)
     stored = chosen = project.recipe
     if recipe is not None:
         chosen = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
         if stored.data:
-            chosen = replace(chosen, analyses={**stored.analyses, **chosen.analyses})
-    chosen = chosen.for_data(data or chosen.data or stored.data)
-    _check_same_data(project, chosen)
+            chosen = replace(
+                chosen,
+                analyses={**stored.analyses, **chosen.analyses},
+                named={**chosen.named, **stored.named},
+            )
+    if samples is not None:
+        if data:
+            raise InputError("Both data and a table of samples are given: list all in the table.")
+        data = [Sample(**row) for row in read_samples(Path(samples).expanduser())]
+    chosen = with_data(
+        project, chosen, data or chosen.samples or chosen.data or stored.samples or stored.data
+    )
     if "pixel_size" in opening:
         opening["pixel_size_um"] = opening.pop("pixel_size")
     chosen = chosen.with_parameters("open", **opening)
@@ -145,12 +162,27 @@ def prepare(
     return project
 
 
-def _check_same_data(project: Project, recipe: Recipe) -> None:
-    """Samples may be added or dropped, but other data never takes the place of a project's."""
-    before, after = project.recipe.data, recipe.data
-    if not before or before == after or (len(before) > 1 and set(before) & set(after)):
-        return
-    raise InputError(
-        f"{project.folder} holds the results of {before[0]}: choose another folder for "
-        f"{after[0]}, or if the data has moved, correct `data` in the project's recipe.yaml."
-    )
+def with_data(project: Project, recipe: Recipe, data: Any) -> Recipe:
+    """A recipe for a project's data: the same as before, perhaps moved, or with other samples too.
+
+    Other data never takes the place of a project's.
+    """
+    store, stored, wanted = Store(project.folder), project.recipe, Recipe().for_data(data)
+    folders = [member.folder for member in study.members(store, stored).values()] or [store.folder]
+    moved = {}
+    for old, folder in zip(stored.data, folders, strict=False):
+        opened = Store(folder).records.get("open") if old not in wanted.data else None
+        new = (path for path in wanted.data if path not in (*stored.data, *moved.values()))
+        moved[old] = next((path for path in new if open_step.holds(opened, path)), old)
+    if recipe.data == stored.data:
+        rows = tuple(replace(one, data=moved.get(one.data, one.data)) for one in recipe.samples)
+        recipe = replace(recipe, data=tuple(moved.values()), samples=rows)
+    recipe = study.with_projects(recipe.for_data(data))
+    known = [store.folder / SAMPLES / path.name for path in store.folder.glob(f"{SAMPLES}/*")]
+    members = [member.folder for member in study.members(store, recipe).values()]
+    if moved and not (set(moved.values()) & set(recipe.data) or set(known) & set(members)):
+        raise InputError(
+            f"{project.folder} holds the results of {stored.data[0]}, and {recipe.data[0]} is "
+            "other data: choose another folder, or if it is a copy, use `napari-stx relink`."
+        )
+    return recipe

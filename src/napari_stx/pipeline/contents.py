@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from graphlib import TopologicalSorter
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from napari_stx.methods.decode.coverage import with_missing_counts
-from napari_stx.methods.registry import STAGES
+from napari_stx.model.checks import Check, CheckFailed
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
 from napari_stx.model.results import Result
 from napari_stx.model.work import current
-from napari_stx.pipeline import opening, samples
+from napari_stx.pipeline import opening, study
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.kinds import KINDS, Origin
 from napari_stx.pipeline.plan import Planned, plan
 from napari_stx.pipeline.recipe import Recipe, Step
+from napari_stx.pipeline.records import Record
 from napari_stx.pipeline.result_kinds import with_results
-from napari_stx.pipeline.store import Record, Store
+from napari_stx.pipeline.steps import files_named
+from napari_stx.pipeline.store import SAMPLES, STAGE_STEPS, Store
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
     from napari_stx.methods.correct.corrected import Corrected
 
-_ORDER = STAGES[:-1]
 _FROM_OUTSIDE = {"files", "region", "edits"}
 
 
@@ -62,15 +64,53 @@ class Contents:
 
     def steps(self, recipe: Recipe) -> Iterator[Planned]:
         """A recipe's stages up to assign, then each analysis, with their states."""
-        yield (opened := opening.plan_open(recipe, self.store.records.get("open")))
-        yield from plan(recipe, self.store.records, opened, self.store.history.digest)
+        store, members = self.store, study.members(self.store, recipe)
+        record = store.records.get("open")
+        if members:
+            opened = study.plan_join(recipe, record, members.values())
+        else:
+            opened = opening.plan_open(recipe, record)
+        records = store.records if opened.record else {}
+        for step in chain([opened], plan(recipe, records, opened, store.history.digest)):
+            key, check = store.stops.get(step.name, ("", {}))
+            if step.wanted and step.wanted.key == key and check["name"] not in recipe.accept:
+                stopped = Check(**check)
+                step = replace(
+                    step, state="failed", message=str(CheckFailed(stopped)), stopped=stopped
+                )
+            if step.record and step.wanted and (damage := store.damage(step.record)):
+                step = replace(step, changes=step.changes | {"damage"})
+                step = replace(step, state="out of date", message=f"{damage}: run this step again.")
+            yield step
+
+    def files_read(self, recipe: Recipe) -> set[Path]:
+        """The user's files and folders that results were made from, or that the recipe names."""
+        steps = [*recipe.stages.items(), *(("analyse", step) for step in recipe.analyses.values())]
+        named = (files_named(stage, step.method, step.parameters).values() for stage, step in steps)
+        stored = (record.files for record in self.store.records.values() if not record.is_study)
+        return {Path(path) for paths in (*named, *stored) for path in paths}
+
+    def joined(self) -> dict[str, Contents]:
+        """In a study, the samples whose tables it holds, by the names that those tables use."""
+        record = self.store.records.get("open")
+        if record is None or not record.is_study:
+            return {}
+        paths = [Path(path) for path in record.parameters["data"]]
+        folders = record.measured.get("folders")
+        if folders is None:  # format 1, whose summary ends with the names
+            names = record.summary.partition(": ")[2].split(", ")
+            folders = {
+                n: n for n in (names if len(names) == len(paths) else study.sample_names(paths))
+            }
+        root = self.store.folder / SAMPLES
+        return {name: Contents(Store(root / Path(folder).name)) for name, folder in folders.items()}
 
     def status(self, recipe: Recipe, name: str) -> Planned:
         """One of `steps`."""
         for step in self.steps(recipe):
             if step.name == name:
                 return step
-        names = ", ".join([*_ORDER, *recipe.analyses])
+        names = ", ".join([*STAGE_STEPS, *recipe.analyses])
         raise InputError(f"There is no step {name!r}: choose from {names}.")
 
     def dataset(self) -> Dataset:
@@ -78,16 +118,17 @@ class Contents:
         record = self.store.records["open"]
         parameters = dict(record.parameters)
         data = parameters.pop("data")
-        if len(data) > 1:
+        if record.is_study:
             return Dataset(record.summary, ())
         recipe = Recipe(data, {"open": Step(parameters=parameters)})
         # The open step has its warnings already, and they are not those of the step that asks.
-        with replace(current()).active():
+        accepted = [check.name for check in record.checks]
+        with replace(current(), accepted=Everything() if record.format == 1 else accepted).active():
             return self._once(record, "dataset", lambda: opening.read(recipe))
 
     def remember(self, record: Record, name: str, value: Any) -> None:
         """Spare reading back what a step has just made."""
-        self._loaded[record.step, name] = (record.stamp, value)
+        self._loaded[record.step, name] = (_version(record), value)
 
     def get(self, step: str, name: str, region: Region | None = None) -> Any:
         """One output of a step, or None if it gave none of that name."""
@@ -98,6 +139,8 @@ class Contents:
         load = partial(
             kind.load, Origin(step, self.store.path(record), self.dataset, sibling, region)
         )
+        if kind.is_stored:
+            load = partial(self._unless_damaged, record, load)
         value = self._once(record, name, load) if kind.kept else load()
         return kind.within(value, region) if region and value is not None else value
 
@@ -112,9 +155,9 @@ class Contents:
         needs = {
             step: [key.partition(":")[2] for key in record.inputs if ":" in key]
             for step, record in records.items()
-            if step not in _ORDER
+            if step not in STAGE_STEPS
         }
-        for step in [*_ORDER, *TopologicalSorter(needs).static_order()]:
+        for step in [*STAGE_STEPS, *TopologicalSorter(needs).static_order()]:
             record = records.get(step)
             if record and all(
                 offered.get(key) == value
@@ -140,7 +183,9 @@ class Contents:
         from napari_stx.methods.correct.corrected import Corrected, correct
 
         history = self.store.history
-        stages = [record.stamp for step, record in self.coherent().items() if step in _ORDER]
+        stages = [
+            _version(record) for step, record in self.coherent().items() if step in STAGE_STEPS
+        ]
         key = digest(stages, history.digest)
         if self._corrected is None or self._corrected[0] != key:
             base = Corrected(*map(self.latest, ("molecules", "cells", "outlines", "masks")))
@@ -166,14 +211,9 @@ class Contents:
         """The nuclei as polygons, by cell id. They are traced only when an analysis asks."""
         from napari_stx.model.labels import trace_outlines
 
-        data = self.store.records["open"].parameters["data"]
-        if len(data) > 1:
-            names = samples.sample_names([Path(path) for path in data])
-            own = {
-                name: Contents(Store(self.store.folder / samples.FOLDER / name)) for name in names
-            }
-            shapes = {name: one.nucleus_outlines() for name, one in own.items()}
-            return samples.renumbered(shapes, self.latest("cells"))
+        if samples := self.joined():
+            shapes = {name: one.nucleus_outlines() for name, one in samples.items()}
+            return _renumbered(shapes, self.latest("cells"))
         masks = self.edited("masks")
         makers = [step for step, record in self.coherent().items() if "masks" in record.outputs]
         as_imported = masks and makers == ["open"] and not self.store.history.edits
@@ -191,10 +231,42 @@ class Contents:
                 found |= self.get(step, "results") or {}
         return found
 
+    def _unless_damaged(self, record: Record, load: Callable[[], Any]) -> Any:
+        if not self.store.damage(record, afresh=True):
+            try:
+                return load()
+            except (OSError, ValueError, LookupError) as error:
+                if isinstance(error, PermissionError):
+                    raise
+                self.store.note_damage(record, error)
+        raise InputError(f"{self.store.damage(record)}: `napari-stx run` makes it again.")
+
     def _once(self, record: Record, name: str, make: Callable[[], Any]) -> Any:
         stamp, value = self._loaded.get((record.step, name), ("", None))
-        if stamp != record.stamp:
+        if stamp != _version(record):
             self._loaded.pop((record.step, name), None)
             value = make()
             self.remember(record, name, value)
         return value
+
+
+class Everything(frozenset[str]):
+    """Accepts every check, for data that a release without checks has opened."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def _version(record: Record) -> str:
+    return digest(record.stamp, record.outputs, record.parameters)
+
+
+def _renumbered(shapes: Mapping[str, pd.Series | None], cells: AnnData) -> pd.Series | None:
+    """Each sample's shapes under the ids of the joined cells; None if no sample has any."""
+    owners, parts = cells.obs["sample"].astype(str).str.partition("/")[0], []
+    for name, own in shapes.items():
+        if own is not None:
+            ids = cells.obs[owners == name].set_index("sample_cell_id")["cell_id"]
+            known = own[own.index.isin(ids.index)]
+            parts.append(known.set_axis(ids[known.index].to_numpy()))
+    return pd.concat(parts) if parts else None

@@ -7,70 +7,68 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from napari_stx.methods.decode.coverage import COVERAGE, coverage_map
 from napari_stx.model.cells import Assignment
-from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
 from napari_stx.model.results import flatten
-from napari_stx.model.work import Work, check_cancelled, current, progress
-from napari_stx.pipeline import opening
+from napari_stx.model.work import Work, check_cancelled, current, progress, stop
+from napari_stx.pipeline import fingerprints, frame, opening, sources
 from napari_stx.pipeline.contents import Contents
+from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.names import labels_digest
+from napari_stx.pipeline.naming import Naming
 from napari_stx.pipeline.plan import Planned, compare
-from napari_stx.pipeline.recipe import Recipe
-from napari_stx.pipeline.result_kinds import kind_of
-from napari_stx.pipeline.steps import OPEN
+from napari_stx.pipeline.result_kinds import kind_of, validate
 from napari_stx.pipeline.summaries import summarise
 
 
-def store_opened(contents: Contents, dataset: Dataset, recipe: Recipe, work: Work) -> None:
-    """Make freshly opened data the project's, unless it is so already."""
-    store, record = contents.store, opening.record_of(dataset, recipe)
-    record = replace(
-        record, measured=work.measured | record.measured, warnings=work.warnings, checks=work.checks
-    )
-    stored = store.records.get("open")
-    if stored and not compare(stored, record, OPEN):
-        record = stored  # with its digests, by which later results know their inputs
-    else:
-        with work.active(), store.filling(record) as folder:
-            for name in record.outputs:
-                if (kind := KINDS[name]).save and kind.copied:
-                    kind.save(folder, kind.opened(dataset), record.measured["unit"])
-        store.commit(record)
-    contents.remember(record, "dataset", dataset)
-
-
-def execute(contents: Contents, step: Planned, region: Region | None, work: Work) -> None:
+def execute(
+    contents: Contents,
+    step: Planned,
+    region: Region | None,
+    work: Work,
+    by_hand: Naming | None = None,
+) -> None:
     """Run a step whose inputs are stored, and make its result current."""
     store, wanted, method = contents.store, step.wanted, step.method
     assert wanted is not None and method is not None
-    for earlier in store.earlier(wanted):
+    # These two also hang on what the project holds: its names, and its frame.
+    for earlier in () if by_hand or step.stage == "register" else store.earlier(wanted):
         if not compare(earlier, wanted, method):
             return store.commit(earlier)
     start = time.perf_counter()
     work = replace(work, checkpoints=store.checkpoints(wanted))
     with work.active():
         progress("Starting")
-        refining = step.changes == {"refinement"}
+        refining = step.changes == {"refinement"} and step.stage in ("decode", "segment")
         region = region if "region" in wanted.inputs else None
-        made = _refine(contents, step) if refining else compute(contents, step, region)
+        check_lengths(contents, step)
+        made = _refine(contents, step) if refining else compute(contents, step, region, by_hand)
+        stamp = wanted.stamp
+        if step.stage == "register":
+            made = frame.pinned(store, made, contents.scale_um)
+            stamp = digest(stamp, [tile.origin for tile in made.tiles])
+        elif by_hand:
+            stamp = digest(stamp, labels_digest(made.table.iloc[:, 0]))
         outputs = _outputs(step, made)
-        if step.stage == "decode":
-            images = contents.get(step.sources["images"], "images", region)
-            if covered := coverage_map(images, contents.get("open", "codebook")):
-                outputs["results"] = flatten(COVERAGE, covered)
+        _check_results(contents, step.name, outputs)
+        if step.stage == "decode" and (covered := _coverage(contents, step, region, refining)):
+            outputs["results"] = covered
         check_cancelled()
         with store.filling(wanted) as folder:
             for name, value in outputs.items():
                 if save := KINDS[name].save:
                     save(folder, value, contents.unit)
             summary = summarise(step.stage, outputs, work.measured)
+        wanted = replace(store.sealed(wanted), read=fingerprints.take(map(Path, wanted.files)))
     moved = [k for k in store.records["open"].outputs if step.stage in KINDS[k].moved_by]
     record = replace(
         wanted,
-        outputs=dict.fromkeys([*outputs, *moved], wanted.stamp),
+        outputs=dict.fromkeys([*outputs, *moved], stamp),
         measured=work.measured,
         warnings=work.warnings,
         checks=work.checks,
@@ -80,18 +78,40 @@ def execute(contents: Contents, step: Planned, region: Region | None, work: Work
     return store.commit(record, work.checkpoints_used)
 
 
-def compute(contents: Contents, step: Planned, region: Region | None) -> Any:
+def check_lengths(contents: Contents, step: Planned) -> None:
+    """Refuse a length in micrometres if the project does not know how long that is."""
+    if contents.unit == "um" or step.method is None or step.wanted is None:
+        return
+    for name, value in step.wanted.parameters.items():
+        if name.endswith("_um") and value and value != step.method.defaults.get(name):
+            stop(
+                "lengths_in_pixels",
+                f"{name} is {value} micrometres, but the pixel size is unknown: give it with `run "
+                "--pixel-size`. Accepting this check takes such lengths as pixels.",
+            )
+
+
+def compute(
+    contents: Contents, step: Planned, region: Region | None, by_hand: Naming | None = None
+) -> Any:
     """What a step's method returns for the stored inputs within a region. Nothing is stored."""
     method, wanted = step.method, step.wanted
     assert method is not None and wanted is not None
     if hint := method.install_hint:
         raise InputError(hint)
+    if any(not KINDS[name].is_stored for name in method.inputs if name in step.sources):
+        _check_raw_data(contents, method.name)
     inputs = {name: _input(contents, step, name, region) for name in method.inputs}
+    inputs = {
+        k: v.copy(deep=False) if isinstance(v, pd.DataFrame) else v for k, v in inputs.items()
+    }
     for name, required in method.inputs.items():
         if required and inputs[name] is None:
             raise InputError(
                 f"{method.name} needs {name.replace('_', ' ')}: this project has none."
             )
+    if by_hand:
+        return by_hand.call(method, wanted.parameters | inputs)
     result = method.function(**wanted.parameters | inputs)
     if step.stage == "assign" and step.sources.get("masks") == "open":
         from napari_stx.methods.assign.names import with_names
@@ -99,6 +119,29 @@ def compute(contents: Contents, step: Planned, region: Region | None) -> Any:
         imported = contents.get("open", "cells")
         return result if imported is None else with_names(result, imported)
     return result
+
+
+def _check_raw_data(contents: Contents, method: str) -> None:
+    """A result made from a part of the files would pass for one made from all of them."""
+    found = sources.survey(contents.store.records["open"], {})
+    if found.missing:
+        raise InputError(
+            f"{method} needs the raw data, but {opening.absent(found)}: put it back, or use "
+            "`napari-stx relink`."
+        )
+    if found.changed:
+        raise InputError(
+            f"{method} needs the raw data, but {found.changed[0]} has changed since it was opened: "
+            "`napari-stx run` brings the project up to date."
+        )
+
+
+def _coverage(contents: Contents, step: Planned, region: Region | None, refining: bool) -> Any:
+    if refining:
+        return contents.get(step.name, "results")
+    images = contents.get(step.sources.get("images", "open"), "images", region)
+    covered = coverage_map(images, contents.get("open", "codebook"))
+    return covered and flatten(COVERAGE, covered)
 
 
 def _refine(contents: Contents, step: Planned) -> Any:
@@ -129,6 +172,22 @@ def _input(contents: Contents, step: Planned, name: str, region: Region | None) 
         return contents.get(step.sources[name], name, region)
     named = [source for key, source in step.sources.items() if key.startswith("results:")]
     return contents.cells(named) if name == "cells" else contents.edited(name)
+
+
+def _check_results(contents: Contents, step: str, outputs: dict[str, Any]) -> None:
+    """Refuse what could not be shown, and a name that would hide another step's result."""
+    results = outputs.get("results", {})
+    cells = outputs.get("cells", contents.edited("cells") if results else None)
+    for name, result in results.items():
+        validate(name, result, cells)
+    related = [
+        other
+        for other in contents.coherent()
+        if other.startswith(f"{step}_") or step.startswith(f"{other}_")
+    ]
+    for other in related:
+        for name in results.keys() & (contents.get(other, "results") or {}).keys():
+            raise InputError(f"{step} and {other} would both give {name}: choose another name.")
 
 
 def _made_by(stage: str) -> list[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,16 @@ from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules
-from napari_stx.model.work import warn
+from napari_stx.model.results import counted
+from napari_stx.model.work import not_measured, note, record, warn
 from napari_stx.pipeline.contents import Contents
-from napari_stx.pipeline.history import EDITS
-from napari_stx.pipeline.store import INDEX
+from napari_stx.pipeline.result_kinds import keep_aside
+from napari_stx.pipeline.study import Member
+
+_MOST_MISSING = 10**8  # each takes eight bytes in a sparse matrix
 
 
-def join(samples: Mapping[str, Contents], assigned: bool) -> Dataset:
+def join(members: Mapping[str, Member], samples: Mapping[str, Contents], assigned: bool) -> Dataset:
     """One table with a ``sample`` column. Ids are made unique; each sample keeps its own frame."""
     units = {project.unit for project in samples.values()}
     if len(units) > 1:
@@ -28,9 +31,11 @@ def join(samples: Mapping[str, Contents], assigned: bool) -> Dataset:
     molecules, cells, outlines = {}, {}, []
     first_id = 0
     for name, project in samples.items():
-        for record in filter(None, map(project.store.records.get, STAGES)):
-            for message in record.warnings:
+        for made in filter(None, map(project.store.records.get, STAGES)):
+            for message in made.warnings:
                 warn(f"{name}: {message}")
+            for check in made.checks:
+                note(replace(check, sample=name))
         calls, found, shapes = (
             project.edited("molecules"),
             project.cells([]),
@@ -48,23 +53,47 @@ def join(samples: Mapping[str, Contents], assigned: bool) -> Dataset:
             first_id = int(np.max(found.obs["cell_id"].to_numpy(), initial=first_id))
             cells[name] = found
         elif assigned:
-            warn(f"The sample {name} has no cells, so the analyses leave it out.")
+            not_measured(
+                "no_cells", f"The sample {name} has no cells, so the analyses leave it out."
+            )
     table = _join_molecules(molecules) if molecules else None
     shapes = pd.concat(outlines) if outlines else None
     unit: Any = units.pop()
+    record(folders={name: member.folder.name for name, member in members.items()})
     return Dataset(
         f"{len(samples)} samples: {', '.join(samples)}",
-        tuple(file for project in samples.values() for file in _files(project)),
+        (),
         unit,
         molecules=table,
-        assignment=Assignment(_join_cells(cells), table, outlines=shapes) if cells else None,
+        assignment=Assignment(_join_cells(cells, members), table, outlines=shapes)
+        if cells
+        else None,
     )
 
 
-def _files(sample: Contents) -> list[Path]:
-    """The files that change whenever a sample's results should."""
-    store = sample.store
-    return [store.folder / INDEX, store.folder / EDITS, *map(Path, store.records["open"].files)]
+def equals(joined: Dataset, contents: Contents) -> bool:
+    """Whether a study holds these very tables already, as far as corrections can change them."""
+    calls, cells = contents.get("open", "molecules"), contents.get("open", "cells")
+    made = joined.assignment.cells if joined.assignment else None
+    if (calls is None, cells is None) != (joined.molecules is None, made is None):
+        return False
+
+    def same(old: pd.DataFrame, new: pd.DataFrame, columns: Iterable[str]) -> bool:
+        return len(old) == len(new) and all(
+            name in old and old[name].astype(object).equals(new[name].astype(object))
+            for name in columns
+            if name in new
+        )
+
+    if joined.molecules is not None and not same(
+        calls, joined.molecules, ("x", "rejected", "cell_id")
+    ):
+        return False
+    return made is None or (
+        cells.obs_names.equals(made.obs_names)
+        and same(cells.obs, made.obs, made.obs.select_dtypes(exclude="number"))
+        and np.array_equal(cells.obsm["spatial"], made.obsm["spatial"], equal_nan=True)
+    )
 
 
 def _join_molecules(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
@@ -79,7 +108,7 @@ def _join_molecules(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return as_molecules(joined.drop(columns="molecule_id"))
 
 
-def _join_cells(cells: Mapping[str, Any]) -> Any:
+def _join_cells(cells: dict[str, Any], members: Mapping[str, Member]) -> Any:
     import anndata
 
     if len({one.obsm["spatial"].shape[1] for one in cells.values()}) > 1:
@@ -91,9 +120,49 @@ def _join_cells(cells: Mapping[str, Any]) -> Any:
         one.obs["sample"] = name if inner is None else [f"{name}/{part}" for part in inner]
         if any("region" in other.obs for other in cells.values()) and "region" not in one.obs:
             one.obs["region"] = pd.Categorical([None] * one.n_obs, pd.Index([], object))
-    # A gene that one panel lacks was not measured there, which is not a count of zero.
+    _add_missing_genes(cells)
     joined = anndata.concat(cells, join="inner", index_unique="-")
     joined.obs["sample"] = joined.obs["sample"].astype("category")
-    if dropped := len({gene for one in cells.values() for gene in one.var_names}) - joined.n_vars:
-        warn(f"{dropped} genes are not in every sample, so the joined cells leave them out.")
+    # A column that only some samples have is kept, with gaps.
+    whole = pd.concat([one.obs for one in cells.values()]).set_axis(joined.obs_names)
+    for column in whole.columns.difference(joined.obs.columns, sort=False):
+        joined.obs[column] = whole[column]
+    table = pd.DataFrame([members[name].sample.columns for name in cells]).replace("", None)
+    rows = np.repeat(np.arange(len(cells)), [one.n_obs for one in cells.values()])
+    for column in table:
+        keep_aside(joined.obs, column)
+        joined.obs[column] = _typed(table[column]).iloc[rows].array
     return joined
+
+
+def _typed(values: pd.Series) -> pd.Series:
+    """Numbers if some have decimals, as doses do. Whole ones may number animals, and are labels."""
+    numbers = pd.to_numeric(values.astype(str).str.replace(",", "."), errors="coerce")
+    if numbers.count() == values.count() and (numbers.dropna() % 1).any():
+        return numbers
+    labels = values.map(str, na_action="ignore")
+    return labels.astype(pd.CategoricalDtype(pd.Index(labels.dropna().unique(), dtype=object)))
+
+
+def _add_missing_genes(cells: dict[str, Any]) -> None:
+    """A gene that one panel lacks was not measured there, which is not a count of zero."""
+    import anndata
+    from scipy import sparse
+
+    genes = pd.Index(
+        [gene for one in cells.values() for gene in one.var_names], dtype=object
+    ).unique()
+    lacking = {name: genes.difference(one.var_names, sort=False) for name, one in cells.items()}
+    roomy = sum(len(lacking[name]) * one.n_obs for name, one in cells.items()) <= _MOST_MISSING
+    for name, absent in lacking.items():
+        if not len(absent):
+            continue
+        fate = "Their counts there are missing" if roomy else "The joined cells leave them out"
+        listed = ", ".join(absent[:5]) + ", ..." * (len(absent) > 5)
+        not_measured("panels", f"{name} lacks {counted(len(absent), 'gene')} ({listed}). {fate}.")
+        if roomy:
+            one = cells[name]
+            gaps = np.full((one.n_obs, len(absent)), np.nan, np.float32)
+            counts = sparse.hstack([sparse.csr_matrix(one.X, dtype=np.float32), gaps], "csr")
+            var = pd.DataFrame(index=one.var_names.append(absent))
+            cells[name] = anndata.AnnData(counts, obs=one.obs, var=var, obsm=dict(one.obsm))

@@ -14,6 +14,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from napari_stx.io import export
@@ -66,6 +67,11 @@ class Kind:
     """The kind that it is made of when a method asks for it."""
     read: Callable[[Path], Any] | None = None
     """Reads it from the file that the step's parameter of the same name gives."""
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether the project holds all of it, and so needs none of the user's files."""
+        return bool(self.save) and self.copied
 
 
 def _images(origin: Origin) -> Experiment | None:
@@ -125,6 +131,12 @@ def _imported(part: str, dataset: Dataset) -> Any:
 def _opened_molecules(dataset: Dataset) -> pd.DataFrame | None:
     assigned = _imported("molecules", dataset)
     return dataset.molecules if assigned is None else assigned
+
+
+def _masks_within(masks: Masks, region: Region) -> Masks:
+    # The margin leaves masks that were found in this region as they are.
+    grown = np.add(region, np.multiply((-1, -1, 1, 1), 2 * masks.widest.pixel_um)).tolist()
+    return Masks(*(raster and raster.cropped(grown) for raster in vars(masks).values()))
 
 
 def _mask_files(masks: Masks, unit: str) -> dict[str, Writer]:
@@ -201,6 +213,7 @@ KINDS: dict[str, Kind] = {
         opened=lambda dataset: dataset.masks or _imported("masks", dataset),
         save=formats.save_masks,
         load=lambda origin: formats.load_masks(origin.folder),
+        within=_masks_within,
         export=_mask_files,
         corrected=True,
     ),

@@ -1,22 +1,27 @@
-"""The open step: reading the user's data, and noting what it offers to later steps."""
+"""The open step of one sample: reading the user's data, and noting what it offers."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dask.tokenize import tokenize
 
+from napari_stx.io.stack import Stack
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
+from napari_stx.model.results import counted
+from napari_stx.pipeline import fingerprints, sources
 from napari_stx.pipeline.digests import digest, files_digest
+from napari_stx.pipeline.fingerprints import Fingerprints, Survey
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.plan import Planned, compare
 from napari_stx.pipeline.recipe import Recipe
-from napari_stx.pipeline.steps import OPEN, all_parameters
-from napari_stx.pipeline.store import Record
+from napari_stx.pipeline.records import Record
+from napari_stx.pipeline.steps import OPEN, all_parameters, files_named
 
 
 def read(recipe: Recipe) -> Dataset:
@@ -26,25 +31,57 @@ def read(recipe: Recipe) -> Dataset:
     return OPEN.function(recipe.data[0], **OPEN.validate(recipe.step("open").parameters))
 
 
+def moves(record: Record, recipe: Recipe) -> dict[Path, Path]:
+    """From where the stored results' files were, to where the recipe has them."""
+    files = files_named("open", None, recipe.step("open").parameters)
+    return sources.moves_of(record, files, recipe.data[0] if recipe.data else None)
+
+
+def holds(record: Record | None, data: Path) -> bool:
+    """Whether this is the data that the record opened, or a copy of it."""
+    if record is None or record.is_study:
+        return False
+    if record.parameters["data"] == [str(data)]:
+        return True
+    return sources.survey(record, sources.moves_of(record, {}, data)).share >= sources.SAME_TISSUE
+
+
 def plan_open(recipe: Recipe, record: Record | None) -> Planned:
-    """The open step's state, from the sizes and times of the files that it read."""
+    """The open step's state. Files that were copied, moved or archived have not changed."""
     try:
         wanted = _wanted(recipe, record.files if record else [])
     except InputError as error:
         return Planned("open", "open", "failed", str(error), OPEN, record=record)
     if record is None:
         return Planned("open", "open", "waiting", "", OPEN, wanted=wanted)
-    changes = compare(record, wanted, OPEN)
-    # Data that is out of reach, as on an unplugged disk, has not changed for all that we know.
-    if not all(path.exists() for path in recipe.data):
-        changes -= {"inputs", "version"}
+    found = sources.survey(record, moves(record, recipe))
+    paths = list(files_named("open", None, wanted.parameters))
+    if found.share >= sources.SAME_TISSUE:
+        paths.append("data")
+    same = {name: record.parameters[name] for name in paths if record.parameters.get(name)}
+    inputs = {"files": ""} if found.changed else record.inputs
+    changes = compare(
+        record, replace(wanted, parameters=wanted.parameters | same, inputs=inputs), OPEN
+    )
     state: Any = "out of date" if changes else "done"
-    return Planned("open", "open", state, record.summary, OPEN, {}, wanted, record, changes)
+    message = record.summary + (f". {absent(found)}; results are kept" if found.missing else "")
+    return Planned("open", "open", state, message, OPEN, {}, wanted, record, changes, files=found)
+
+
+def absent(found: Survey) -> str:
+    """Which files are missing, as a clause."""
+    verb = "is" if len(found.missing) == 1 else "are"
+    return f"{counted(len(found.missing), 'file')} of the data {verb} missing ({found.missing[0]})"
 
 
 def record_of(dataset: Dataset, recipe: Recipe) -> Record:
     """The open step's record. Each output has its own digest: new masks leave decoding current."""
     wanted = _wanted(recipe, [str(path) for path in dataset.files])
+    return described(wanted, dataset)
+
+
+def described(wanted: Record, dataset: Dataset) -> Record:
+    """A record of the open step, with what the data offers."""
     images, outputs = digest(tokenize(dataset.images)), {}
     for name, kind in KINDS.items():
         value = kind.opened(dataset)
@@ -59,11 +96,38 @@ def record_of(dataset: Dataset, recipe: Recipe) -> Record:
     return replace(wanted, outputs=outputs, summary=dataset.description, measured=measured)
 
 
+def fingerprinted(record: Record, dataset: Dataset, stored: Record | None) -> Record:
+    """With its files' fingerprints. Images that equal the `stored` ones keep their digest."""
+    known = stored.read if stored else {}
+    read = fingerprints.take(dataset.files, known=known)
+    record = replace(record, read=read, likeness=_likeness(dataset.images, read))
+    if not (stored and record.likeness and record.likeness == stored.likeness):
+        return record
+    new, old = record.outputs["images"], stored.outputs["images"]
+    return replace(record, outputs={k: old if v == new else v for k, v in record.outputs.items()})
+
+
+def _likeness(images: Experiment | None, read: Fingerprints) -> str:
+    if images is None:
+        return ""
+
+    def content(stack: Any) -> Any:
+        if not isinstance(stack, Stack):
+            return stack
+        planes = [
+            (read.get(source.path, [source.path, source.stamp])[-1], source.detail, frames)
+            for source, frames in stack.planes
+        ]
+        return repr(planes), stack.shape, stack.projection, tuple(stack.orientation)
+
+    tiles = [
+        (t.name, t.origin, [(i, content(s)) for i, s in t.stacks.items()]) for t in images.tiles
+    ]
+    return digest(tokenize(tiles, replace(images, tiles=())))
+
+
 def _wanted(recipe: Recipe, files: list[str]) -> Record:
     parameters = all_parameters(OPEN, recipe.step("open").parameters)
     parameters["data"] = [str(path) for path in recipe.data]
-    if len(recipe.data) > 1:
-        steps = {name: [step.method, step.parameters] for name, step in recipe.stages.items()}
-        parameters["for_each_sample"] = steps | {"region": list(recipe.region or ())}
     inputs = {"files": files_digest(files)}
-    return replace(Record.wanted("open", OPEN.name, OPEN.version, parameters, inputs), files=files)
+    return Record.wanted("open", OPEN.name, OPEN.version, parameters, inputs, files=files)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
 from napari_stx.methods.registry import STAGES, Method, find_method
+from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
+from napari_stx.pipeline import sources as source_files
 from napari_stx.pipeline.digests import digest, files_digest
+from napari_stx.pipeline.fingerprints import Survey
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.recipe import Recipe
-from napari_stx.pipeline.steps import all_parameters, files_named, results_named
-from napari_stx.pipeline.store import Record
+from napari_stx.pipeline.records import Record
+from napari_stx.pipeline.steps import all_parameters, candidates, files_named, results_named
 
 State = Literal["waiting", "running", "done", "out of date", "failed", "skipped"]
 
-Change = Literal["method", "version", "inputs", "parameters", "refinement", "more results"]
+Change = Literal[
+    "method", "version", "inputs", "parameters", "refinement", "more results", "damage"
+]
 """How a wanted result differs from the stored one.
 
 A refinement changes only parameters that are marked `Refines`. With more results, a parameter
@@ -49,6 +53,10 @@ class Planned:
     changes: frozenset[Change] = frozenset()
     spared: bool = False
     """Whether it is skipped only because the data has its result. Naming a method runs it."""
+    stopped: Check | None = None
+    """The check that made it fail, with the evidence and the remedy."""
+    files: Survey = field(default_factory=Survey)
+    """For the open step, which of the files that it read are missing or changed."""
 
     def is_current(self, *, asked: bool = False, any_version: bool = False) -> bool:
         """Whether the stored result will do, once the steps before it are current.
@@ -72,7 +80,7 @@ def plan(
         try:
             step = _plan_step(name, stage, recipe, records, done, offered, edits)
         except InputError as error:
-            step = Planned(name, stage, "failed", str(error))
+            step = _without_method(name, stage, recipe, records, offered, str(error))
         done[name] = step = replace(step, record=records.get(name))
         for key, kind in KINDS.items() if step.state != "skipped" else ():
             if stage in kind.made_by or (stage in kind.moved_by and key in offered):
@@ -112,12 +120,16 @@ def _plan_step(
 ) -> Planned:
     step, record = recipe.step(name), records.get(name)
     method = find_method(step.method or _default_method(stage, offered), stage)
-    for key in method.inputs.keys() - KINDS.keys():
-        raise InputError(f"{method.name} takes {key}, which is none of {', '.join(KINDS)}.")
+    kinds = [key for key, kind in KINDS.items() if (kind.load or kind.read) and key != "results"]
+    for key in method.inputs.keys() - kinds:
+        raise InputError(
+            f"{method.name} takes {key}, which is none of {', '.join(kinds)}: rename it, or put "
+            "a * before it if it is a parameter."
+        )
     parameters = all_parameters(method, step.parameters)
     if earlier["open"].record is None:
         return Planned(name, stage, "waiting", method=method)
-    if len(recipe.data) > 1 and stage != "analyse":
+    if earlier["open"].record.is_study and stage != "analyse":
         reason = "it runs for each sample when the samples are opened"
         return Planned(name, stage, "skipped", f"Skipped: {reason}.", method)
     spared = None if step.method else _already_there(stage, recipe, offered)
@@ -132,22 +144,63 @@ def _plan_step(
         for key, source in sources.items()
     }
     if files := files_named(stage, method.name, parameters):
-        # A file that is out of reach has not changed for all that we know.
-        away = record and not all(Path(path).exists() for path in files.values())
-        known = record.inputs.get("files") if record and away else None
-        inputs["files"] = known or files_digest(sorted(files.values()))
+        inputs["files"] = files_digest(sorted(files.values()))
     if recipe.region and stage in ("decode", "segment", "assign"):
         inputs["region"] = digest(recipe.region)
     if edits and stage == "analyse":
         inputs["edits"] = edits
-    wanted = Record.wanted(name, method.name, method.version, parameters, inputs)
+    wanted = Record.wanted(
+        name,
+        method.name,
+        method.version,
+        parameters,
+        inputs,
+        files=sorted(files.values()),
+        on_region=bool(recipe.region) and stage != "register",
+    )
     if record is None:
         return Planned(name, stage, "waiting", "", method, sources, wanted)
-    changes = compare(record, wanted, method)
+    changes = compare(record, _as_if_unmoved(wanted, record, files), method)
     planned = Planned(name, stage, "done", record.summary, method, sources, wanted, record, changes)
     used = (earlier[source] for key, source in sources.items() if key in record.inputs)
     current = planned.is_current() and all(source.state == "done" for source in used)
     return planned if current else replace(planned, state="out of date")
+
+
+def _without_method(
+    name: str,
+    stage: str,
+    recipe: Recipe,
+    records: Mapping[str, Record],
+    offered: Mapping[str, str],
+    error: str,
+) -> Planned:
+    """A step that cannot be planned. If its package is not installed, what it made still stands."""
+    step, record = recipe.step(name), records.get(name)
+    if record and step.method == record.method and not candidates(stage, step.method):
+        sources = {key: key.partition(":")[2] or offered.get(key, "") for key in record.inputs}
+        sources = {key: source for key, source in sources.items() if source in records}
+        given = {k: records[v].outputs.get(k.partition(":")[0]) for k, v in sources.items()}
+        if (
+            given.items() <= record.inputs.items()
+            and step.parameters.items() <= record.parameters.items()
+        ):
+            return Planned(name, stage, "done", record.summary, None, sources, record)
+        error += " If it came from another package, install that."
+    return Planned(name, stage, "failed", error)
+
+
+def _as_if_unmoved(wanted: Record, record: Record, files: Mapping[str, str]) -> Record:
+    """A copy of the file that was read is the same, and so is that file if it is out of reach."""
+    if not files or "files" not in record.inputs or not all(map(record.parameters.get, files)):
+        return wanted
+    moves = source_files.moves_of(record, files)
+    found = source_files.survey(record, moves)
+    if found.changed or (found.missing and any(old != new for old, new in moves.items())):
+        return replace(wanted, inputs=wanted.inputs | {"files": ""})
+    paths = {name: record.parameters[name] for name in files}
+    inputs = wanted.inputs | {"files": record.inputs["files"]}
+    return replace(wanted, parameters=wanted.parameters | paths, inputs=inputs)
 
 
 def _analyses_used(

@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from napari_stx.io.export import Writer, export
+from napari_stx.io.export import export
 from napari_stx.methods.registry import STAGES, find_method
+from napari_stx.model.checks import Check
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Region
 from napari_stx.model.molecules import passing
+from napari_stx.model.parameters import as_names
 from napari_stx.model.raster import Masks
-from napari_stx.model.results import Map, Result
-from napari_stx.model.work import Work, current
-from napari_stx.pipeline import executor, samples
+from napari_stx.model.results import Result
+from napari_stx.model.work import Work, current, warn
+from napari_stx.pipeline import executor, exporting, naming, qc, reopening, study
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.history import History
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe, Step
-from napari_stx.pipeline.runner import OnStep, Runner
-from napari_stx.pipeline.store import RECIPE, Store, plain_disk_errors
+from napari_stx.pipeline.runner import OnStep, Renew, Runner
+from napari_stx.pipeline.store import RECIPE, SAMPLES, Store, plain_disk_errors
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -48,8 +50,8 @@ class Project:
         self.folder = Path(folder).expanduser().resolve()
         self._store = Store(self.folder)
         self._contents = Contents(self._store)
-        stored = self.folder / RECIPE
-        self.recipe = recipe or (Recipe.load(stored) if stored.exists() else Recipe())
+        self._saved = self._stored_recipe()
+        self.recipe = recipe or self._saved
 
     def __repr__(self) -> str:
         return f"Project({str(self.folder)!r})"
@@ -106,9 +108,14 @@ class Project:
 
     @property
     def samples(self) -> dict[str, Project]:
-        """Each sample's own project, if there are several."""
-        members = samples.members(self.folder, self.recipe)
-        return {name: Project(*member) for name, member in members.items()}
+        """In a study, each sample's own project by its name."""
+        members = study.members(self._store, self.recipe)
+        return {name: Project(member.folder, member.recipe) for name, member in members.items()}
+
+    @property
+    def qc(self) -> pd.DataFrame:
+        """What passed, was put right and was left out: sample, step, check, outcome and message."""
+        return qc.summary(self._contents, self.recipe)
 
     def stamp(self, name: str) -> str | None:
         """A digest that changes whenever `images`, `molecules`, `results` or the like does."""
@@ -132,16 +139,42 @@ class Project:
     def save(self) -> None:
         """Create the folder if need be, and write the recipe into it."""
         with self._store.writing():
+            self.refresh()
             self.recipe.save(self.folder / RECIPE)
+            self._saved = self.recipe
+
+    def refresh(self) -> None:
+        """Take in what another program has done to the project. Every change starts with this."""
+        self._store.reload()
+        stored = self._stored_recipe()
+        if stored != self._saved:
+            self.recipe, self._saved = self.recipe.merged(self._saved, stored), stored
+
+    def _stored_recipe(self) -> Recipe:
+        return Recipe.load(self.folder / RECIPE) if (self.folder / RECIPE).exists() else Recipe()
+
+    @contextmanager
+    def _running(
+        self, renew: Renew, work: Work | None = None, on_step: OnStep | None = None
+    ) -> Iterator[Runner]:
+        self.refresh()
+        runner = Runner(self._contents, self.recipe, work or current(), on_step, renew)
+        try:
+            yield runner
+        finally:
+            self.recipe, self._saved = runner.recipe, self._stored_recipe()
 
     def run(
         self, until: str | None = None, *, work: Work | None = None, on_step: OnStep | None = None
     ) -> Project:
         """Run whatever is not current, up to and including a stage.
 
-        If `until` names an analysis, the other analyses run only if it needs them.
+        If `until` names an analysis, the other analyses run only if it needs them, and a stage only
+        if its settings have changed. A check that stops the run raises `CheckFailed`.
         """
-        Runner(self._contents, self.recipe, work or current(), on_step).run(until)
+        renew: Renew = "all" if until is None or until in STAGES else "settings"
+        with self._running(renew, work, on_step) as runner:
+            runner.run(until)
         return self
 
     def apply(
@@ -152,36 +185,63 @@ class Project:
         *,
         work: Work | None = None,
         on_step: OnStep | None = None,
+        accept: str | Sequence[str] = (),
         **parameters: Any,
-    ) -> Result | None:
-        """Add a method to the recipe and run it. An analysis returns its result.
+    ) -> Any:
+        """Add a method to the recipe and run it. An analysis returns its `Result`.
 
-        A method of an earlier stage takes that stage's place. Results that drew on what is
-        replaced are made again. If the method fails, the recipe stays as it was.
+        It uses what is stored: no earlier stage runs again. A method of a stage takes that stage's
+        place, and results that drew on what is replaced are made again. `accept` names checks that
+        must not stop it. If the method fails, the recipe stays as it was.
         """
         found = find_method(method if isinstance(method, str) else method.__name__)
-        step = Step(found.name, parameters)
-        name = (name or found.name) if found.stage == "analyse" else found.stage
-        with self._store.writing():
-            before, had = self.recipe, self._contents.coherent()
-            if found.stage == "analyse":
-                self.recipe = before.with_analysis(name, step)
-            else:
-                self.recipe = before.with_step(name, step)
-            runner = Runner(self._contents, self.recipe, work or current(), on_step, thorough=False)
+        step, analysis = Step(found.name, parameters), found.stage == "analyse"
+        name = (name or found.name) if analysis else found.stage
+        with self._store.writing(), self._running("nothing", work, on_step) as runner:
+            before = runner.recipe = naming.secure(self._contents, runner.recipe)
+            had, runner.applied = self._contents.coherent(), name
             try:
-                self._refuse_if_skipped(name)
+                chosen = (
+                    before.with_analysis(name, step) if analysis else before.with_step(name, step)
+                )
+                runner.recipe = replace(chosen, accept=(*before.accept, *as_names(accept)))
+                self._refuse_if_skipped(runner.recipe, name)
                 runner.run(name)
             except Exception:
-                self.recipe = before
-                self.save()
+                runner.recipe = before
+                before.save(self.folder / RECIPE)
                 raise
-            if name == "segment" and "open" in had and "cells" in had["open"].outputs:
-                runner.run("assign")  # or the imported cells would stand beside other masks
-            for other in [*STAGES[:-1], *self.recipe.analyses]:
-                if other in had and other not in self._contents.coherent():
-                    runner.run(other)
-        return self.results.get(name)
+            runner.follow(had)
+        return self.results.get(runner.applied)
+
+    def remedy(self, check: Check, *, accept: bool = False) -> None:
+        """Change the recipe as a check that stopped the run suggests, or else accept that check.
+
+        In a study, the opening of the data and the acceptance concern the check's sample alone.
+        """
+        members = study.members(self._store, self.recipe)
+        own = check.sample in members and (accept or (check.remedy and check.remedy.step == "open"))
+        if not own:
+            self.recipe = self.recipe.remedied(check, accept=accept)
+            return
+        rows = {name: member.sample for name, member in members.items()}
+        row = rows[check.sample]
+        if accept:
+            rows[check.sample] = replace(row, accept=(*row.accept, check.name))
+        elif check.remedy:
+            rows[check.sample] = replace(row, open={**row.open, **check.remedy.parameters})
+        self.recipe = replace(self.recipe, samples=tuple(rows.values()))
+
+    def relink(self, data: str | PathLike[str], sample: str = "") -> None:
+        """Say where the raw data has moved to. Results are kept, and other data is refused.
+
+        In a study, `data` is one `sample`'s, or else a folder that the samples were moved into.
+        """
+        with self._store.writing():
+            self.refresh()
+            place = Path(data).expanduser().resolve()
+            self.recipe = reopening.relink(self._store, self.recipe, place, sample)
+            self.save()
 
     def preview(self, stage: str, region: Region) -> Any:
         """What "decode", "segment" or "assign" would give in a region, with the recipe's settings.
@@ -193,16 +253,20 @@ class Project:
             raise InputError(f"{stage!r} has no preview: choose from {', '.join(STAGES[2:-1])}.")
         if "open" not in self._store.records:
             self.run("open")
-        self._refuse_if_skipped(stage)
+        self._refuse_if_skipped(self.recipe, stage)
         for source in set(self.status(stage).sources.values()) - set(self._contents.coherent()):
             self.run(source)
         step = self.status(stage)
         if step.wanted is None:
             raise InputError(step.message)
-        return executor.compute(self._contents, step, replace(self.recipe, region=region).region)
+        with replace(current(), accepted=self.recipe.accept).active():
+            executor.check_lengths(self._contents, step)
+            return executor.compute(
+                self._contents, step, replace(self.recipe, region=region).region
+            )
 
-    def _refuse_if_skipped(self, name: str) -> None:
-        step = self.status(name)
+    def _refuse_if_skipped(self, recipe: Recipe, name: str) -> None:
+        step = self._contents.status(recipe, name)
         if step.state == "skipped" and (step.stage == "analyse" or not self.samples):
             assert step.method is not None
             raise InputError(step.message.replace("Skipped:", f"{step.method.name} cannot run:"))
@@ -225,9 +289,7 @@ class Project:
     def edit(self, *edits: Edit) -> None:
         """Correct molecules or cells, and save that. Analyses become out of date."""
         if self.samples:
-            raise InputError(
-                f"Make corrections in a sample's project, in {self.folder / samples.FOLDER}."
-            )
+            raise InputError(f"Make corrections in a sample's project, in {self.folder / SAMPLES}.")
         with self._store.writing():
             before, scale = self._store.history, self._contents.scale_um
             edits = tuple(replace(edit.at_pixel_size(scale), pixel_um=scale) for edit in edits)
@@ -253,44 +315,49 @@ class Project:
             self._store.history = change(self._store.history)
             self._store.history.save(self.folder)
 
-    def follow_edits(self) -> None:
-        """Run again the analyses that were made before the latest corrections."""
-        runner = Runner(self._contents, self.recipe, current(), thorough=False)
-        had, opened = self._contents.coherent(), self.status("open")
-        joined, wanted = opened.record, opened.wanted
-        if self.samples and joined and wanted and joined.inputs != wanted.inputs:
-            runner.run("open")  # joins the samples anew, with their corrections
-        for name, record in had.items():
-            stale = record.inputs.get("edits", "") != self._store.history.digest
-            if name in self.recipe.analyses and (stale or name not in self._contents.coherent()):
-                runner.run(name)
+    def follow_edits(self) -> list[str]:
+        """Run again the analyses that were made before the latest corrections.
+
+        Returns those that could not be, as in a project that cannot be written to.
+        """
+        with self._running("nothing") as runner:
+            had, opened = self._contents.coherent(), self._store.records.get("open")
+            stale = exporting.outdated(self._contents, self.recipe)
+            if opened and opened.is_study and ("open" in stale or not opened.likeness):
+                with suppress(InputError):
+                    runner.run("open")  # joins the samples anew, with their corrections
+            for name in filter(had.__contains__, list(runner.recipe.analyses)):
+                if name in stale or name not in self._contents.coherent():
+                    with suppress(InputError):
+                        runner.run(name)
+        lost = [
+            name for name in self.recipe.analyses if name in had.keys() - self._contents.coherent()
+        ]
+        return exporting.outdated(self._contents, self.recipe) + lost
 
     def export(self, folder: str | PathLike[str], *, spatialdata: bool = False) -> list[Path]:
         """Write the results as CSV, h5ad, OME-TIFF and GeoJSON, and return the files.
 
         With `spatialdata`, a SpatialData store is added. Each sample's masks go in its own folder.
+        No file is replaced that the project has read, or that has changed since it was exported.
         """
-        folder = Path(folder).expanduser().resolve()
-        if folder in self.recipe.data:
-            raise InputError(
-                f"{folder} is the raw data, which is never written to: choose another."
-            )
-        self.follow_edits()
-        parts = {name: getattr(self, name) for name, kind in KINDS.items() if kind.export}
-        writers: dict[str, Writer] = {}
-        for name, part in parts.items():
-            if part is not None and (files_of := KINDS[name].export):
-                writers |= files_of(part, self.unit)
-        if not writers:
-            raise InputError("The project has no results to export yet: run it first.")
-        maps = {name: one for name, one in parts.pop("results").items() if isinstance(one, Map)}
-        if spatialdata:
-            from napari_stx.io.spatialdata import write_spatialdata
-
-            writers["spatialdata.zarr"] = partial(write_spatialdata, **parts, unit=self.unit)
-        classes = {name: one.classes for name, one in maps.items() if one.classes}
-        with plain_disk_errors(folder):
-            files = export(folder, writers, {"unit": self.unit, "classes": classes})
+        folder, stale = Path(folder).expanduser().resolve(), self.follow_edits()
+        places = {folder: self}
         for name, sample in self.samples.items():
-            files += sample.export(folder / name)
-        return files
+            places[folder / study.free_name(name, [place.name for place in places][1:])] = sample
+        for place in places.keys() & set(self.recipe.data):
+            raise InputError(f"{place} is the raw data, which is never written to: choose another.")
+        plans = [
+            exporting.plan_export(
+                own._contents, own.recipe, place, stale if own is self else (), spatialdata
+            )
+            for place, own in places.items()
+        ]
+        if not plans[0].writers:
+            raise InputError("The project has no results to export yet: run it first.")
+        if stale:
+            what = "The joined samples" if "open" in stale else ", ".join(stale)
+            warn(f"{what} could not be made again with the latest corrections, and are left out.")
+        read = {path for own in places.values() for path in own._contents.files_read(own.recipe)}
+        with plain_disk_errors(folder):
+            return export([plan for plan in plans if plan.writers], read)

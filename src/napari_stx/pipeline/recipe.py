@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -14,15 +15,18 @@ from pydantic_core import to_jsonable_python
 
 from napari_stx.methods.registry import STAGES
 from napari_stx.model.atomic import replacing
+from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
 from napari_stx.model.parameters import Hint, as_names
+from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.steps import OPEN, candidates, files_named, results_named
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 20 * 2**20
 MAX_DEPTH = 20
 
+_OF_SLIDE = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
 _NAME = re.compile(r"\w[\w+-]{0,59}")
 _RESERVED = {*STAGES, "molecules", "cells", "nuclei", "spatial", "cell_id", "sample", "region"}
 
@@ -38,10 +42,58 @@ class Step:
         plain = to_jsonable_python(dict(self.parameters), fallback=lambda value: value.tolist())
         object.__setattr__(self, "parameters", plain)
 
+    @property
+    def digest(self) -> str:
+        return digest(self.method, self.parameters)
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether it is an analysis that holds the names that a person gave to these cells."""
+        methods = candidates("analyse", self.method) if self.method and self.parameters else ()
+        hints = {hint for one in methods for p in one.parameters.values() for hint in p.hints}
+        return hints >= {Hint.OF_SLIDE, Hint.LABELS}
+
+    def takes(self, analyses: list[str]) -> bool:
+        """Whether it is an analysis whose parameters name one of these."""
+        methods = candidates("analyse", self.method) if analyses and self.method else ()
+        return any(results_named(method, self.parameters, analyses) for method in methods)
+
     def with_absolute_paths(self, stage: str, folder: Path = Path()) -> Step:
         """A copy in which files that are named relative to `folder` have their whole paths."""
         files = files_named(stage, self.method, self.parameters, folder)
         return replace(self, parameters={**self.parameters, **files}) if files else self
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One row of a study's table."""
+
+    data: Path
+    name: str = ""
+    """By default it is taken from the path, and then kept."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Its condition, animal, batch and so on, which become columns of ``obs``."""
+    open: Mapping[str, Any] = field(default_factory=dict)
+    """Parameters of the open step for this sample alone."""
+    accept: tuple[str, ...] = ()
+    project: Path | None = None
+    """A project of the same data, whose results and corrections are copied in when it joins."""
+
+    def __post_init__(self) -> None:
+        plain = {
+            "data": Path(self.data).expanduser().resolve(),
+            "name": str(self.name),
+            "columns": {str(k): v for k, v in to_jsonable_python(dict(self.columns)).items()},
+            "open": Step(parameters=self.open).with_absolute_paths("open").parameters,
+            "accept": tuple(as_names(self.accept)),
+            "project": self.project and Path(self.project).expanduser().resolve(),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+        if "/" in self.name:
+            raise InputError(f"A sample cannot be named {self.name!r}: leave out the slash.")
+        for name in self.columns.keys() & {"sample", "cell_id", "sample_cell_id", "total_counts"}:
+            raise InputError(f"Each cell has a {name} already: give that column another name.")
 
 
 def _first_analyses() -> dict[str, Step]:
@@ -61,10 +113,19 @@ class Recipe:
     region: Region | None = None
     accept: tuple[str, ...] = ()
     """The checks that must not stop the run."""
+    samples: tuple[Sample, ...] = ()
+    """A study's table, in the order of `data`. It is empty if the paths say all."""
+    named: Mapping[str, str] = field(default_factory=dict)
+    """For each step that names clusters, by its digest, a digest of those very clusters."""
 
     def __post_init__(self) -> None:
         paths = [self.data] if isinstance(self.data, str | PathLike) else self.data
         object.__setattr__(self, "data", tuple(Path(p).expanduser().resolve() for p in paths))
+        rows = {one.data: one for one in self.samples}
+        samples = tuple(rows.get(path) or Sample(path) for path in self.data) or tuple(self.samples)
+        _check_samples(samples)
+        object.__setattr__(self, "data", tuple(one.data for one in samples))
+        object.__setattr__(self, "samples", samples if rows.keys() & set(self.data) else ())
         object.__setattr__(self, "accept", tuple(as_names(self.accept)))
         _check_names(self.analyses)
         stages = {
@@ -91,9 +152,9 @@ class Recipe:
         analyses, moved = {**self.analyses, name: step}, [name]
         later = list(analyses)[list(analyses).index(name) + 1 :]
         for other in later:
-            if _takes(analyses[other], moved):
+            if analyses[other].takes(moved):
                 moved.append(other)
-        if _takes(step, [other for other in later if other not in moved]):
+        if step.takes([other for other in later if other not in moved]):
             analyses |= {key: analyses.pop(key) for key in moved}
         return replace(self, analyses=analyses)
 
@@ -106,25 +167,89 @@ class Recipe:
         """A copy that lacks an analysis."""
         return replace(self, analyses={k: v for k, v in self.analyses.items() if k != name})
 
+    def renamed(self, name: str, new: str) -> Recipe:
+        """A copy in which an analysis has another name, and takes the place of any of that name."""
+        analyses = {new if k == name else k: v for k, v in self.analyses.items() if k != new}
+        return replace(self, analyses=analyses)
+
     def for_data(self, data: Any) -> Recipe:
-        """A copy for this data. Another slide's masks, positions and region do not carry over."""
-        moved = replace(self, data=data)
-        if moved.data == self.data or not self.data:
+        """A copy for this data, or these `Sample` rows. What is of one slide stays with that slide.
+
+        That is its masks, positions, exclusions, region, accepted checks and names.
+        """
+        rows = {one.data: one for one in self.samples or map(Sample, self.data)}
+        if (
+            listed := [one for one in data if isinstance(one, Sample)]
+            if isinstance(data, list | tuple)
+            else []
+        ):
+            for at, one in enumerate(listed):
+                old = rows.get(one.data, one)
+                listed[at] = replace(
+                    one, open={**old.open, **one.open}, accept=old.accept + one.accept
+                )
+            moved = replace(self, data=(), samples=tuple(listed))
+        else:
+            moved = replace(self, data=data)
+        if set(moved.data) <= set(self.data) or not self.data:
             return moved
-        own = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
-        kept = {k: v for k, v in self.step("open").parameters.items() if k not in own}
-        return replace(moved, region=None, accept=()).with_step("open", Step(parameters=kept))
+        opening = self.step("open").parameters
+        own = {k: v for k, v in opening.items() if k in _OF_SLIDE}
+        samples = [
+            replace(one, open=own | dict(one.open), accept=self.accept + one.accept)
+            if one.data in rows
+            else one
+            for one in moved.samples or map(Sample, moved.data)
+        ]
+        plain = all(one == Sample(one.data) for one in samples) and not moved.samples
+        named = {step.digest: "" for step in self.analyses.values() if step.is_by_hand}
+        moved = replace(
+            moved,
+            region=None,
+            accept=(),
+            samples=() if plain else tuple(samples),
+            named=named | dict(self.named),
+        )
+        return moved.with_step(
+            "open", Step(parameters={k: opening[k] for k in opening if k not in own})
+        )
+
+    def remedied(self, check: Check, *, accept: bool = False) -> Recipe:
+        """A copy with the remedy of a check that stopped the run, or with that check accepted."""
+        if accept:
+            return replace(self, accept=(*self.accept, check.name))
+        if check.remedy is None:
+            raise InputError(f"The check {check.name} has no remedy that a recipe can hold.")
+        return self.with_parameters(check.remedy.step, **check.remedy.parameters)
+
+    def merged(self, base: Recipe, theirs: Recipe) -> Recipe:
+        """A copy that also has the changes that another writer made to `base`. Ours win."""
+
+        def merge(mine: Any, was: Any, other: Any) -> Any:
+            if not isinstance(mine, Mapping):
+                return other if mine == was else mine
+            values = {k: merge(mine.get(k), was.get(k), other.get(k)) for k in {**other, **mine}}
+            return {key: value for key, value in values.items() if value is not None}
+
+        return Recipe(
+            **{k: merge(v, getattr(base, k), getattr(theirs, k)) for k, v in vars(self).items()}
+        )
 
     def to_yaml(self) -> str:
         """The text of a recipe file."""
         data = [str(one) for one in self.data]
         document: dict[str, Any] = {"format": FORMAT, "data": data[0] if len(data) == 1 else data}
-        if self.region:
-            document["region"] = list(self.region)
-        if self.accept:
-            document["accept"] = list(self.accept)
+        if self.samples:
+            rows = to_jsonable_python(self.samples)
+            document = {
+                "format": FORMAT,
+                "samples": [{k: v for k, v in one.items() if v} for one in rows],
+            }
+        document |= {k: list(v) for k, v in (("region", self.region), ("accept", self.accept)) if v}
         document |= {stage: _entry(self.step(stage)) for stage in STAGES[:-1]}
         document["analyse"] = {name: _entry(step) for name, step in self.analyses.items()}
+        if self.named:
+            document["named"] = dict(self.named)
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -142,9 +267,14 @@ class Recipe:
             raise InputError(f"In the recipe {path}: {error}") from None
 
 
-def _takes(step: Step, analyses: list[str]) -> bool:
-    methods = candidates("analyse", step.method) if analyses and step.method else ()
-    return any(results_named(method, step.parameters, analyses) for method in methods)
+def _check_samples(samples: Sequence[Sample]) -> None:
+    for what, values in (
+        ("name", [one.name.casefold() for one in samples]),
+        ("data", [one.data for one in samples]),
+    ):
+        for value, count in Counter(filter(None, values)).items():
+            if count > 1:
+                raise InputError(f"Two samples have the {what} {value}: give each its own.")
 
 
 def _check_names(analyses: Mapping[str, Step]) -> None:
@@ -206,18 +336,42 @@ def _step(entry: Any, stage: str, folder: Path, name: str | None = None) -> Step
     return Step(chosen and str(chosen), parameters).with_absolute_paths(stage, folder)
 
 
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(as_names([*map(str, value)] if isinstance(value, list) else str(value or "")))
+
+
+def _sample(row: Any, folder: Path) -> Sample:
+    row, known = _mapping(row, "each sample"), Sample.__dataclass_fields__
+    if row.keys() - known or not row.get("data"):
+        raise InputError(f"each sample has data, and may have {', '.join(list(known)[1:])}.")
+    paths = {k: folder / Path(str(row[k])).expanduser() for k in ("data", "project") if row.get(k)}
+    opened = _step(row.get("open"), "open", folder).parameters
+    columns, accept = _mapping(row.get("columns"), "columns"), _texts(row.get("accept"))
+    return Sample(paths["data"], row.get("name", ""), columns, opened, accept, paths.get("project"))
+
+
 def _from_document(document: Any, folder: Path) -> Recipe:
     entries = {key.lower(): value for key, value in _mapping(document, "it").items()}
-    if entries.get("format", FORMAT) != FORMAT:
+    if entries.get("format", FORMAT) not in (1, FORMAT):
         raise InputError(f"its format is {entries['format']}, not {FORMAT}; upgrade napari-stx.")
-    known = ("format", "data", "region", "accept", *STAGES)
+    known = ("format", "data", "region", "accept", "samples", "named", *STAGES)
     for key in entries.keys() - known:
         raise InputError(f"{key!r} is none of {', '.join(known)}; correct or remove it.")
     data = entries.get("data") or []
     paths = [folder / Path(str(p)).expanduser() for p in (data if type(data) is list else [data])]
     stages = {stage: _step(entries.get(stage), stage, folder) for stage in STAGES[:-1]}
+    if not isinstance(rows := entries.get("samples") or [], list):
+        raise InputError("samples must be a list, with an entry that starts '- data:' for each.")
+    samples = tuple(_sample(row, folder) for row in rows)
+    named = {key: str(value) for key, value in _mapping(entries.get("named"), "named").items()}
+    accept = _texts(entries.get("accept"))
     recipe = Recipe(
-        tuple(paths), stages, region=entries.get("region"), accept=entries.get("accept") or ()
+        tuple(paths),
+        stages,
+        region=entries.get("region"),
+        accept=accept,
+        samples=samples,
+        named=named,
     )
     if "analyse" not in entries:
         return recipe

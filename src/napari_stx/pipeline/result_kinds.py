@@ -15,6 +15,7 @@ import pandas as pd
 from napari_stx.io.export import Writer, write_csv, write_ome_tiff
 from napari_stx.model import results
 from napari_stx.model.errors import InputError
+from napari_stx.model.raster import Raster
 from napari_stx.model.results import CellValues, FittedModel, Graph, Result, Roles
 from napari_stx.pipeline.formats import read_json, write_json
 from napari_stx.pipeline.migrations import upgrade_results
@@ -34,10 +35,20 @@ class ResultKind:
     exported: tuple[str, Callable[..., None]] | None
     """The suffix and the writer of its file in an export."""
     attach: Callable[[AnnData, str, Any], None] = lambda cells, name, result: None
+    holds: tuple[str, type] = ("table", pd.DataFrame)
+    columns: tuple[str, ...] = ()
+    """That its table must have."""
+
+
+def keep_aside(columns: Any, name: str) -> None:
+    """Move what came with the data under this name to NAME_imported, so that nothing hides it."""
+    if name in columns:
+        columns[f"{name}_imported"] = columns.pop(name)
 
 
 def _attach_values(cells: AnnData, name: str, values: CellValues) -> None:
     table = values.table.reindex(cells.obs_names)
+    keep_aside(cells.obs if values.is_column else cells.obsm, name)
     if values.is_column:
         cells.obs[name] = table.iloc[:, 0]
     else:
@@ -80,12 +91,13 @@ _MAP = ResultKind(
     lambda result, path, unit: write_raster(path, result.raster, unit),
     lambda path: (read_raster(path),),
     (".ome.tif", lambda result, path, unit: write_ome_tiff(result.raster, path, unit=unit)),
+    holds=("raster", Raster),
 )
 RESULT_KINDS: dict[type[Result], ResultKind] = {
     results.Table: _TABLE,
-    results.GeneTable: _TABLE,
-    results.PairMatrix: _TABLE,
-    results.Curves: _TABLE,
+    results.GeneTable: replace(_TABLE, columns=("gene", "statistic")),
+    results.PairMatrix: replace(_TABLE, columns=("first", "second", "statistic")),
+    results.Curves: replace(_TABLE, columns=("curve", "x", "y")),
     CellValues: replace(_TABLE, exported=None, attach=_attach_values),
     results.Map: _MAP,
     results.RgbPicture: _MAP,
@@ -95,6 +107,7 @@ RESULT_KINDS: dict[type[Result], ResultKind] = {
         _load_graph,
         (".csv", lambda graph, path, unit: write_csv(graph.edges(), path)),
         lambda cells, name, graph: cells.obsp.update({name: graph.among(cells.obs_names)}),
+        ("cells", pd.Index),
     ),
     FittedModel: ResultKind(
         ".npz",
@@ -102,6 +115,7 @@ RESULT_KINDS: dict[type[Result], ResultKind] = {
         _load_model,
         (".npz", _save_model),
         lambda cells, name, model: cells.uns.update({name: {**model.settings, **model.arrays}}),
+        ("arrays", Mapping),
     ),
 }
 
@@ -113,6 +127,21 @@ def kind_of(result: Any) -> type[Result]:
             return kind
     known = ", ".join(kind.__name__ for kind in RESULT_KINDS)
     raise InputError(f"A result cannot be a {type(result).__name__}: return one of {known}.")
+
+
+def validate(name: str, result: Any, cells: AnnData | None) -> None:
+    """Refuse a result that is not what its kind promises."""
+    entry = RESULT_KINDS[kind := kind_of(result)]
+    part, wanted = entry.holds
+    if not isinstance(getattr(result, part), wanted):
+        raise InputError(f"The {part} of {name} is no {wanted.__name__}: give one.")
+    for column in entry.columns:
+        if column not in result.table and result.roles == replace(result, roles=Roles()).roles:
+            raise InputError(f"{name} is a {kind.__name__} with no column {column!r}: add it.")
+    if isinstance(result, CellValues) and cells is not None:
+        index = result.table.index
+        if not (index.is_unique and index.isin(cells.obs_names).all()):
+            raise InputError(f"The rows of {name} are not those of cells: index it by obs_names.")
 
 
 def save(folder: Path, named: Mapping[str, Result], unit: str) -> None:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from napari_stx.methods.registry import STAGES
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import USUAL_LABELS, Hint, label_columns
 from napari_stx.model.work import Work, current
-from napari_stx.pipeline import executor, joining, opening, samples
+from napari_stx.pipeline import executor, joining, naming, opening, reopening, study
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe
-from napari_stx.pipeline.store import RECIPE, Store, plain_disk_errors
+from napari_stx.pipeline.records import Record
+from napari_stx.pipeline.store import RECIPE, STAGE_STEPS, Store, plain_disk_errors
 
 OnStep = Callable[[Planned], None]
 """Told of each step as it starts ("running") and ends ("done", "skipped" or "failed").
@@ -23,36 +28,49 @@ OnStep = Callable[[Planned], None]
 An analysis is "running" again for each warning that it gives on the way, with that as the message.
 """
 
+Renew = Literal["all", "settings", "nothing"]
+"""Which stored stages may be replaced: any that is out of date, those whose settings have been
+changed, or none but the one that is asked for. What is missing or damaged is always made."""
 
-@dataclass(frozen=True)
+
+@dataclass
 class Runner:
-    """One request to run a project."""
+    """One request to run a project. Afterwards `recipe` is the one that was saved."""
 
     contents: Contents
     recipe: Recipe
     work: Work
     on_step: OnStep | None = None
-    thorough: bool = True
-    """Whether to look for new raw files, and to remake what another version of a method made."""
+    """Without it, warnings and findings become Python's warnings."""
+    renew: Renew = "all"
+    applied: str = ""
+    """The step that the user has just set. Its name is changed if the data has a column of it."""
+    _ran: set[str] = field(default_factory=set)
 
     def run(self, until: str | None) -> None:
-        names = self._needed(until)
-        self._check(names)
-        opened = replace(self.work, accepted=self.recipe.accept)
-        with self._reporting("open"):
-            dataset = self._read(names, opened)
+        self._check(self._needed(until))
+        opened = self._own_work()
+        with self._reporting("open"), opened.active():
+            dataset = self._read(until)
         with self.contents.store.writing():
-            self.recipe.save(self.contents.store.folder / RECIPE)
-            if dataset:
-                executor.store_opened(self.contents, dataset, self.recipe, opened)
+            self._save(naming.secure(self.contents, self.recipe))
+            with self._reporting("open"), opened.active():
+                reopening.store(self.contents, self.recipe, dataset)
+            until = self._spare_columns(until)
+            self._save(reopening.without_one_off(self.recipe))
             self._tell(self._status("open"))
             # Which analyses draw on which is known only once the data is open.
-            for name in self._needed(until)[1:]:
-                self._update(self._status(name), asked=name == until)
+            names = self._needed(until)[1:]
+            for step in self._steps(names):
+                if step.name in names and self._must_run(step, until):
+                    with self._reporting(step.name), self._own_work().active():
+                        executor.check_lengths(self.contents, step)
+            for name in names:
+                self._update(self._status(name), until)
                 self._tell(self._status(name))
 
     def _needed(self, until: str | None) -> list[str]:
-        names = [*STAGES[:-1], *self.recipe.analyses]
+        names = [*STAGE_STEPS, *self.recipe.analyses]
         if until in (None, "analyse"):
             return names
         if until not in names:
@@ -65,56 +83,122 @@ class Runner:
                 wanted |= set(step.sources.values())
         return [name for name in names if name in wanted]
 
+    def _steps(self, names: list[str]) -> Iterator[Planned]:
+        """As far as the last of these, so that no later stage is imported."""
+        count = STAGES.index(names[-1]) + 1 if names and names[-1] in STAGES else None
+        return itertools.islice(self.contents.steps(self.recipe), count if names else 0)
+
     def _check(self, names: list[str]) -> None:
         """Refuse a mistake in a late step before an early one has taken an hour."""
-        count = None if names[-1] not in STAGES else len(names)
-        for step in itertools.islice(self.contents.steps(self.recipe), count):
-            if step.name in names and step.state == "failed":
+        for step in self._steps(names):
+            if step.name in names and step.state == "failed" and not step.stopped:
                 self._tell(step)
                 raise InputError(step.message)
 
-    def _read(self, names: list[str], work: Work) -> Dataset | None:
+    def _read(self, until: str | None) -> Dataset | None:
         """Open the data, unless what is stored will do. A refusal here has written nothing."""
-        recipe, step = self.recipe, self._status("open")
-        several = len(recipe.data) > 1
-        # A file that has been added changes none that were read, so folders are listed anew.
-        listed = several or (step.record is not None and "images" in step.record.outputs)
-        relist = self.thorough and listed and all(path.exists() for path in recipe.data)
-        if not relist and step.is_current(any_version=not self.thorough):
+        if members := study.members(self.contents.store, self.recipe):
+            return self._join(members, until)
+        self.recipe = reopening.followed(self.contents.store, self.recipe)
+        step = self._status("open")
+        if not reopening.is_needed(self.contents.store, step, self.renew):
             return None
         self._tell(replace(step, state="running", message=""))
-        with work.active():
-            if not several:
-                return opening.read(recipe)
-            folder, last = self.contents.store.folder, [n for n in names if n in STAGES][-1]
-            members = samples.members(folder, recipe)
-            for _, own in members.values():
-                opening.read(own)
-            stored = {name: Contents(Store(path)) for name, (path, _) in members.items()}
-            with self.contents.store.writing():
-                recipe.save(folder / RECIPE)
-                for name, (_, own) in members.items():
-                    Runner(stored[name], own, _labelled(work, name)).run(last)
-            return joining.join(stored, assigned=last == "assign")
+        return opening.read(self.recipe)
 
-    def _status(self, name: str) -> Planned:
-        return self.contents.status(self.recipe, name)
+    def _join(self, members: dict[str, study.Member], until: str | None) -> Dataset | None:
+        store, last = self.contents.store, until if until in STAGE_STEPS else "assign"
+        self._tell(replace(self._status("open"), state="running", message=""))
+        for name, member in members.items():
+            if not member.folder.exists() and not member.sample.project:
+                with _of_sample(name), self._own_work(member.recipe).active():
+                    if not opening.holds(store.records.get("open"), member.sample.data):
+                        opening.read(member.recipe)
+        with store.writing():
+            self._save(naming.secure(self.contents, self.recipe))
+            study.admit(store, members.values())
+            stored = {name: Contents(Store(member.folder)) for name, member in members.items()}
+            for name, member in members.items():
+                work = _labelled(self.work, name)
+                own = Runner(stored[name], member.recipe, work, lambda _: None, self.renew)
+                with _of_sample(name):
+                    (own.apply if self.applied == last else own.run)(last)
+        step = self._status("open")
+        if step.record and step.record.likeness and not step.changes & {"inputs", "damage"}:
+            return None
+        return joining.join(members, stored, assigned=last == "assign")
 
-    def _update(self, step: Planned, asked: bool) -> None:
+    def apply(self, name: str) -> None:
+        """Run a step that the user has just set, and then what drew on its former result."""
+        had, self.applied = self.contents.coherent(), name
+        self.run(name)
+        self.follow(had)
+
+    def follow(self, had: dict[str, Record]) -> None:
+        """Make again those of the steps that were there whose inputs have since been replaced."""
+        applied, self.applied = self.applied, ""
+        if applied == "segment" and "open" in had and "cells" in had["open"].outputs:
+            self.run("assign")  # or the imported cells would stand beside other masks
+        for other in [*STAGE_STEPS, *self.recipe.analyses]:
+            if other in had and other not in self.contents.coherent():
+                self.run(other)
+        self.applied = applied
+
+    def _spare_columns(self, until: str | None) -> str | None:
+        """Rename each new analysis that would hide a column that came with the data."""
+        records = self.contents.store.records
+        new = [name for name in self._needed(until) if name not in (*STAGES, *records)]
+        cells = self.contents.get("open", "cells") if new else None
+        for name in new if cells is not None else ():
+            if name in (*cells.obs, *cells.obsm, *cells.obsp):
+                self.recipe = self.recipe.renamed(name, spared := spared_name(name))
+                until, self.applied = (spared if n == name else n for n in (until, self.applied))
+        return until
+
+    def _must_run(self, step: Planned, until: str | None) -> bool:
+        if step.state == "skipped":
+            return False
+        stored = step.stage != "analyse" and step.name in self.contents.coherent()
+        if self.renew == "nothing" and stored and step.name != self.applied:
+            return "damage" in step.changes
+        if step.name == self.applied and self.recipe.step(step.name).is_by_hand:
+            return True
+        asked = step.name == self.applied or (step.name == until and self.renew != "nothing")
+        return not step.is_current(asked=asked, any_version=self.renew != "all")
+
+    def _update(self, step: Planned, until: str | None) -> None:
         if step.state == "skipped":
             self.contents.store.withdraw(step.name)
-        elif not step.is_current(asked=asked, any_version=not self.thorough):
+        elif self._must_run(step, until):
+            step = step if step.name == self.applied else self._with_labels_kept(step)
             with self._reporting(step.name), plain_disk_errors(self.contents.store.folder):
-                if step.state == "failed":
+                if step.state == "failed" and not step.stopped:
                     raise InputError(step.message)
                 self._tell(replace(step, state="running", message=""))
-                work = self._warning_early(step) if step.stage == "analyse" else self.work
-                executor.execute(
-                    self.contents,
-                    step,
-                    self.recipe.region,
-                    replace(work, accepted=self.recipe.accept),
-                )
+                work = self._warning_early(step) if step.stage == "analyse" else self._own_work()
+                by_hand = None
+                if self.recipe.step(step.name).is_by_hand:
+                    anew = step.name == self.applied
+                    by_hand = naming.Naming(self.contents, self.recipe, step.name, anew)
+                executor.execute(self.contents, step, self.recipe.region, work, by_hand)
+                if by_hand:
+                    self._save(by_hand.recipe)
+
+    def _with_labels_kept(self, step: Planned) -> Planned:
+        """Format 1 chose default labels by other rules. Name its choice, lest a new run differ."""
+        record, method = step.record, step.method
+        if not (record and method and record.format == 1 and "more results" in step.changes):
+            return step
+        cells = self.contents.cells([key.partition(":")[2] for key in record.inputs if ":" in key])
+        for name, parameter in method.parameters.items():
+            if cells is not None and Hint.LABELS in parameter.hints and name in record.parameters:
+                for column in label_columns(record.parameters[name], cells.obs.columns)[:1]:
+                    if record.parameters[name] == USUAL_LABELS:
+                        self._save(self.recipe.with_parameters(step.name, **{name: column}))
+        return self._status(step.name)
+
+    def _own_work(self, recipe: Recipe | None = None) -> Work:
+        return replace(self.work, accepted=(*self.work.accepted, *(recipe or self.recipe).accept))
 
     def _warning_early(self, step: Planned) -> Work:
         """Work that passes warnings on as they come, while the user can still cancel."""
@@ -127,19 +211,54 @@ class Runner:
             if self.work.on_progress:
                 self.work.on_progress(label, done, total)
 
-        return replace(self.work, on_progress=on_progress)
+        return replace(self._own_work(), on_progress=on_progress)
+
+    def _status(self, name: str) -> Planned:
+        return self.contents.status(self.recipe, name)
+
+    def _save(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        recipe.save(self.contents.store.folder / RECIPE)
 
     def _tell(self, step: Planned) -> None:
         if self.on_step:
             self.on_step(step)
+        elif step.state == "running":
+            self._ran.add(step.name)
+        elif step.name in self._ran and step.record and step.state != "failed":
+            self._ran.remove(step.name)
+            troubles = (check for check in step.record.checks if check.outcome != "passed")
+            for message in (*troubles, *step.record.warnings):
+                warnings.warn(f"{step.name}: {message}", stacklevel=2)
 
     @contextmanager
     def _reporting(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._tell(replace(self._status(name), state="failed", message=str(error)))
+            step, check = self._status(name), None
+            if isinstance(error, CheckFailed):
+                check = error.check
+                if step.wanted and self.contents.store.exists and not check.sample:
+                    self.contents.store.note_stop(step.wanted, check)
+            self._tell(replace(step, state="failed", message=str(error), stopped=check))
             raise
+
+
+def spared_name(name: str) -> str:
+    """What an analysis is called if the data came with a column of its name."""
+    return f"{name[:56]}_stx"
+
+
+@contextmanager
+def _of_sample(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckFailed as error:
+        raise CheckFailed(replace(error.check, sample=name)) from None
+    except InputError as error:
+        error.args = (f"{name}: {error}",)
+        raise
 
 
 def _labelled(work: Work, sample: str) -> Work:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import fields
 
+from pydantic_core import to_jsonable_python
+
 from napari_stx.model.edits import Edit
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Step
@@ -20,13 +22,19 @@ def as_python(project: Project) -> str:
         )
         return "{\n" + "".join(lines) + "    }"
 
+    rows = "".join(f"        Sample(**{to_jsonable_python(one)!r}),\n" for one in recipe.samples)
     return (
         "import napari_stx\n"
-        "from napari_stx import Edit, Recipe, Step\n\n"
+        "from napari_stx import Edit, Recipe, Sample, Step\n\n"
         "recipe = Recipe(\n"
-        f"    stages={steps(dict(recipe.stages))},\n"
+        f"    data={[str(path) for path in recipe.data]!r},\n"
+        + f"    samples=[\n{rows}    ],\n"
+        * bool(rows)
+        + f"    stages={steps(dict(recipe.stages))},\n"
         f"    analyses={steps(dict(recipe.analyses))},\n"
         f"    region={recipe.region!r},\n"
+        f"    accept={recipe.accept!r},\n"
+        f"    named={dict(recipe.named)!r},\n"
         ")\n"
         f"data = {[str(path) for path in recipe.data]!r}\n"
         f"out = {str(project.folder)!r}\n"

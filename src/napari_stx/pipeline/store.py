@@ -4,79 +4,35 @@ from __future__ import annotations
 
 import errno
 import json
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from napari_stx import __version__
+from napari_stx.methods.registry import STAGES
 from napari_stx.model.atomic import PARTIAL, replacing
 from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
-from napari_stx.pipeline.digests import digest
+from napari_stx.pipeline import fingerprints
 from napari_stx.pipeline.history import History
 from napari_stx.pipeline.migrations import upgrade_record
+from napari_stx.pipeline.records import FORMAT, Record
 
-FORMAT = 2
-INDEX = "project.json"
-RECIPE = "recipe.yaml"
-_RECORD = "record.json"
-_LOCK = ".lock"
+INDEX, RECIPE, FRAME, NAMES, SAMPLES = (
+    "project.json",
+    "recipe.yaml",
+    "frame.json",
+    "names",
+    "samples",
+)
+STAGE_STEPS = STAGES[:-1]
+_RECORD, _DAMAGED, _STOPS, _LOCK = "record.json", "damaged.txt", "stopped.json", ".lock"
 _LITTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini"}
-
-
-@dataclass(frozen=True)
-class Record:
-    """How one stored result was made."""
-
-    step: str
-    method: str
-    parameters: dict[str, Any]
-    """All of them, defaults included."""
-    key: str
-    """A digest of the method, its parameters and its inputs."""
-    code: str
-    """With `key`, it names the result's folder: a digest of the method's version."""
-    inputs: dict[str, str]
-    """The digest of each input that it took."""
-    outputs: dict[str, str]
-    """A digest for each thing that it gives to later steps."""
-    measured: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    summary: str = ""
-    seconds: float = 0.0
-    version: str = __version__
-    files: list[str] = field(default_factory=list)
-    """For the open step, the files that it read."""
-    checks: list[Check] = field(default_factory=list)
-    method_version: str = "1"
-    format: int = FORMAT
-
-    def __post_init__(self) -> None:
-        checks = [Check(**one) if isinstance(one, dict) else one for one in self.checks]
-        object.__setattr__(self, "checks", checks)
-
-    @classmethod
-    def wanted(
-        cls,
-        step: str,
-        method: str,
-        version: str,
-        parameters: dict[str, Any],
-        inputs: dict[str, str],
-    ) -> Record:
-        """The record of a result that is yet to be made."""
-        key, code = digest(method, parameters, inputs), digest(version)[:6]
-        return cls(step, method, parameters, key, code, inputs, {}, method_version=version)
-
-    @property
-    def stamp(self) -> str:
-        """The digest by which later steps know the result."""
-        return digest(self.key, self.code)
 
 
 class Store:
@@ -86,6 +42,9 @@ class Store:
         self.folder = folder
         self.records: dict[str, Record] = {}
         self.history = History()
+        self.stops: dict[str, Any] = {}
+        """By step, the key of a result that a check has stopped, and that check."""
+        self._damage: dict[Path, str] = {}
         self._lock = FileLock(folder / _LOCK, timeout=0)
         self.reload()
 
@@ -104,8 +63,9 @@ class Store:
         if index["format"] > FORMAT:
             raise InputError(f"{self.folder} was made by a newer napari-stx: upgrade to open it.")
         paths = (self.folder / "steps" / step / name for step, name in index["steps"].items())
-        found = [self._read_record(p / _RECORD) for p in paths if (p / _RECORD).exists()]
-        self.records = {record.step: record for record in found}
+        self.records = {record.step: record for record in self._read_records(paths)}
+        stops, self._damage = self.folder / _STOPS, {}
+        self.stops = self._read_json(stops) if stops.exists() else {}
         self.history = History.load(self.folder)
 
     @contextmanager
@@ -138,7 +98,34 @@ class Store:
 
     def earlier(self, wanted: Record) -> Iterator[Record]:
         """What this step's method made last, even if another method has since taken its place."""
-        return map(self._read_record, self.path(wanted).parent.glob(f"{wanted.method}-*/{_RECORD}"))
+        found = self._read_records(self.path(wanted).parent.glob(f"{wanted.method}-*"))
+        return (record for record in found if not self.damage(record))
+
+    def damage(self, record: Record, *, afresh: bool = False) -> str:
+        """What is wrong with a result's files, if anything."""
+        folder = self.path(record)
+        if afresh or folder not in self._damage:
+            found = fingerprints.survey({folder / k: v for k, v in record.written.items()})
+            bad = [*found.missing, *found.changed, *[folder] * (folder / _DAMAGED).exists()]
+            self._damage[folder] = f"{bad[0]} is damaged" if bad else ""
+        return self._damage[folder]
+
+    def note_damage(self, record: Record, error: Exception) -> None:
+        """Remember that a result could not be read, so that the next run makes it again."""
+        self._damage[self.path(record)] = f"{self.path(record)} is damaged"
+        with suppress(OSError):
+            (self.path(record) / _DAMAGED).write_text(str(error), "utf-8")
+
+    def note_stop(self, wanted: Record, check: Check) -> None:
+        """Remember that a check stopped a step, for the dock, the report and the export."""
+        with suppress(OSError):
+            self._write_stops(self.stops | {wanted.step: [wanted.key, asdict(check)]})
+
+    def sealed(self, record: Record) -> Record:
+        """The record of a result that has just been filled, with its files' fingerprints."""
+        folder = self.path(record)
+        self._damage.pop(folder, None)
+        return replace(record, written=fingerprints.take(folder.iterdir(), folder))
 
     @contextmanager
     def filling(self, record: Record) -> Iterator[Path]:
@@ -153,28 +140,57 @@ class Store:
             raise
 
     def commit(self, record: Record, checkpoints_used: set[Path] | None = None) -> None:
-        """Make a result current, then drop what its method made before."""
+        """Make a result current, then drop what its method made before of the same extent."""
         folder = self.path(record)
+        if record == self.records.get(record.step) and (folder / _RECORD).exists():
+            return
         with replacing(folder / _RECORD) as target:
             target.write_text(json.dumps(asdict(record), indent=1), "utf-8")
         self._write_index(self.records | {record.step: record})
-        for kept in (folder, self.checkpoints(record)):
-            for other in kept.parent.glob(f"{record.method}-*"):
-                if other != kept:
-                    shutil.rmtree(other, ignore_errors=True)
-        if checkpoints_used:
-            for path in set(self.checkpoints(record).glob("*")) - checkpoints_used:
-                path.unlink()
+        if record.step in self.stops:
+            self._write_stops({k: v for k, v in self.stops.items() if k != record.step})
+        others = self._own(folder.parent, rf"{record.method}-[0-9a-f]{{18}}")
+        kept = [
+            self.path(one)
+            for one in self._read_records(others)
+            if one.on_region != record.on_region
+        ]
+        checkpoints = self.checkpoints(record)
+        if not record.on_region:
+            others += self._own(checkpoints.parent, rf"{record.method}-[0-9a-f]{{6}}")
+            for path in self._own(checkpoints, r"[0-9a-f]{32}\.npz") if checkpoints_used else ():
+                if path not in (checkpoints_used or ()):
+                    path.unlink()
+        for other in set(others) - {folder, checkpoints, *kept}:
+            shutil.rmtree(other, ignore_errors=True)
 
     def withdraw(self, step: str) -> None:
         """Stop counting a step's result as part of the project."""
         if step in self.records:
             self._write_index({k: v for k, v in self.records.items() if k != step})
 
+    def forget(self, steps: Iterable[str]) -> None:
+        """Withdraw results that have been copied elsewhere, and free their space."""
+        folders = [self.path(self.records[step]) for step in steps if step in self.records]
+        self._write_index({k: v for k, v in self.records.items() if self.path(v) not in folders})
+        for folder in folders:
+            for own in self._own(folder.parent, re.escape(folder.name)):
+                shutil.rmtree(own, ignore_errors=True)
+
+    def _own(self, parent: Path, pattern: str) -> list[Path]:
+        """What the project itself may have written into a folder. Nothing behind a link is."""
+        named = (path for path in parent.glob("*") if re.fullmatch(pattern, path.name))
+        root = self.folder.resolve()
+        return [path for path in named if path.resolve() == root / path.relative_to(self.folder)]
+
+    def _write_stops(self, stops: dict[str, Any]) -> None:
+        with replacing(self.folder / _STOPS) as target:
+            target.write_text(json.dumps(stops, indent=1), "utf-8")
+        self.stops = stops
+
     def _write_index(self, records: dict[str, Record]) -> None:
         steps = {name: self.path(record).name for name, record in records.items()}
         index = {"product": "napari-stx", "format": FORMAT, "steps": steps}
-        # An unchanged index keeps its time, by which a project of samples knows that it is current.
         if not self.exists or self._read_json(self.folder / INDEX)["steps"] != steps:
             with replacing(self.folder / INDEX) as target:
                 target.write_text(json.dumps(index, indent=1), "utf-8")
@@ -193,8 +209,13 @@ class Store:
             "choose a new or empty folder for results."
         )
 
-    def _read_record(self, path: Path) -> Record:
-        return Record(**upgrade_record(self._read_json(path)))
+    def _read_records(self, folders: Iterable[Path]) -> Iterator[Record]:
+        """Those that can be read, and are where they say. Any other result is made again."""
+        for folder in folders:
+            with suppress(InputError, TypeError, FileNotFoundError, NotADirectoryError):
+                record = Record(**upgrade_record(self._read_json(folder / _RECORD)))
+                if self.path(record) == folder and ".." not in folder.parts:
+                    yield record
 
     def _read_json(self, path: Path) -> Any:
         try:
@@ -208,12 +229,14 @@ def plain_disk_errors(folder: Path) -> Iterator[None]:
     """Tell of a full disk or a forbidden folder in one sentence."""
     try:
         yield
+    except InputError:
+        raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(
                 f"The disk of {folder} is full: free some space, and the same command resumes."
             ) from error
-        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
             raise InputError(
                 f"{error.filename or folder} cannot be used ({error.strerror}): check the path "
                 "and its permissions."

@@ -23,6 +23,8 @@ def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any
         return f"{measured['count']:,} {what}" if "count" in measured else f"Found {what}"
     if stage == "analyse":
         return next(iter(outputs["results"].values())).describe()
+    if "molecules" not in outputs:
+        return f"{outputs['cells'].n_obs:,} cells"
     calls = _genes(outputs["molecules"])
     share = np.count_nonzero(calls["cell_id"]) / max(len(calls), 1)
     return f"{outputs['cells'].n_obs:,} cells hold {share:.0%} of the molecules"

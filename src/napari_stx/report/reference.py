@@ -23,7 +23,7 @@ def describe_method(method: Method) -> str:
 
 def reference_page() -> str:
     """Every method, by stage and question."""
-    parts = ["# Methods", "`python docs/reference.py` writes this page from the methods' own help."]
+    parts = ["# Methods"]
     for stage in STAGES[1:]:
         for question, group in itertools.groupby(methods_of(stage), lambda m: m.question):
             parts += [f"## {stage}: {question}", *map(describe_method, group)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from napari_stx.methods.analyse.expression import marker_genes
 from napari_stx.methods.analyse.prepare import labels_of, prepare
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
-from napari_stx.model.parameters import Labels, as_names
+from napari_stx.model.parameters import Hint, Labels, as_names
 from napari_stx.model.results import CellValues, GeneTable
 
 if TYPE_CHECKING:
@@ -57,9 +57,14 @@ def markers(
 @method
 @options.shared_help
 def rename_labels(
-    cells: AnnData, *, labels: Labels = "leiden", names: str | Mapping[str, str]
+    cells: AnnData,
+    *,
+    labels: Labels = "leiden",
+    names: Annotated[str | Mapping[str, str], Hint.OF_SLIDE],
 ) -> CellValues:
     """Give clusters names of your own. Clusters that get the same name are merged.
+
+    In a project the names then stay with their cells, however those are clustered later.
 
     Parameters
     ----------

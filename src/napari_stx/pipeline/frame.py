@@ -1,0 +1,114 @@
+"""The frame, which the first registration fixes, so that a place stays the same tissue.
+
+``frame.json`` holds each tile's box, and where the middle of each of its raw images lies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import shapely
+
+from napari_stx.model.atomic import replacing
+from napari_stx.model.edits import Edit
+from napari_stx.model.experiment import Experiment, Tile
+from napari_stx.pipeline import formats, names
+from napari_stx.pipeline.history import History
+from napari_stx.pipeline.store import FRAME, Store
+
+Frame = dict[str, dict[str, Any]]
+
+_STILL_PX = 1.0
+
+
+def pinned(store: Store, images: Experiment, scale_um: float) -> Experiment:
+    """Newly registered images, moved into the project's frame.
+
+    Tiles that were stitched move as one. Where a tile then lies elsewhere than before, as when its
+    position was wrong, the corrections and names on it are moved with it.
+    """
+    frame = _stored(store, images)
+    offsets = {t.name: _offset(frame[t.name], _entry(t)) for t in images.tiles if t.name in frame}
+    common = np.median(list(offsets.values()), axis=0) if offsets else np.zeros(2)
+    edge = max((entry["box"][3] for entry in frame.values()), default=0)
+    tiles = []
+    for tile in images.tiles:
+        shift = common
+        if images.placement == "unknown" and tile.name in offsets:
+            shift = offsets[tile.name]
+        elif images.placement == "unknown" and offsets:  # a new field goes beside all others
+            shift = np.subtract((0, edge + tile.shape[1] // 8), tile.origin)
+            edge += tile.shape[1] + tile.shape[1] // 8
+        y, x = np.rint(tile.origin + shift).astype(int).tolist()
+        tiles.append(replace(tile, origin=(y, x)))
+    now = {tile.name: _entry(tile) for tile in tiles}
+    slips = {name: -_offset(frame[name], now[name]) for name in offsets}
+    slips = {name: slip for name, slip in slips.items() if np.abs(slip).max() > _STILL_PX}
+    if slips:
+        _move_corrections(store, frame, slips, scale_um)
+    with replacing(store.folder / FRAME) as target:
+        formats.write_json(target, now | frame | {name: now[name] for name in slips})
+    return replace(images, tiles=tuple(tiles))
+
+
+def _stored(store: Store, images: Experiment) -> Frame:
+    if (store.folder / FRAME).exists():
+        return formats.read_json(store.folder / FRAME)
+    if "register" not in store.records:
+        return {}
+    # Format 1 has no such file, and its frame is that of its registration.
+    folder, shape = store.path(store.records["register"]), images.tiles[0].shape
+    origins = formats.read_json(folder / "tiles.json")["tiles"]
+    boxes = {k: [*v["origin"], *np.add(v["origin"], shape)] for k, v in origins.items()}
+    frame: Frame = {name: {"box": box, "middles": {}} for name, box in boxes.items()}
+    return frame | {
+        tile.name: _entry(tile) for tile in formats.load_alignment(folder, images).tiles
+    }
+
+
+def _entry(tile: Tile) -> dict[str, Any]:
+    middle = np.subtract(tile.shape, 1) / 2
+    middles = {
+        str(image): tile.origin + np.linalg.solve(warp.matrix[:, :2], middle - warp.matrix[:, 2])
+        for image, warp in tile.warps.items()
+    }
+    return {"box": [*tile.origin, *np.add(tile.origin, tile.shape)], "middles": middles}
+
+
+def _offset(old: dict[str, Any], new: dict[str, Any]) -> np.ndarray:
+    """From where a tile's tissue now lies to where it lay, by the earliest image that both have."""
+    for image, middle in new["middles"].items():
+        if image in old["middles"]:
+            return np.subtract(old["middles"][image], middle)
+    return np.subtract(old["box"][:2], new["box"][:2], dtype=float)
+
+
+def _move_corrections(
+    store: Store, frame: Frame, slips: dict[str, np.ndarray], scale_um: float
+) -> None:
+    def shifts(places: np.ndarray) -> np.ndarray:
+        """(places, 2): the slip of the tile that each (y, x) in pixels lay deepest inside."""
+        moved, deepest = np.zeros(places.shape), np.zeros(len(places))
+        for name, entry in frame.items():
+            depth = np.minimum(places - entry["box"][:2], entry["box"][2:] - places).min(1) + 1
+            moved[depth > deepest] = slips.get(name, 0)
+            deepest = np.maximum(deepest, depth)
+        return moved
+
+    def move(edit: Edit) -> Edit:
+        edit = edit.at_pixel_size(scale_um)
+        points = np.reshape(edit.points, (-1, 2))
+        points = points + shifts(points / scale_um) * scale_um
+        area = shapely.from_wkt(edit.area)
+        if area and not area.is_empty:
+            centre = shapely.get_coordinates(area.centroid)[:, ::-1]
+            edit = edit.moved(shifts(centre / scale_um)[0] * scale_um)
+        return replace(edit, points=points)
+
+    history = store.history
+    if history.edits or history.undone:
+        store.history = History(tuple(map(move, history.edits)), tuple(map(move, history.undone)))
+        store.history.save(store.folder)
+    names.move(store, shifts)

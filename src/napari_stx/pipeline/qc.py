@@ -1,0 +1,56 @@
+"""The QC summary: for each sample, what passed, what was put right and what was left out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import pandas as pd
+
+from napari_stx.pipeline import study
+from napari_stx.pipeline.contents import Contents
+from napari_stx.pipeline.plan import Planned
+from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.store import Store
+
+COLUMNS = ["sample", "step", "check", "outcome", "message"]
+
+
+def summary(contents: Contents, recipe: Recipe) -> pd.DataFrame:
+    """A row for each finding. `sample` is "" for a lone sample, and for the study as a whole.
+
+    Besides a check's own, an outcome may be "warning", "out of date", "failed" or "not checked".
+    """
+    rows = []
+    members = study.members(contents.store, recipe)
+    for name, member in members.items():
+        own = Contents(Store(member.folder))
+        rows += [(name, *row) for row in _findings(own.steps(member.recipe), own)]
+    theirs = {f"{name}: {message}" for name, *_, message in rows}
+    rows += [
+        ("", *row) for row in _findings(contents.steps(recipe), contents) if row[-1] not in theirs
+    ]
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _findings(steps: Iterable[Planned], contents: Contents) -> Iterator[tuple[str, str, str, str]]:
+    coherent = contents.coherent()
+    for step in steps:
+        if step.stopped:
+            yield step.name, step.stopped.name, "stopped", step.stopped.message
+        elif step.state == "failed":
+            yield step.name, "", "failed", step.message
+        elif step.state == "out of date":
+            why = (
+                step.message if "damage" in step.changes else "Its settings or inputs have changed."
+            )
+            yield step.name, "", "out of date", why
+        record = coherent.get(step.name)
+        if record is None:
+            continue
+        if record.format == 1 and step.stage != "analyse" and not record.is_study:
+            yield step.name, "", "not checked", "It was made by a release that had no checks."
+        for check in record.checks:
+            if not check.sample:
+                yield step.name, check.name, check.outcome, check.message
+        for warning in record.warnings:
+            yield step.name, "", "warning", warning

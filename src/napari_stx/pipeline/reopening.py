@@ -1,0 +1,169 @@
+"""When a project reads its data again, and how it keeps its results if that was only moved."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from napari_stx.model.dataset import Dataset
+from napari_stx.model.errors import InputError
+from napari_stx.model.work import current, stop
+from napari_stx.pipeline import joining, opening, sources, study
+from napari_stx.pipeline.contents import Contents
+from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.plan import Planned
+from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.records import Record
+from napari_stx.pipeline.steps import files_named
+from napari_stx.pipeline.store import NAMES, RECIPE, Store
+
+MISSING, CHANGED = "missing_data", "changed_data"
+"""Checks that are accepted for one run only."""
+
+
+def without_one_off(recipe: Recipe) -> Recipe:
+    def kept(accept: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in accept if name not in (MISSING, CHANGED))
+
+    samples = tuple(replace(one, accept=kept(one.accept)) for one in recipe.samples)
+    return replace(recipe, accept=kept(recipe.accept), samples=samples)
+
+
+def followed(store: Store, recipe: Recipe) -> Recipe:
+    """A copy in which files that were named within the data have moved with it."""
+    record = store.records.get("open")
+    if record is None or not recipe.data:
+        return recipe
+    moves, found = sources.moves_of(record, {}, recipe.data[0]), {}
+    for name, path in files_named("open", None, recipe.step("open").parameters).items():
+        if not Path(path).exists() and (there := sources.relocated(Path(path), moves)).exists():
+            found[name] = str(there)
+    return recipe.with_parameters("open", **found)
+
+
+def is_needed(store: Store, step: Planned, renew: str) -> bool:
+    """Whether to read the data. Stops if that would replace results or misplace corrections."""
+    record, wanted, found = step.record, step.wanted, step.files
+    if record is None or wanted is None:
+        return True
+    asked = "damage" in step.changes or (renew != "nothing" and "parameters" in step.changes)
+    if not asked and renew != "all":
+        return False
+    elsewhere = record.parameters["data"] != wanted.parameters["data"]
+    if found.missing and not elsewhere:
+        if not (asked or found.changed or MISSING in current().accepted):
+            return False
+        if record.parameters.get("exclude") == wanted.parameters["exclude"]:
+            stop(
+                MISSING,
+                f"{opening.absent(found)}, and running again would replace the results that were "
+                "made with all of it: put the files back, or use `napari-stx relink`.",
+            )
+    elif found.changed and not record.read and "images" in record.outputs:
+        stop(
+            CHANGED,
+            "The data's files have other times or sizes than when an earlier release read them. "
+            "If they were only copied, `napari-stx relink` keeps the results.",
+        )
+    elif found.share < sources.SAME_TISSUE and (
+        store.history.edits or (store.folder / NAMES).exists()
+    ):
+        stop(
+            CHANGED,
+            f"Most of {wanted.parameters['data'][0]} is not the data that this project's "
+            "corrections and names were made on: use a new project for other tissue.",
+        )
+    # A file that has been added changes none that were read, so folders are listed anew.
+    return bool(step.changes) or ("images" in record.outputs and not found.missing)
+
+
+def store(contents: Contents, recipe: Recipe, dataset: Dataset | None) -> None:
+    """Make freshly opened data the project's, and note where unchanged files now are."""
+    step = contents.status(recipe, "open")
+    stored, wanted = step.record, step.wanted
+    assert wanted is not None
+    if wanted.is_study:
+        if dataset is None or (
+            stored and not stored.likeness and joining.equals(dataset, contents)
+        ):
+            assert stored is not None
+            same = replace(stored, parameters=wanted.parameters, likeness=wanted.likeness)
+            contents.store.commit(same)
+        else:
+            _fill(contents, opening.described(wanted, dataset), dataset)
+        return
+    if stored and not step.changes and (stored.read or not step.files.missing):
+        stored = sources.renewed(stored, opening.moves(stored, recipe), wanted.parameters)
+        contents.store.commit(stored)
+    if dataset is None:
+        return
+    record = opening.fingerprinted(opening.record_of(dataset, recipe), dataset, stored)
+    if (
+        stored
+        and not step.changes
+        and not step.files.missing
+        and {*record.files} <= {*stored.files}
+    ):
+        contents.store.commit(replace(stored, likeness=record.likeness))
+        contents.remember(stored, "dataset", dataset)
+    else:
+        _fill(contents, record, dataset)
+
+
+def _fill(contents: Contents, record: Record, dataset: Dataset) -> None:
+    work = current()
+    measured = work.measured | record.measured
+    record = replace(record, measured=measured, warnings=work.warnings, checks=work.checks)
+    with contents.store.filling(record) as folder:
+        for name in record.outputs:
+            if (kind := KINDS[name]).save and kind.is_stored:
+                kind.save(folder, kind.opened(dataset), measured["unit"])
+    contents.store.commit(contents.store.sealed(record))
+    contents.remember(record, "dataset", dataset)
+
+
+def relink(store: Store, recipe: Recipe, place: Path, sample: str = "") -> Recipe:
+    """Point results at the place that their data has moved to. Nothing runs again."""
+    members = study.members(store, recipe)
+    if sample and sample not in members:
+        raise InputError(
+            f"There is no sample {sample!r}: choose from {', '.join(members) or 'none'}."
+        )
+    if not members:
+        return _relink(store, recipe, place)
+    rows, found = [], False
+    for name, member in members.items():
+        parts, own, row = member.sample.data.parts, Store(member.folder), member.sample
+        below = [place.joinpath(*parts[at:]) for at in range(1, len(parts))]
+        tried = [place] if sample else [path for path in [*below, place] if path.exists()]
+        for path in tried if sample in ("", name) else ():
+            # Without fingerprints, only its name tells one sample's copy from another's.
+            if sample or path != place or opening.holds(own.records.get("open"), path):
+                with suppress(*[InputError] * (not sample)), own.writing():
+                    moved = _relink(own, member.recipe, path)
+                    moved.save(own.folder / RECIPE)
+                    opened = {k: moved.step("open").parameters[k] for k in row.open}
+                    row, found = replace(row, data=path, open=opened), True
+                    break
+        rows.append(row)
+    if not found:
+        raise InputError(f"{place} holds none of the samples: choose the folder that they are in.")
+    return replace(recipe, data=(), samples=tuple(rows))
+
+
+def _relink(store: Store, recipe: Recipe, data: Path) -> Recipe:
+    record, recipe = store.records.get("open"), followed(store, replace(recipe, data=(data,)))
+    if record is None:
+        return recipe
+    moves = opening.moves(record, recipe)
+    found = sources.survey(record, moves)
+    # Format 1 cannot tell a copy from other files of the same names, so the user's word counts.
+    if found.share < sources.SAME_TISSUE if record.read else found.missing:
+        first = (*found.missing, *found.changed)[0]
+        why = "is missing" if found.missing else "differs"
+        raise InputError(f"{data} is not this project's data, since {first} {why}: choose another.")
+    files = files_named("open", None, recipe.step("open").parameters)
+    paths = {name: path for name, path in files.items() if record.parameters.get(name)}
+    store.commit(sources.renewed(record, moves, record.parameters | paths | {"data": [str(data)]}))
+    return recipe
