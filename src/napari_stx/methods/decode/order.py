@@ -23,7 +23,7 @@ _ENOUGH = 50  # spots, to call a codebook foreign
 _COMMON = 5  # spots of one word
 _LEAST_FIT = 0.7  # the yardstick and the public ISS sets reach 0.99
 _GOOD_FIT = 0.85  # for an order that is offered, since the best of many fits somewhat by chance
-_STRAY = 0.02  # the share of clear spots that chance may put on or off genes
+_STRAY = 0.02  # the share of clear spots that misreading may put on a word
 _MOST_STEPS = 4
 
 
@@ -128,8 +128,9 @@ def _best_orders(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list[
         names = spots.look_up(genes, list(orders))
         won, lost = (names >= 0) & ~now, (names < 0) & now
         gain = won @ counts - lost @ counts
-        # McNemar's test, and too large an effect for misread spots to account for.
-        better = gain > np.maximum(3 * np.sqrt((won | lost) @ counts), _STRAY * counts.sum())
+        # McNemar's test. A small gain must not come from the misreadings of abundant genes.
+        sure = np.where(gain > _STRAY * counts.sum(), gain, gain - won @ (counts * spots.misread))
+        better = sure > 3 * np.sqrt((won | lost) @ counts)
         # The right order loses hardly any word, unlike one that only suits an unlisted gene.
         for weight in (counts, np.sqrt(counts)):
             better &= won @ weight > 3 * (lost @ weight)
@@ -160,8 +161,7 @@ def _hidden_swaps(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list
     return [
         swap
         for swap, new in zip(swaps, names, strict=True)
-        if _renames(now, new, spots.counts)
-        and ((now >= 0) & (new < 0)) @ spots.counts < max(_FEWEST, _STRAY * spots.counts.sum())
+        if _renames(now, new, spots.counts) and ((now >= 0) & (new < 0)) @ spots.counts < _FEWEST
     ]
 
 
