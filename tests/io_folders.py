@@ -42,6 +42,12 @@ def opened(data, **keywords):
         return open_data(data, **keywords), work.warnings
 
 
+def findings(data, name, accepted=(), **keywords):
+    """The dataset, and the findings of one check."""
+    with Work(accepted=accepted).active() as work:
+        return open_data(data, **keywords), [one for one in work.checks if one.name == name]
+
+
 def marks(dataset):
     """What each (tile, round, channel, z) of the signal holds."""
     images = dataset.images

@@ -12,7 +12,9 @@ import pandas as pd
 
 from napari_stx.io.formats.header import Header, StagePosition
 from napari_stx.io.stack import Orientation, Plane
+from napari_stx.model.checks import Check, CheckFailed
 from napari_stx.model.errors import InputError
+from napari_stx.model.work import note, stop
 
 COLUMNS = ("file", "part", "tile", "round", "channel", "z", "role", "note")
 EDITABLE = ("tile", "round", "channel", "z", "role")
@@ -26,6 +28,24 @@ class LayoutError(InputError):
     def __init__(self, message: str, layout: pd.DataFrame | None = None) -> None:
         super().__init__(message)
         self.layout = table([]) if layout is None else layout
+
+
+class LayoutCheckFailed(CheckFailed, LayoutError):
+    """A check has stopped the opening of images."""
+
+
+def report(findings: Iterable[Check], layout: pd.DataFrame | None) -> None:
+    """Pass findings on to the active work. One that stops it comes last, with the table."""
+    for finding in sorted(findings, key=lambda finding: finding.outcome == "stopped"):
+        if finding.outcome != "stopped":
+            note(finding)
+            continue
+        try:
+            stop(finding.name, finding.message, finding.remedy)
+        except CheckFailed as stopped:
+            error = LayoutCheckFailed(stopped.check)
+            error.layout = error.layout if layout is None else layout
+            raise error from None
 
 
 @dataclass
@@ -53,6 +73,8 @@ class Entry:
     """Other names for the image, such as its readout probe's."""
     excluded: bool = False
     """The user left it out, so the hole that it leaves is no fault."""
+    spare: bool = False
+    """It is ignored because it is known to hold no molecules, as an overlay or a copy is."""
 
     @property
     def used(self) -> bool:
@@ -77,7 +99,7 @@ class Layout:
     codebook: str | None = None
     spare_rounds: bool = False
     """Whether rounds that the codebook does not use are to be expected."""
-    warnings: list[str] = field(default_factory=list)
+    findings: list[Check] = field(default_factory=list)
 
 
 def table(entries: Iterable[Entry]) -> pd.DataFrame:

@@ -20,6 +20,7 @@ from napari_stx.io.raw.reader import open_images
 from napari_stx.io.raw.reorder import reordered
 from napari_stx.io.summary import summarise
 from napari_stx.io.vendors import detect
+from napari_stx.model.checks import Check
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, Hint, Names
@@ -54,7 +55,7 @@ def open_data(
 ) -> Dataset:
     """Open raw images, a table of molecules, or another tool's output, where it lies.
 
-    Pixels stay on disk. Whatever can be checked without them is checked here, before long work.
+    Pixels stay on disk. The layout is checked here, on a few thumbnails, before long work.
     Options with several values take a list or a dict, as well as text with commas.
 
     Parameters
@@ -206,11 +207,13 @@ class Description:
     layout: pd.DataFrame | None
     problem: str | None
     """Why the data cannot be opened, if it cannot."""
+    checks: tuple[Check, ...] = ()
 
 
 def describe(data: Path | str, **keywords: Any) -> Description:
     """Say what is recognised, missing and surplus, also when `open_data` would refuse the data."""
-    work = Work(on_progress=current().on_progress, cancel=current().cancel)
+    outer = current()
+    work = Work(on_progress=outer.on_progress, cancel=outer.cancel, accepted=outer.accepted)
     dataset, problem = None, None
     try:
         with work.active():
@@ -218,4 +221,5 @@ def describe(data: Path | str, **keywords: Any) -> Description:
         layout = dataset.layout
     except InputError as error:
         layout, problem = getattr(error, "layout", None), str(error)
-    return Description(summarise(dataset, layout, work.warnings, problem), layout, problem)
+    text = summarise(dataset, layout, work.warnings, work.checks, problem)
+    return Description(text, layout, problem, tuple(work.checks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,11 +42,17 @@ class Stack:
     planes: tuple[Plane, ...]
     projection: Projection = "none"
     orientation: Orientation = Orientation()  # noqa: RUF009
+    padded_to: tuple[int, int, int] | None = None
+    """A larger shape to fill, with NaN after the last plane, row and column."""
     ndim = 3
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Planes, rows and columns."""
+        return self.padded_to or self._imaged
+
+    @property
+    def _imaged(self) -> tuple[int, int, int]:
         rows, columns = self.planes[0].source.shape[:: -1 if self.orientation.transpose else 1]
         return len(self.planes) if self.projection == "none" else 1, rows, columns
 
@@ -54,7 +60,7 @@ class Stack:
     def dtype(self) -> np.dtype:
         """The file's type in this machine's byte order."""
         stored = np.dtype(self.planes[0].source.dtype).newbyteorder("=")
-        if self.projection == "mean":
+        if self.projection == "mean" or self.padded_to:
             return np.dtype(np.float32)
         return np.dtype(np.uint8) if stored.kind == "b" else stored
 
@@ -63,7 +69,8 @@ class Stack:
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         planes = [(s.path, s.stamp, s.detail, s.shape, s.dtype, f) for s, f in self.planes]
-        return "napari_stx.Stack", repr(planes), self.projection, tuple(self.orientation)
+        token = "napari_stx.Stack", repr(planes), self.projection, tuple(self.orientation)
+        return token + (self.padded_to or ())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -85,7 +92,12 @@ class Stack:
         picked = [range(n)[k] for n, k in zip(self.shape, key, strict=True)]
         z, y, x = (p if isinstance(p, range) else range(p, p + 1) for p in picked)
         out = np.empty((len(z), len(y), len(x)), self.dtype)
-        if out.size and self.projection == "none":
+        if self.padded_to:
+            out[:] = np.nan
+            imaged = replace(self, padded_to=None)
+            targets, sources = zip(*map(_imaged_part, (z, y, x), imaged.shape), strict=True)
+            out[targets] = imaged[sources]
+        elif out.size and self.projection == "none":
             for at, pixels in enumerate(self._read([self.planes[i] for i in z], y, x)):
                 out[at] = pixels
         elif out.size:
@@ -112,6 +124,15 @@ class Stack:
                     pixels = np.maximum(pixels, next(found))
                 yield (pixels.T if self.orientation.transpose else pixels)[tuple(steps)]
             next(found, None)  # Lets the reader close its file.
+
+
+def _imaged_part(wanted: range, size: int) -> tuple[slice, slice]:
+    """The indices below `size`: where they stand among those wanted, and as a slice of the axis."""
+    count = sum(index < size for index in wanted)
+    where = slice(count) if wanted.step > 0 else slice(len(wanted) - count, None)
+    kept = wanted[where]
+    source = slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step)
+    return where, source if kept else slice(0)
 
 
 def _frames(source: PixelSource, frames: list[int], window: Window) -> Iterator[np.ndarray]:

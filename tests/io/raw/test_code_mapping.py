@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from io_folders import fill, opened, plain, roles, write
+from io_folders import fill, findings, opened, plain, roles, write
 from numpy.testing import assert_array_equal
 
 from napari_stx.io.raw.codebook import read_codebook
@@ -132,10 +132,11 @@ def test_orders_of_channels_and_rounds(images, tmp_path):
 
 def test_a_table_of_single_genes_may_leave_images_out(images, tmp_path):
     text = "gene,round,channel\nActb,1,ch2\nDIC1,3,ch1\nDAPI,1,ch4\n"
-    dataset, warnings = opened(images, codebook=write(tmp_path / "genes.csv", text))
+    table = write(tmp_path / "genes.csv", text)
+    dataset, checks = findings(images, "unused_images", codebook=table)
     assert dataset.codebook.names == ("Actb", "DIC1")
     assert np.argwhere(dataset.codebook.codes).tolist() == [[0, 0, 1], [1, 2, 0]]
-    assert "no gene for round 1 ch1; round 1 ch3" in warnings[0]
+    assert "no gene for round 1 ch1; round 1 ch3" in checks[0].message
 
 
 def test_genes_named_like_a_header_are_kept(tmp_path):

@@ -52,11 +52,11 @@ def test_grids_and_unknown_places(tmp_path):
         opened(tmp_path, grid="3x2")
 
 
-@pytest.mark.parametrize(("step", "placement"), [(160, "stage"), (184, "stage"), (200, "exact")])
-def test_the_overlap_of_a_grid_is_measured(tmp_path, step, placement):
+@pytest.mark.parametrize("step", [70, 100, 160, 184, 200])
+def test_the_overlap_of_a_grid_is_measured(tmp_path, step):
     rng = np.random.default_rng(0)
     tissue = cv2.GaussianBlur((rng.random((400, 400)) < 0.02) * 4000.0, (0, 0), 1.3) + 100
     for y, x in np.ndindex(2, 2):
         field = tissue[y * step :, x * step :][:200, :200]
         save(tmp_path / f"tile_X{x}_Y{y}.tif", rng.poisson(field))
-    assert origins(tmp_path) == ([(0, 0), (step, 0), (0, step), (step, step)], placement)
+    assert origins(tmp_path) == ([(0, 0), (step, 0), (0, step), (step, step)], "stage")

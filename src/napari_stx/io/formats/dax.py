@@ -23,4 +23,5 @@ def headers(path: Path) -> list[Header]:
     source = PixelSource.of(path, "dax", (int(size[2]), int(size[1])), dtype)
     x, y = (re.search(rf"Stage {axis}\s*=\s*(-?[\d.]+)", text) for axis in "XY")
     stage = {0: (float(y[1]), float(x[1]))} if x and y else {}
-    return [Header(source, "Q", source.packed(0, [int(count[1])]), stage_um=stage)]
+    frames = source.packed(0, [int(count[1])])
+    return [Header(source, "Q", frames, stage_um=stage, sidecars=(notes,))]

@@ -12,6 +12,10 @@ import numpy as np
 StagePosition = tuple[float, float]
 """(y, x) of the stage."""
 
+PIXEL_RANGE_UM = 0.005, 25.0
+"""From the grid of a super-resolved picture to the largest camera pixel, unmagnified."""
+PLANE_RANGE_UM = 0.005, 100.0
+
 _MICROMETRES = {"nm": 1e-3, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _SPELLINGS = {"micro": "um", "\\u00b5m": "um", "\xb5m": "um", "\u03bcm": "um", "nano": "nm"}
 _SPELLINGS |= {"milli": "mm", "centi": "cm", "meter": "m"}
@@ -71,17 +75,29 @@ class Header:
     name: str = ""
     tile: int | None = None
     """The series' number among the positions of an acquisition that spans several files."""
+    stated_um: dict[str, float | None] = field(default_factory=dict)
+    """The "pixel_size" and "plane_step" as the file has them, possible or not."""
+    sidecars: tuple[Path, ...] = ()
+    """Other files that describe this one."""
 
     def __post_init__(self) -> None:
+        self.stated_um = self.stated_um or {
+            "pixel_size": self.pixel_um,
+            "plane_step": self.plane_um,
+        }
         # Resolution tags often hold 0, or a screen's or printer's dots per inch.
-        self.pixel_um = self.pixel_um if self.pixel_um and 0.005 <= self.pixel_um <= 25 else None
-        self.plane_um = self.plane_um if self.plane_um and 0.005 <= self.plane_um <= 100 else None
+        self.pixel_um = _within(self.pixel_um, *PIXEL_RANGE_UM)
+        self.plane_um = _within(self.plane_um, *PLANE_RANGE_UM)
 
     @property
     def nbytes(self) -> int:
         """The size of its pixels, without compression."""
         item = np.dtype(self.source.dtype).itemsize
         return self.frames.size * math.prod(self.source.shape) * item
+
+
+def _within(length: float | None, least: float, most: float) -> float | None:
+    return length if length and least <= length < most else None
 
 
 def numbered(shape: Sequence[int]) -> np.ndarray:

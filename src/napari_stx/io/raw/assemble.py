@@ -12,13 +12,16 @@ import numpy as np
 from natsort import natsorted, realsorted
 
 from napari_stx.io import text
+from napari_stx.io.formats.header import Header
 from napari_stx.io.layout import Entry, Layout, LayoutError, table
 from napari_stx.io.options import Options
-from napari_stx.io.raw import channels, checks, corrections
+from napari_stx.io.raw import channels, checks, corrections, shapes, units
 from napari_stx.io.raw.code_mapping import SignalGrid, Slot, from_meanings, map_codebook
-from napari_stx.io.raw.placement import place
+from napari_stx.io.raw.names import wavelength
+from napari_stx.io.raw.placement import TilePlacer
 from napari_stx.io.raw.tables import Tables
 from napari_stx.io.stack import Stack
+from napari_stx.model.checks import Check, Remedy
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -30,12 +33,17 @@ _STAINS = {"nuclei": "nuclear stain", "cells": "cell stain", "beads": "beads", "
 
 @dataclass
 class DatasetBuilder:
-    """One attempt to open a layout. Its warnings count only if it is the one that is kept."""
+    """One attempt to open a layout. What it finds counts only if it is the one that is kept."""
 
     root: Path
     layout: Layout
     tables: Tables
     options: Options
+    measure: bool = True
+    """Whether pixels may be read, to see how the tiles overlap."""
+    placed: bool = False
+    """Whether there are several tiles, the excluded among them, whose places are known."""
+    findings: list[Check] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
@@ -44,7 +52,7 @@ class DatasetBuilder:
     def dataset(self) -> Dataset:
         """The data, or a `LayoutError` that shows how far the files were understood."""
         self.entries = [replace(entry) for entry in self.layout.entries]
-        self.warnings = [*self.layout.warnings, *self.tables.warnings]
+        self.warnings, self.findings = [*self.tables.warnings], [*self.layout.findings]
         try:
             images, codebook = self._open()
         except InputError as error:
@@ -52,6 +60,8 @@ class DatasetBuilder:
             raise LayoutError(str(error), table(self.entries)) from error
         files = [self.root / name for name in self.layout.tables] + self.read
         files += [self.root / entry.file for entry in self.entries if entry.used]
+        files += [path for header in self._headers() for path in header.sidecars]
+        self.findings += checks.unused(self.entries)
         description, used = _description(images, codebook), tuple(dict.fromkeys(files))
         return Dataset(description, used, images.unit, images, codebook, layout=table(self.entries))
 
@@ -68,13 +78,41 @@ class DatasetBuilder:
                 stacks[entry.tile, entry.round, entry.channel].append(entry)
         if not stacks:
             raise InputError(f"No image in {self.root} is left to use: exclude or ignore fewer.")
-        checks.refuse_unequal(self.root, stacks, self.options.projection != "none")
+        checks.refuse_twins(self.root, stacks)
+        pixels = self._pixels(stacks)
         expected = {where[1:] for where in stacks} | _missing_slots(grid, codebook)
         missing = checks.find_missing(self.entries, natsorted(expected), self.options.exclude)
         self.entries += missing
         checks.refuse_missing(self.root, missing, self.entries)
-        self.warnings += grid.warnings + checks.skipped_rounds(self.entries)
-        return self._experiment(stacks, grid), codebook
+        self.warnings += checks.skipped_rounds(self.entries)
+        self.findings += grid.findings
+        if codebook and grid.counted_on and not spec.certain:
+            self._doubt_order(grid.channels, codebook)
+        return self._experiment(stacks, pixels, grid), codebook
+
+    def _doubt_order(self, order: list[str], codebook: Codebook) -> None:
+        """Decoding tests the order on barcodes. Nothing can on genes that have one image each."""
+        message = (
+            f"The codebook counts channels, which were taken in the order {','.join(order)}: give "
+            "--channels"
+        )
+        if codebook.is_barcoded or all(map(wavelength, order)):
+            self.warnings.append(f"{message} if it is another.")
+        else:
+            kept = [f"{name}={meaning}" for name, meaning in self.tables.pairs if name]
+            remedy = Remedy(f"The order is {', '.join(order)}", {"channels": [*order, *kept]})
+            message += " with the true order, since this one is only that of the alphabet."
+            self.findings.append(Check("channel_names", "stopped", message, remedy))
+
+    def _pixels(self, stacks: dict[checks.Key, list[Entry]]) -> dict[checks.Key, Stack]:
+        view = self.options.projection, self.layout.orientation
+        found = {k: Stack(tuple(p for e in s for p in e.planes), *view) for k, s in stacks.items()}
+        found, findings = shapes.equalise(self.root, stacks, found)
+        self.findings += findings
+        return found
+
+    def _headers(self) -> list[Header]:
+        return [entry.header for entry in self.entries if entry.used and entry.header]
 
     def _fit_codebook(self, spec: channels.ChannelSpec) -> tuple[SignalGrid, Codebook | None]:
         """The rounds and channels with signal, and the one codebook that fits them."""
@@ -121,32 +159,37 @@ class DatasetBuilder:
         """Set aside whole rounds that no code uses, such as MERlin's sequential genes."""
         coded = np.array(book.codes.any((0, 2))) | (not self.layout.spare_rounds)
         for label in np.array(grid.rounds)[~coded]:
-            self.warnings.append(f"Round {label} is in no code, and is not decoded.")
             for entry in self.entries:
                 if entry.round == label and entry.role == "signal":
                     entry.role, entry.note = "ignore", "not in the codebook"
         grid.rounds = [label for label, kept in zip(grid.rounds, coded, strict=True) if kept]
         return grid, Codebook(book.names, book.codes[:, coded])
 
-    def _experiment(self, stacks: dict[checks.Key, list[Entry]], grid: SignalGrid) -> Experiment:
+    def _experiment(
+        self,
+        stacks: dict[checks.Key, list[Entry]],
+        pixels: dict[checks.Key, Stack],
+        grid: SignalGrid,
+    ) -> Experiment:
         rounds = [*grid.rounds, *natsorted({key[1] for key in stacks} - set(grid.rounds))]
         order = [*grid.channels, *natsorted({key[2] for key in stacks} - set(grid.channels))]
         fields: dict[str, dict[Image, Stack]] = defaultdict(dict)
         for key in sorted(stacks, key=lambda key: (rounds.index(key[1]), order.index(key[2]))):
-            planes = tuple(plane for entry in stacks[key] for plane in entry.planes)
             role: Any = stacks[key][0].role
-            stack = Stack(planes, self.options.projection, self.layout.orientation)
-            fields[key[0]][Image(key[1], key[2], role)] = stack
-        pixel = self.options.pixel_size_um or self.layout.pixel_um or self._agreed_pixel()
-        first = {name: next(iter(stacks.values())) for name, stacks in fields.items()}
-        positions = self.tables.positions if len(fields) > 1 else None
+            fields[key[0]][Image(key[1], key[2], role)] = pixels[key]
+        typed = self.options.pixel_size_um
+        pixel = typed or self.layout.pixel_um or self._agreed_pixel()
+        pixel = self._checked("pixel_size", pixel, bool(typed))
         # SpaceTx gives positions and pixels in one unit, whatever the user says that unit is.
         stage_pixel = (self.layout.pixel_um if self.layout.codebook else None) or pixel
-        origins, placement, warning = place(
-            self.entries, first, positions, stage_pixel, self.options
+        placer = TilePlacer(
+            self.entries, self.layout.orientation, stage_pixel, self.options, self.measure
         )
+        positions = self.tables.positions if len(placer.names) > 1 else None
+        origins, placement = placer.place(positions)
+        self.placed = len(origins) > 1 and (bool(positions) or placement != "unknown")
         self.read += [positions] if positions else []
-        self.warnings += [warning] if warning else []
+        self.findings += placer.findings
         if pixel == 1 and not self.options.pixel_size_um and self.layout.pixel_um:
             pixel = None  # SpaceTx coordinates that are just pixels.
         tiles = tuple(Tile(name, fields[name], origins[name]) for name in natsorted(fields))
@@ -166,11 +209,30 @@ class DatasetBuilder:
             )
         return float(f"{known[len(known) // 2]:.7g}") if known else None
 
+    def _checked(self, name: str, length: float | None, typed: bool) -> float | None:
+        """The length to go on with. An impossible one stands only if the user accepts it."""
+        length = length or units.stated(self._headers(), name)
+        self.findings += units.check_length(name, length, typed)
+        return length
+
     def _plane(self, deep: bool) -> float | None:
-        found = (e.header.plane_um for e in self.entries if e.used and e.header)
-        step = self.options.plane_um or self.layout.plane_um or next(filter(None, found), None)
+        steps = [header.plane_um for header in self._headers() if header.plane_um]
+        typed = self.options.plane_um
+        step = typed or self.layout.plane_um or next(iter(steps), None)
+        if deep:
+            step = self._checked("plane_step", step, bool(typed))
+            spots = [e.header for e in self.entries if e.role == "signal" and e.header]
+            steps = [header.plane_um for header in spots if header.plane_um]
         if deep and not step:
-            self.warnings.append("The step between planes is unknown, so 1 um: give --plane-um.")
+            message = "The step between planes is unknown, so z counts planes: give --plane-um."
+            self.findings.append(Check("plane_step", "not measured", message))
+        elif deep and not typed and steps and max(steps) > 1.05 * min(steps):
+            message = (
+                f"Some stacks have planes {min(steps):.3g} um apart and others {max(steps):.3g}, "
+                "so they cannot be aligned in z: give --projection max."
+            )
+            remedy = Remedy("Flatten the stacks", {"projection": "max"})
+            self.findings.append(Check("plane_step", "stopped", message, remedy))
         return float(f"{step:.7g}") if step else None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,12 @@ from napari_stx.io.formats import format_of, try_headers
 from napari_stx.io.formats.header import Header
 from napari_stx.io.layout import Entry, Layout, matches
 from napari_stx.io.options import Options
-from napari_stx.io.raw import series
+from napari_stx.io.raw import habits, series
 from napari_stx.io.raw.axis_inference import AXES, infer_axes
 from napari_stx.io.raw.labelling import ANCHOR, File, labelled, natural, unread
 from napari_stx.io.raw.names import Name, parse
 from napari_stx.io.stack import Plane, Stack
+from napari_stx.model.errors import InputError
 from napari_stx.model.work import track
 
 _DERIVED = re.compile(
@@ -30,7 +32,14 @@ _WITHIN = {"P": "tile", "T": "round", "R": "round", "C": "channel"}
 
 def recognise(root: Path, paths: Sequence[str], options: Options) -> list[Layout]:
     """Each possible layout of the image files, likeliest first."""
-    files, surplus = _filter_files(root, paths, options)
+    if options.numbers and options.exclude:
+        # The user counted the parts of the names either with the excluded folders, or without.
+        with suppress(InputError):
+            return _layouts(root, *_filter_files(root, paths, options, keep_excluded=True), options)
+    return _layouts(root, *_filter_files(root, paths, options), options)
+
+
+def _layouts(root: Path, files: list[File], surplus: list[Entry], options: Options) -> list[Layout]:
     for file in track(files, "Reading headers"):
         file.headers, file.fault = try_headers(root, file.path)
     headers = [header for file in files if not file.excluded for header in file.headers]
@@ -65,26 +74,40 @@ def _varying_axes(files: list[File], inside: dict[str, list[Entry]]) -> set[str]
 
 
 def _filter_files(
-    root: Path, paths: Sequence[str], options: Options
+    root: Path, paths: Sequence[str], options: Options, keep_excluded: bool = False
 ) -> tuple[list[File], list[Entry]]:
     """Set aside the files that are not part of the acquisition."""
     paths = sorted(paths, key=natural)
     files = [File(p, excluded=matches(p, *options.exclude), name=parse(p)) for p in paths]
     surplus: list[Entry] = []
 
-    def set_aside(unrelated: list[bool], note: str) -> None:
+    def set_aside(unrelated: list[bool], note: str, spare: bool = False) -> None:
         if not all(other or file.excluded for file, other in zip(files, unrelated, strict=True)):
             pairs = list(zip(files, unrelated, strict=True))
-            surplus.extend(Entry(f.path, role="ignore", note=note) for f, other in pairs if other)
+            aside = [file.path for file, other in pairs if other]
+            surplus.extend(Entry(path, role="ignore", note=note, spare=spare) for path in aside)
             files[:] = [file for file, other in pairs if not other]
+
+    def tile(file: File) -> tuple[str | None, ...]:
+        return file.name.axes.get("tile"), *map(file.name.letters.get, "spfm")
 
     def pattern(file: File) -> tuple[object, ...]:
         parent = re.sub(r"\d+", "", file.path.rpartition("/")[0])
         return parent, "/" in file.path, format_of(file.path), len(file.name.rest)
 
-    patterns = {pattern(file) for file in files if not file.excluded}
-    set_aside([file.excluded and pattern(file) not in patterns for file in files], "excluded")
-    set_aside([bool(_DERIVED.search(file.path)) for file in files], "looks like a derived image")
+    set_aside([bool(_DERIVED.search(f.path)) for f in files], "looks like a derived image", True)
+    habits.split_counters(files)
+    habits.adopt_dyes(files)
+    if not keep_excluded:
+        patterns = {pattern(file) for file in files if not file.excluded}
+        tiles = {tile(file) for file in files if not file.excluded}
+
+        def foreign(file: File) -> bool:
+            """Whether it is of another set of images, and not just another tile of this one."""
+            another = any(tile(file)) and tile(file) not in tiles and all(map(any, tiles))
+            return file.excluded and pattern(file) not in patterns and not another
+
+        set_aside([foreign(file) for file in files], "excluded")
     if len({format_of(file.path) for file in files}) > 1:
         sizes: Counter[str | None] = Counter()
         for file in files:

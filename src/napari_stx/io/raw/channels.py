@@ -130,7 +130,8 @@ def apply(entries: Sequence[Entry], pairs: Sequence[Pair], source: Path | None) 
             )
     for entry in entries:
         entry.role = entry.role or role_of(entry.channel)
-        entry.note = entry.note or f"{entry.channel} is not used" * (entry.role == "ignore")
+        if entry.role == "ignore" and not entry.note:
+            entry.note, entry.spare = f"{entry.channel} is not used", True
     return found
 
 

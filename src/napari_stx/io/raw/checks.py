@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from napari_stx.io.layout import Entry, is_excluded
+from napari_stx.io.summary import some
+from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
 
 Key = tuple[str, str, str]
@@ -22,8 +23,8 @@ def refuse_damaged(entries: Iterable[Entry]) -> None:
         raise InputError(notes[0] + more)
 
 
-def refuse_unequal(root: Path, stacks: Mapping[Key, Sequence[Entry]], projected: bool) -> None:
-    """Refuse two files for one place, and images that differ in size or depth."""
+def refuse_twins(root: Path, stacks: Mapping[Key, Sequence[Entry]]) -> None:
+    """Refuse two files for one place."""
     for (tile, round_, channel), entries in stacks.items():
         first: dict[str, Entry] = {}
         for entry in entries:
@@ -32,36 +33,23 @@ def refuse_unequal(root: Path, stacks: Mapping[Key, Sequence[Entry]], projected:
                     f"{root / other.file} and {entry.file} both seem to be tile {tile}, round "
                     f"{round_}, {channel}: correct the layout, or leave one out with --exclude."
                 )
-    entries = [entry for stack in stacks.values() for entry in stack]
-    sizes = [entry.planes[0].source.shape for entry in entries]
-    usual = Counter(sizes).most_common(1)[0][0]
-    for entry, size in zip(entries, sizes, strict=True):
-        if size != usual:
-            raise InputError(
-                f"{root / entry.file} is {size[0]} x {size[1]} pixels, but "
-                f"{entries[sizes.index(usual)].file} is {usual[0]} x {usual[1]}: replace it, open "
-                f'each on its own, or leave it out with --exclude "{entry.file}".'
-            )
-    if not projected:
-        _refuse_uneven_depth(root, stacks)
 
 
-def _refuse_uneven_depth(root: Path, stacks: Mapping[Key, Sequence[Entry]]) -> None:
-    """All spot images share one depth; a stain or beads need only agree from tile to tile."""
-    depths: dict[object, dict[Key, int]] = defaultdict(dict)
-    for where, stack in stacks.items():
-        group = "signal" if stack[0].role == "signal" else where[1:]
-        depths[group][where] = sum(len(entry.planes) for entry in stack)
-    for counts in depths.values():
-        tally = Counter(counts.values())
-        depth = max(tally, key=lambda n: (tally[n], n))
-        for (tile, round_, channel), count in counts.items():
-            if count != depth:
-                raise InputError(
-                    f"{root / stacks[tile, round_, channel][0].file} gives tile {tile}, round "
-                    f"{round_}, {channel} {count} planes where the others have {depth}: restore "
-                    "the planes, leave it out with --exclude, or choose --projection max."
-                )
+def unused(entries: Iterable[Entry]) -> list[Check]:
+    """Name the images that are not used: apart, those that may hold molecules."""
+    files: dict[bool, dict[str, list[str]]] = {False: {}, True: {}}
+    for entry in entries:
+        if entry.role == "ignore":
+            place = f"tile {entry.tile}, round {entry.round}, {entry.channel}"
+            spare = entry.spare and not entry.excluded
+            files[spare].setdefault(entry.note, []).append(entry.file or place)
+    findings = []
+    for spare, by_note in files.items():
+        reasons = [f"{some([*dict.fromkeys(names)], 3)} ({why})" for why, names in by_note.items()]
+        if reasons:
+            message = f"Not used: {some(reasons, 6, '; ')}."
+            findings.append(Check("unused_images", "passed" if spare else "not measured", message))
+    return findings or [Check("unused_images", "passed", "Every image is used.")]
 
 
 def find_missing(

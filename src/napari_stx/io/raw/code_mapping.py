@@ -13,6 +13,7 @@ from napari_stx.io.raw.channels import ChannelSpec
 from napari_stx.io.raw.codebook import CodeTable
 from napari_stx.io.raw.names import number_in
 from napari_stx.io.text import key
+from napari_stx.model.checks import Check
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import counted
@@ -32,7 +33,9 @@ class SignalGrid:
     names: Mapping[Slot, set[str]]
     """The slots that have an image, each with the keys of its other names."""
     spec: ChannelSpec
-    warnings: list[str] = field(default_factory=list)
+    findings: list[Check] = field(default_factory=list)
+    counted_on: bool = False
+    """Whether the codebook counts channels, so that their order matters."""
 
     def __str__(self) -> str:
         rounds, channels = (", ".join(labels) for labels in (self.rounds, self.channels))
@@ -43,14 +46,6 @@ class SignalGrid:
     def slots(self) -> list[Slot]:
         """Every slot, round by round."""
         return [(r, c) for r in self.rounds for c in self.channels]
-
-    def relies_on_order(self) -> None:
-        """Note that the codebook counts channels, which matters if they have only names."""
-        if not self.spec.certain:
-            self.warnings.append(
-                f"The codebook counts channels, which were taken in the order "
-                f"{','.join(self.channels)}: give --channels if it is another."
-            )
 
 
 def from_meanings(grid: SignalGrid) -> Codebook | None:
@@ -105,9 +100,10 @@ def _with_single_genes(codes: CodeTable, grid: SignalGrid) -> Codebook | None:
     names = {slot: known for slot, known in grid.names.items() if slot[0] in rounds}
     channels = [c for c in grid.channels if any((r, c) in names for r in rounds)]
     spec = replace(grid.spec, meanings={s: m for s, m in meanings.items() if s[0] in rounds})
-    coded = SignalGrid(rounds, channels, names, spec, grid.warnings)
+    coded = SignalGrid(rounds, channels, names, spec, grid.findings)
     with suppress(InputError):  # The codebook may hold those rounds itself.
         book = _mapped(codes, coded)
+        grid.counted_on |= coded.counted_on
         barcodes = _codebook(book.names, book.codes.reshape(len(book.names), -1), coded.slots, grid)
         genes = _codebook(tuple(meanings[s] for s in single), np.eye(len(single)), single, grid)
         return Codebook(barcodes.names + genes.names, np.r_[barcodes.codes, genes.codes])
@@ -136,7 +132,7 @@ def _from_grid(codes: CodeTable, grid: SignalGrid) -> Codebook:
         raise _mismatch(
             codes, f"{counted(rounds, 'round')} of {counted(channels, 'channel')}", grid
         )
-    grid.relies_on_order()
+    grid.counted_on = True
     unused = (0, len(grid.channels) - channels)
     return Codebook(codes.names, np.pad(codes.values, ((0, 0), (0, 0), unused)))
 
@@ -150,7 +146,7 @@ def _from_bits(codes: CodeTable, grid: SignalGrid) -> Codebook:
     bits = codes.values[:, np.argsort(numbers)] if len(numbers) == count else codes.values
     for slots in ([slot for slot in grid.slots if slot in grid.names], grid.slots):
         if len(slots) == count:
-            grid.relies_on_order()
+            grid.counted_on = True
             return _codebook(codes.names, bits, slots, grid)
     if count == len(grid.rounds) and len(grid.channels) == 2 and not numbers:
         digits = codes.values.astype(int).astype(str)
@@ -183,13 +179,14 @@ def _by_round_and_channel(codes: CodeTable, grid: SignalGrid) -> list[Slot]:
             needs = f"{counted(len(rounds), 'round')} of {counted(len(labels), 'channel')}"
             raise _mismatch(codes, needs, grid)
         spare = "; ".join(f"round {r} {c}" for r, c in grid.names if (r, c) not in slots)
-        grid.warnings.append(f"{codes.path.name} gives no gene for {spare}: add any that it lacks.")
+        message = f"{codes.path.name} gives no gene for {spare}: add any that it lacks."
+        grid.findings += [Check("unused_images", "not measured", message)] if spare else []
         return slots
     if len({own.get(label) for label in labels} - {None}) == len(labels) and not _reordered(grid):
         channel = {label: own[label] for label in labels}
     elif all(re.fullmatch(r"(c|ch|chan|channel|colou?r)?\d\d?", label) for label in labels):
         channel = dict(zip(labels, grid.channels, strict=True))
-        grid.relies_on_order()
+        grid.counted_on = True
     else:
         raise _mismatch(codes, f"the channels {', '.join(labels)}", grid)
     return [(grid.rounds[rounds.index(r)], channel[c]) for r, c in pairs]
@@ -239,7 +236,7 @@ def _usual(shown: Mapping[Slot, set[str]], channel: str) -> set[str]:
 def _first_digit(codes: CodeTable, grid: SignalGrid, digits: list[int]) -> int:
     """The digit that stands for the first channel."""
     count, low, high = len(grid.channels), digits[0], digits[-1]
-    grid.relies_on_order()
+    grid.counted_on = True
     if high > count or (high == count and grid.spec.dark not in ("", "0", str(count))):
         raise _mismatch(codes, f"the digits {low} to {high}", grid)
     if high == count:

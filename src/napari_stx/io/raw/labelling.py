@@ -13,6 +13,8 @@ from napari_stx.io.formats.header import Header
 from napari_stx.io.layout import Entry, Layout
 from napari_stx.io.raw.axis_inference import AXES, AxisLabels
 from napari_stx.io.raw.names import Name, number_in, role_of
+from napari_stx.io.raw.shapes import alike
+from napari_stx.model.checks import Check
 
 ANCHOR = re.compile(r"anchors?|do|dots|ref(erence)?|general", re.I)
 _RETAKE = re.compile(r"(re(do|done|peat|scan|take|run|imag|hyb)[a-z]*|new|again|v\d)\d*", re.I)
@@ -99,10 +101,11 @@ def _name_from_file(entries: list[Entry], file: File, layout: Layout) -> None:
             entry.channel = dyes[entry.number]
         elif entry.number == 0 and len(dyes) > count and role_of(dyes[0]) == "nuclei":
             entry.channel = dyes[0]
-            layout.warnings = [
-                f"The name of {file.path} lists more channels than it holds, and the first was "
+            message = (
+                f"The name of {file.path} lists more channels than it holds, and the first is "
                 f"taken to be {dyes[0]}: if it is not, give --channels."
-            ]
+            )
+            layout.findings = [Check("channel_names", "put right", message)]
 
 
 def _set_aside_odd_series(entries: list[Entry]) -> None:
@@ -111,7 +114,7 @@ def _set_aside_odd_series(entries: list[Entry]) -> None:
     counts = Counter(sizes)
     usual = max(counts, key=lambda size: (size[0] > 1, counts[size], size[0] * size[1]))
     for entry, size in zip(entries, sizes, strict=True):
-        if size != usual and entry.used and entry.header:
+        if not alike(size, usual) and entry.used and entry.header:
             entry.role = "ignore"
             shape = " x ".join(map(str, (len(entry.planes), *size)))
             entry.note = f"series {entry.header.name!r} has another size ({shape})"
@@ -142,7 +145,7 @@ def _fill_gaps(entries: list[Entry], names: dict[str, Name]) -> None:
             entry.role, entry.note = "ignore", "its name gives no channel"
         if entry.used or entry.excluded:
             entry.tile, entry.round = entry.tile or "1", entry.round or first["round"] or "1"
-        if entry.used:
+        if entry.used or (entry.excluded and entry.planes):
             entry.channel = entry.channel or first["channel"] or "spots"
     _set_aside_copies(entries)
 
@@ -158,3 +161,4 @@ def _set_aside_copies(entries: list[Entry]) -> None:
         for (kept, few), (copy, many) in product(zip(group, words, strict=False), repeat=2):
             if few < many and kept.used and not any(map(_RETAKE.fullmatch, many - few)):
                 copy.role, copy.note = "ignore", f"looks like a copy of {kept.file}"
+                copy.spare = True

@@ -82,7 +82,9 @@ def recognise(root: Path, files: Sequence[str], table: str) -> Layout:
     layout.entries = [entry for entry, _ in wanted]
     used = {entry.file for entry in layout.entries}
     layout.entries += [
-        Entry(name, role="ignore", note=f"not in {table}") for name in images if name not in used
+        Entry(name, role="ignore", note=f"not in {table}", spare=True)
+        for name in images
+        if name not in used
     ]
     _microscope(root, files, layout)
     return layout

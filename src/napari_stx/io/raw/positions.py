@@ -116,6 +116,32 @@ def grid_cells(grid: str, tiles: Sequence[str]) -> np.ndarray:
     return np.c_[step, line] if down else np.c_[line, step]
 
 
+def orders(rows: int, columns: int) -> list[str]:
+    """The ways in which a stage may have run over a grid, short of turning the whole."""
+    grids = dict.fromkeys((f"{rows}x{columns}", f"{columns}x{rows}"))
+    return [grid + snake for grid in grids for snake in ("", " snake")]
+
+
+def grid_neighbours(cells: np.ndarray) -> list[list[tuple[int, int]]]:
+    """The pairs of tiles that follow each other along rows, and those along columns."""
+    at = {(y, x): n for n, (y, x) in enumerate(cells.tolist())}
+    return [
+        [(n, at[y + down, x + across]) for (y, x), n in at.items() if (y + down, x + across) in at]
+        for down, across in ((0, 1), (1, 0))
+    ]
+
+
+def nearest(places: np.ndarray) -> tuple[list[tuple[int, int]], list[float]]:
+    """For up to 100 tiles: the pair with the nearest, and their distance on the further axis."""
+    found = {}
+    for at in range(0, len(places), len(places) // 100 + 1):
+        distances = np.linalg.norm(places - places[at], axis=1)
+        distances[at] = np.inf
+        other = int(distances.argmin())
+        found[min(at, other), max(at, other)] = float(np.abs(places[other] - places[at]).max())
+    return list(found), list(found.values())
+
+
 def ranks(cells: Mapping[str, tuple[int, int]], tiles: Sequence[str]) -> np.ndarray:
     """Rows and columns from 0, where names count them in steps of any size."""
     places = np.array([cells[tile] for tile in tiles])
@@ -123,7 +149,7 @@ def ranks(cells: Mapping[str, tuple[int, int]], tiles: Sequence[str]) -> np.ndar
     return places // np.maximum(np.gcd.reduce(places, axis=0), 1)
 
 
-def side_by_side(count: int, shape: tuple[int, int]) -> np.ndarray:
+def side_by_side(count: int, shape: np.ndarray) -> np.ndarray:
     """Origins for unrelated fields, with gaps so that no cell or neighbourhood spans two."""
     cells = np.transpose(np.divmod(np.arange(count), math.ceil(math.sqrt(count))))
     return cells * np.ceil(np.multiply(shape, 1.25))

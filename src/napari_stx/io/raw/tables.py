@@ -57,7 +57,7 @@ def find_tables(root: Path, files: Sequence[str], options: Options, lone: bool) 
         found.channel_table = root / tables[0]
     elif len(options.channels) == 1 and options.channels[0].lower().endswith(text.SUFFIXES):
         given = Path(options.channels[0])
-        found.channel_table = given if given.exists() else root / given
+        found.channel_table = given.absolute() if given.exists() else root / given
     if found.channel_table:
         found.pairs = channels.read_channel_table(found.channel_table)
     elif options.channels:

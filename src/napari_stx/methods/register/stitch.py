@@ -10,12 +10,13 @@ import numpy as np
 from napari_stx.methods.register.features import shrinkage
 from napari_stx.methods.register.intensity import correlate, landmarks
 from napari_stx.methods.register.point_sets import neighbours, vote
-from napari_stx.model.work import check_cancelled, track
+from napari_stx.model.work import check_cancelled, passed, stop, track
 
 UNPLACED = "nothing in its overlaps matches its neighbours, so it lies where the stage put it"
 
 _AXES = [np.diag([y, x])[:, ::order] for order in (1, -1) for y in (1.0, -1.0) for x in (1.0, -1.0)]
 _SAMPLE = 8
+_ENOUGH_SPOTS = 30
 
 Edge = tuple[int, int]
 
@@ -58,12 +59,27 @@ def stitch_outlines(outlines: Sequence[Outline], stage: np.ndarray, unit: float)
     expected = stage @ axes.T
     origins, errors = _solve(steps, expected)
     trusted = [edge for edge, error in zip(steps, errors, strict=True) if error < 5 * unit]
+    _check_seams([edge for edge in seams.edges(axes, 0.05) if seams.is_rich(edge, axes)], trusted)
     tiles = np.arange(len(stage))
     doubtful = np.isin(tiles, seams.edges(axes, 0.03)) & ~np.isin(tiles, trusted)
     origins -= origins[0]  # so that the first tile needs no resampling
     origins -= np.rint(origins).min(0)
     residual = float(np.sqrt(np.mean(errors[errors < 5 * unit] ** 2))) if trusted else np.nan
     return Placement(origins, doubtful, axes, len(trusted), residual)
+
+
+def _check_seams(rich: list[Edge], trusted: list[Edge]) -> None:
+    """Stop if most overlaps that have plenty to match show different tissue on their two sides."""
+    matched = len(set(rich) & set(trusted))
+    seen = f"{matched} of the {len(rich)} overlaps that hold spots match."
+    if 2 * matched < len(rich):
+        stop(
+            "seams",
+            f"Only {seen} The tiles do not lie where their positions say: check which tile each "
+            "row of --positions names, or the order in --grid.",
+        )
+    elif rich:
+        passed("seams", seen)
 
 
 class _Seams:
@@ -77,6 +93,12 @@ class _Seams:
         i, j = neighbours(places, places, 1 - overlap)
         kept = (i < j) & (np.abs(places[i] - places[j]).min(1) < 0.7)
         return sorted(zip(i[kept].tolist(), j[kept].tolist(), strict=True))
+
+    def is_rich(self, edge: Edge, axes: np.ndarray) -> bool:
+        """Whether both tiles have many spots where they are said to overlap."""
+        step = axes @ (self.stage[edge[1]] - self.stage[edge[0]])
+        moved = self.outlines[edge[0]].spots - step, self.outlines[edge[1]].spots + step
+        return all(((m > 0) & (m < self.shape)).all(1).sum() >= _ENOUGH_SPOTS for m in moved)
 
     def find_axes(self) -> np.ndarray:
         """The flip or transposition under which most of the richest seams match, then refined."""

@@ -1,0 +1,76 @@
+"""What only a whole set of file names shows: counters, and dyes that no list holds."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from napari_stx.io.raw.labelling import ANCHOR, File
+from napari_stx.io.raw.names import Name, parse, role_of
+
+_COUNTED = re.compile(r"(.*[A-Za-z]\d*?)(0\d\d+)|(.*[A-Za-z])(\d+)")
+_DYE_AND_COUNTER = re.compile(r"(.+)(\d{3})")
+_COLOUR = re.compile(r"cy|alexa|atto|quasar|nir|ir|(far-?)?red|green|orange|yellow", re.I)
+
+
+def split_counters(files: Sequence[File]) -> None:
+    """Part a channel from the number that follows it, as in dapi001 and tmr001.
+
+    Genes such as Gad1 and Gad2 stay whole: a counter has a leading zero, or follows a dye.
+    """
+    words = {word for file in files for height, word, _ in file.name.rest if not height}
+    pieces = {word: found for word in words if (found := _split(word))}
+    numbers = defaultdict(set)
+    for stem, number in pieces.values():
+        numbers[stem].add(number)
+    counting = {stem: found for stem, found in numbers.items() if len(found) > 1}
+    sure = [
+        found
+        for stem, found in counting.items()
+        if _is_dye(stem) or (len(counting) > 1 and min(found).startswith("0"))
+    ]
+    stems = {stem for stem, found in numbers.items() if any(found & other for other in sure)}
+    for file in files:
+        for _, word, _ in file.name.rest:
+            if word in pieces and pieces[word][0] in stems:
+                before, _, after = file.path.rpartition(word)
+                file.name = parse(before + "_".join(pieces[word]) + after)
+
+
+def _split(word: str) -> tuple[str, str] | None:
+    found = _DYE_AND_COUNTER.fullmatch(word)
+    found = found if found and _is_dye(found[1]) else _COUNTED.fullmatch(word)
+    return (found[1] or found[3], found[2] or found[4]) if found else None
+
+
+def _is_dye(word: str) -> bool:
+    name = parse(f"{word}.tif")
+    return bool(name.dyes and not name.rest)
+
+
+def adopt_dyes(files: Sequence[File]) -> None:
+    """Take a word for a dye if it stands where most names have one, as cy does beside tmr."""
+    dyed = [file.name for file in files if file.name.dyes]
+    signal = Counter(name.dyes[-1] for name in dyed if role_of(name.dyes[-1]) == "signal")
+    if not signal or 2 * signal.total() < len(files) - len(dyed) + signal.total():
+        return
+    places = {_place(name) for name in dyed}
+    found = defaultdict(list)
+    for file in files:
+        for at, (_, word, _) in enumerate(() if file.name.dyes else file.name.rest):
+            rest = file.name.rest[:at] + file.name.rest[at + 1 :]
+            name = replace(file.name, rest=rest, dyes=[word])
+            # A bare word has no place to stand in, and is as likely to name a view of the slide.
+            told = any(_place(name)) or _COLOUR.fullmatch(word)
+            if told and _place(name) in places and not ANCHOR.fullmatch(word):
+                found[word].append((file, name))
+    for renamed in found.values():
+        for file, name in renamed if 2 * len(renamed) >= min(signal.values()) else ():
+            file.name = name
+
+
+def _place(name: Name) -> tuple[frozenset, ...]:
+    words = frozenset(word for _, word, _ in name.rest)
+    return frozenset(name.axes.items()), frozenset(name.letters.items()), words
