@@ -43,7 +43,8 @@ class Stack:
     projection: Projection = "none"
     orientation: Orientation = Orientation()  # noqa: RUF009
     padded_to: tuple[int, int, int] | None = None
-    """A larger shape to fill, with NaN after the last plane, row and column."""
+    """A larger shape to fill, with `fill` after the last plane, row and column."""
+    fill: float = 0
     ndim = 3
 
     @property
@@ -60,7 +61,7 @@ class Stack:
     def dtype(self) -> np.dtype:
         """The file's type in this machine's byte order."""
         stored = np.dtype(self.planes[0].source.dtype).newbyteorder("=")
-        if self.projection == "mean" or self.padded_to:
+        if self.projection == "mean" or np.isnan(self.fill):
             return np.dtype(np.float32)
         return np.dtype(np.uint8) if stored.kind == "b" else stored
 
@@ -70,7 +71,7 @@ class Stack:
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         planes = [(s.path, s.stamp, s.detail, s.shape, s.dtype, f) for s, f in self.planes]
         token = "napari_stx.Stack", repr(planes), self.projection, tuple(self.orientation)
-        return token + (self.padded_to or ())
+        return (*token, self.padded_to, repr(self.fill)) if self.padded_to else token
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -93,7 +94,7 @@ class Stack:
         z, y, x = (p if isinstance(p, range) else range(p, p + 1) for p in picked)
         out = np.empty((len(z), len(y), len(x)), self.dtype)
         if self.padded_to:
-            out[:] = np.nan
+            out[:] = self.fill
             imaged = replace(self, padded_to=None)
             targets, sources = zip(*map(_imaged_part, (z, y, x), imaged.shape), strict=True)
             out[targets] = imaged[sources]

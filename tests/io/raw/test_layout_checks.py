@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 import napari_stx as stx
 from napari_stx.io.open import describe
 from napari_stx.model.checks import CheckFailed
-from napari_stx.model.experiment import Image
 
 SIDE = 160
 
@@ -278,14 +277,15 @@ def test_rounds_of_other_sizes_are_aligned_and_used(tmp_path, planes, round_, pa
 @pytest.mark.parametrize(
     "key", [np.s_[:], np.s_[2], np.s_[:, 7:, 9:], np.s_[::-1, ::-3, 1::2], np.s_[1, :3, -1]]
 )
-def test_what_was_not_imaged_reads_as_missing(tmp_path, key):
+@pytest.mark.parametrize(("dye", "missing"), [("Cy3", 0), ("DAPI", np.nan)])
+def test_what_was_not_imaged_reads_as_missing(tmp_path, key, dye, missing):
     whole = np.arange(3 * 20 * 20.0).reshape(3, 20, 20)
     for r, pixels in enumerate((whole, whole[:2, :18, :19])):
-        save(tmp_path / f"round{r}.tif", pixels, imagej=True, metadata={"axes": "ZYX"})
-    whole[2], whole[:, 18:], whole[:, :, 19:] = np.nan, np.nan, np.nan
-    assert_array_equal(
-        opened(tmp_path)[0].images.tiles[0].stacks[Image("1", "spots")][key], whole[key]
-    )
+        for name in ("Cy3", "DAPI"):
+            save(tmp_path / f"round{r}_{name}.tif", pixels, imagej=True, metadata={"axes": "ZYX"})
+    whole[2], whole[:, 18:], whole[:, :, 19:] = missing, missing, missing
+    stacks = opened(tmp_path)[0].images.tiles[0].stacks
+    assert_array_equal(next(s for i, s in stacks.items() if i[:2] == ("1", dye))[key], whole[key])
 
 
 @pytest.mark.parametrize("lost", ["r1_c1_z3.tif", "r1_c?_z1.tif"])

@@ -121,7 +121,7 @@ def _calibration(tiff: Any, page: Any, imagej: dict[str, Any]) -> dict[str, Any]
         return {"pixel_um": micrometres(stk.get("XCalibration"), stk.get("CalibrationUnits"))}
     pixels, length = page.tags.valueof("XResolution", (0, 0))
     step, unit = (length / pixels if pixels else 0), imagej.get("unit")
-    step = step if step > 1e-9 else 0  # The tag's largest value stands for none.
+    step = 0 if 2**31 - 2 <= pixels < 2**31 else step  # The writer's number overflowed.
     if micrometres(1, unit):
         plane_um = micrometres(imagej.get("spacing"), imagej.get("zunit", unit))
         return {"pixel_um": micrometres(step, unit), "plane_um": plane_um}

@@ -43,7 +43,9 @@ def equalise(
         f"than others, such as {own} against {full}. They are aligned as they are, and what they "
         "do not cover counts as missing."
     )
-    padded = {key: replace(stacks[key], padded_to=shapes[key]) for key in short}
+    # Decoders take borders and planes of zeros as missing, so spots keep their grey levels.
+    fills = {key: np.nan if entries[key][0].role in ("nuclei", "cells") else 0 for key in short}
+    padded = {key: replace(stacks[key], padded_to=shapes[key], fill=fills[key]) for key in short}
     return stacks | padded, [Check("image_shapes", "put right", message)]
 
 
