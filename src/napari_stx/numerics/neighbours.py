@@ -42,6 +42,22 @@ def on_lattice(points: np.ndarray) -> bool:
     return len(distances) >= 9 and np.mean(abs(distances / np.median(distances) - 1) < 0.03) > 0.9
 
 
+def far_outside(points: np.ndarray) -> np.ndarray:
+    """Which points are among the outer 1% (3 to 100) along an axis, and beyond a wide gap.
+
+    The gap is over a quarter of the others' extent, and over ten times their spacing.
+    """
+    found, outer = np.zeros(len(points), bool), int(np.clip(len(points) // 100, 3, 100))
+    if len(points) < 20:
+        return found
+    ordered = np.sort(points, axis=0)
+    gap = (ordered[-outer - 1] - ordered[outer]).max() * max(0.25, 10 / np.sqrt(len(points)))
+    for sign, ends in ((1, ordered[-outer - 1 :]), (-1, -ordered[outer::-1])):
+        first = np.where(np.diff(ends, axis=0) > (gap or np.inf), ends[1:], np.inf).min(axis=0)
+        found |= (sign * points >= first).any(axis=1)
+    return found
+
+
 def radius_edges(points: np.ndarray, radius: float) -> Edges:
     """Every ordered pair of points no farther apart than the radius."""
     tree = kd_tree(points)

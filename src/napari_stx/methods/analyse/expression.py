@@ -119,28 +119,50 @@ def earlier_scores(data: Prepared, name: str, columns: Names = "") -> np.ndarray
 
 def marker_genes(data: Prepared, labels: pd.Categorical) -> GeneTable:
     """For each group of two or more kept cells, Welch's t of each gene against all other cells."""
-    parts = []
-    sizes = pd.Series(labels).value_counts(sort=False)
-    groups = [str(name) for name, size in sizes.items() if 2 <= size <= len(data) - 2]
-    if groups and len(data.genes):
-        from anndata import AnnData
+    names = [str(name) for name in labels.categories]
+    labels, data = labels.rename_categories(names), data.with_whole_panel()
+    groups = _testable(labels) if len(data.genes) else []
 
-        sc = import_compiling("scanpy")
-        progress("Marker genes")
-        wrapped = AnnData(_matrix(data))
-        wrapped.obs["group"] = labels.rename_categories([str(name) for name in labels.categories])
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")  # of constant genes, and of values that are not logs
-            sc.tl.rank_genes_groups(wrapped, "group", groups=groups, method="t-test")
-        found = wrapped.uns["rank_genes_groups"]
-        for group in groups:
-            pvalue, change = found["pvals"][group], found["logfoldchanges"][group].astype(float)
-            genes = data.genes[found["names"][group].astype(int)]
-            change = change if data.normalise == "log" else np.nan
-            values = group, genes, found["scores"][group].astype(float), pvalue, fdr(pvalue), change
-            parts.append(pd.DataFrame(dict(zip(_MARKER_COLUMNS, values, strict=True))))
+    def test(part: Prepared) -> dict[str, np.ndarray]:
+        found = _welch(part, labels[np.isin(data.rows, part.rows)], groups)
+        return dict(zip(("statistic", "pvalue", "change", "rank"), found, strict=True))
+
+    parts, found = [], data.gene_by_gene(test, 16).values() if groups else ()
+    for group, statistic, pvalue, change, rank in zip(groups, *found, strict=True):
+        order = np.lexsort((rank, -statistic))
+        values = group, data.genes, statistic, pvalue, fdr(pvalue), change
+        parts.append(pd.DataFrame(dict(zip(_MARKER_COLUMNS, values, strict=True))).iloc[order])
     table = pd.concat(parts or [pd.DataFrame(columns=[*_MARKER_COLUMNS]).astype(_MARKER_COLUMNS)])
     return GeneTable(table.reset_index(drop=True), label="t against the other cells")
+
+
+def _testable(labels: pd.Categorical) -> list[str]:
+    sizes = pd.Series(labels).value_counts(sort=False)
+    return [str(name) for name, size in sizes.items() if 2 <= size <= len(labels) - 2]
+
+
+def _welch(data: Prepared, labels: pd.Categorical, groups: list[str]) -> np.ndarray:
+    """(4, groups, genes): t, its p-value, the log fold change and scanpy's rank."""
+    found = np.full((4, len(groups), len(data.genes)), np.nan)
+    if not (tested := _testable(labels)):
+        return found
+    from anndata import AnnData
+
+    sc = import_compiling("scanpy")
+    progress("Marker genes")
+    wrapped = AnnData(_matrix(data))
+    wrapped.obs["group"] = labels
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # of constant genes, and of values that are not logs
+        sc.tl.rank_genes_groups(wrapped, "group", groups=tested, method="t-test")
+    ranked = wrapped.uns["rank_genes_groups"]
+    for group in tested:
+        values = [ranked[key][group] for key in ("scores", "pvals", "logfoldchanges")]
+        columns = ranked["names"][group].astype(int)
+        found[:, groups.index(group), columns] = *values, np.arange(len(columns))
+    if data.normalise != "log":
+        found[2] = np.nan
+    return found
 
 
 def _matrix(data: Prepared) -> Any:

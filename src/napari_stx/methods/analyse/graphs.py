@@ -11,13 +11,14 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse import options
-from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.prepare import Prepared, length_name, prepare
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import Graph
 from napari_stx.model.work import progress, record
 from napari_stx.numerics.neighbours import (
     delaunay_edges,
+    far_outside,
     knn_edges,
     on_lattice,
     radius_edges,
@@ -64,7 +65,7 @@ def spatial_neighbours(
     >>> stx.spatial_neighbours(cells, neighbours=8).describe()
     '200 cells with 8.0 neighbours on average'
     """
-    data = prepare(cells, normalise)
+    data = prepare(cells, normalise, needs="places")
     edges = spatial_graph(data, graph, neighbours, radius_um).tocoo()
     ends = data.rows[edges.row], data.rows[edges.col]
     return Graph(csr_matrix((edges.data, ends), (cells.n_obs,) * 2), cells.obs_names)
@@ -94,7 +95,8 @@ def spatial_graph(
         while sum(one.nnz + one.shape[0] for one, _ in _cache.values()) > _CACHED_EDGES:
             _cache.popitem(last=False)
         kept = key in _cache
-    record(**measured)
+    names = {"radius": length_name(data.cells, "radius")}
+    record(**{names.get(name, name): value for name, value in measured.items()})
     return adjacency.copy() if kept else adjacency
 
 
@@ -109,6 +111,8 @@ def _build(
         graph = "lattice" if tissues and all(map(on_lattice, tissues)) else "nearest"
     first, second, limits = [np.empty(0, np.intp)], [np.empty(0, np.intp)], []
     for members, points in zip(data.members, tissues, strict=True):
+        if graph == "delaunay" and (strays := far_outside(points)).any():
+            members, points = members[~strays], points[~strays]  # or Qhull loses its precision
         if len(points) < 2:
             continue
         limit = radius_um or _longest_edge(points, graph)
@@ -127,7 +131,7 @@ def _build(
     adjacency.data[:] = 1
     measured = {"graph": graph, "mean_neighbours": round(adjacency.nnz / max(len(data), 1), 2)}
     if limits and np.isfinite(limits).all():
-        measured["radius_um"] = float(np.median(limits))
+        measured["radius"] = float(np.median(limits))
     return adjacency, measured
 
 

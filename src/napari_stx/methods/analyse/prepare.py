@@ -1,22 +1,35 @@
-"""From an AnnData to the cells, genes and values that an analysis works on."""
+"""From an AnnData to the cells, genes and values that an analysis works on.
+
+A count that was not measured is NaN, and is never read as zero. What goes depends on what a method
+`needs`:
+
+- "matrix": the genes or the cells whose loss is least, so that no NaN is left.
+- "each gene": only cells whose size cannot be told. NaN stays, for `Prepared.gene_by_gene`.
+- "places": no cell, and every gene.
+
+A cell's size is its total over the genes that all kept cells have.
+"""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse import csr_matrix
 
+from napari_stx.methods.analyse.missing import complete_genes, gaps, missing_counts
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Names, as_names, label_columns
-from napari_stx.model.work import record, track
+from napari_stx.model.results import counted
+from napari_stx.model.work import current, not_measured, record, track
+from napari_stx.numerics.neighbours import far_outside
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -24,6 +37,7 @@ if TYPE_CHECKING:
 SMALL_PANEL = 10
 """With fewer genes than this, a cell's total is expression and says little about its size."""
 
+_CELLS_TESTED = 1_000_000  # over all the runs of `gene_by_gene`, if those are more than 16
 _DOUBLE_UP_TO = 10_000_000  # cells x genes; larger matrices are held in single precision
 
 
@@ -41,6 +55,10 @@ class Prepared:
     size: np.ndarray
     """Each cell's total over the median total; ones where nothing is scaled."""
     normalise: str
+    unmeasured: np.ndarray
+    """The rows of `cells` that have a place, and lack a count."""
+    panel: Prepared | None = None
+    """If genes were left out to make the matrix complete, the cells with those genes too."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -78,9 +96,7 @@ class Prepared:
     @cached_property
     def samples(self) -> np.ndarray:
         """Each cell's sample, numbered from 0 in order of appearance."""
-        if "sample" not in self.cells.obs:
-            return np.zeros(len(self), np.intp)
-        return pd.factorize(self.cells.obs["sample"].iloc[self.rows], use_na_sentinel=False)[0]
+        return _samples(self.cells, self.rows)
 
     @cached_property
     def members(self) -> list[np.ndarray]:
@@ -111,7 +127,7 @@ class Prepared:
 
     def require_positive(self, what: str) -> None:
         """Refuse values below zero, such as z-scores."""
-        if min(self.raw.shape) and self.raw.min() < 0:
+        if _signed(self.raw):
             raise InputError(f"{what} cannot take the negative values in X: give it counts.")
 
     def unscaled(self) -> Prepared:
@@ -120,11 +136,78 @@ class Prepared:
 
     def with_genes(self, columns: np.ndarray) -> Prepared:
         """Only these genes. Cells keep the sizes that the whole panel gave them."""
-        return replace(self, genes=self.genes[columns], raw=self.raw[:, columns])
+        return replace(self, genes=self.genes[columns], raw=self.raw[:, columns], panel=None)
 
     def with_cells(self, rows: np.ndarray) -> Prepared:
         """Only these of the kept cells."""
         return replace(self, rows=self.rows[rows], raw=self.raw[rows], size=self.size[rows])
+
+    def with_whole_panel(self) -> Prepared:
+        """The same cells and sizes, with the genes that some of them lack put back."""
+        if self.panel is None:
+            return self
+        raw = self.panel.raw[np.searchsorted(self.panel.rows, self.rows)]
+        return replace(self, genes=self.panel.genes, raw=raw, panel=None)
+
+    def measured_in(self, columns: np.ndarray) -> Prepared:
+        """Only the cells in which all of these genes were measured."""
+        lacking = missing_counts(self.raw[:, columns]).getnnz(axis=1) > 0
+        if not lacking.any():
+            return self
+        not_measured(
+            "missing_counts",
+            f"{listed(self.genes[columns])}: {lacking.sum():,} of {len(self):,} cells lack a "
+            "count, and are left out.",
+        )
+        return self.with_cells(~lacking)
+
+    def gene_by_gene(
+        self, test: Callable[[Prepared], dict[str, Any]], most: int | None = None
+    ) -> dict[str, Any]:
+        """Test each gene in the cells in which it was measured. Arrays have genes as last axis.
+
+        `test` runs once for each set of cells, and at most `most` times: other genes get NaN.
+        """
+        if not len(self.unmeasured) or not (missing := missing_counts(self.raw)).nnz:
+            return test(self)
+        groups = [group for group in gaps(missing) if len(group[0]) < len(self)]
+        groups = groups[: most or max(16, _CELLS_TESTED // len(self))]
+        found: dict[str, Any] = {}
+        for lacking, columns in groups or [(np.arange(len(self)), np.arange(len(self.genes)))]:
+            described = dict(current().measured) if found else {}
+            part = self.with_genes(columns).with_cells(np.delete(np.arange(len(self)), lacking))
+            for name, values in test(part).items():
+                text = values.dtype.kind in "UO"
+                shape = *values.shape[:-1], len(self.genes)
+                blank = np.full(shape, "", object) if text else np.full(shape, np.nan)
+                found.setdefault(name, blank)[..., columns] = values
+            record(**described)  # the largest group speaks for the run
+        tested = np.isin(range(len(self.genes)), [i for _, columns in groups for i in columns])
+        if len(partly := self.genes[tested & (missing.getnnz(axis=0) > 0)]):
+            message = "not measured in every cell, and tested in the others alone"
+            not_measured("missing_counts", f"{listed(partly)}: {message}.")
+        if not tested.all():
+            message = "not tested, as counts are missing in all cells or in too many sets of them"
+            not_measured("missing_counts", f"{listed(self.genes[~tested])}: {message}.")
+        return found
+
+    @cached_property
+    def strays(self) -> np.ndarray:
+        """Whether each cell lies far outside its sample."""
+        found = np.zeros(len(self), bool)
+        for members in self.members:
+            found[members] = far_outside(self.positions[members])
+        return found
+
+    def without_strays(self) -> Prepared:
+        """For models of the tissue's whole extent, which one distant cell would stretch."""
+        if not self.strays.any():
+            return self
+        not_measured(
+            "stray_cells",
+            f"Left out as far outside the tissue: {counted(int(self.strays.sum()), 'cell')}.",
+        )
+        return self.with_cells(~self.strays)
 
     def by_sample(self) -> Iterator[Prepared]:
         """The cells of each sample in turn."""
@@ -136,6 +219,8 @@ class Prepared:
         exact = {name: i for i, name in enumerate(self.genes)}
         for name in names:
             if name.casefold() not in known:
+                if self.panel is not None and len(self.panel.find_genes([name])):
+                    raise InputError(f"{name} was not measured in all cells: name another gene.")
                 close = difflib.get_close_matches(name.casefold(), known, 1)
                 remedy = f"did you mean {self.genes[known[close[0]]]}?" if close else "check it."
                 raise InputError(f"The cells have no gene named {name!r}: {remedy}")
@@ -151,10 +236,17 @@ class Prepared:
         return table.set_axis(self.cells.obs_names)
 
 
-def prepare(cells: AnnData, normalise: str | None = None, min_counts: int = 0) -> Prepared:
+def prepare(
+    cells: AnnData,
+    normalise: str | None = None,
+    min_counts: int = 0,
+    *,
+    needs: Literal["matrix", "each gene", "places"] = "matrix",
+) -> Prepared:
     """Leave out controls and unusable cells, choose the normalisation, and record both.
 
-    A cell is unusable if a coordinate or a value is missing, or if it has no counts to scale.
+    A cell is unusable if a coordinate is missing, if it has no counts to scale, or if it lacks
+    counts that the method `needs`.
     """
     if not hasattr(cells, "obsm"):
         raise InputError(
@@ -175,18 +267,28 @@ def prepare(cells: AnnData, normalise: str | None = None, min_counts: int = 0) -
     matrix = matrix if real.all() else matrix[:, real]
 
     stored: Any = matrix.data if sparse.issparse(matrix) else matrix.ravel("K")
-    signed = bool(np.fmin.reduce(stored, initial=0) < 0)
+    signed = _signed(matrix)
     is_counts = not signed and _whole(stored)
     normalise = normalise or ("log" if is_counts else "none")
     if signed and normalise != "none":
         raise InputError('X holds negative values, which cannot be scaled: use normalise="none".')
 
-    totals = np.asarray(matrix.sum(axis=1), float).ravel()
-    usable = np.isfinite(totals) & (totals >= (min_counts or -np.inf))
+    genes = pd.Index([str(name) for name in cells.var_names[real]], dtype=object)
+    usable, common = np.ones(cells.n_obs, bool), np.ones(len(genes), bool)
     if "spatial" in cells.obsm:
         usable &= np.isfinite(np.asarray(cells.obsm["spatial"], float)[:, :3]).all(axis=1)
+    totals = np.asarray(matrix.sum(axis=1), float).ravel()
+    unmeasured = np.flatnonzero(usable & ~np.isfinite(totals))
+    scaled = normalise != "none" and len(genes) >= SMALL_PANEL
+    if len(unmeasured) and needs == "places":
+        totals[unmeasured] = totals[np.isfinite(totals)].max(initial=1)
+    elif len(unmeasured):
+        usable, common = _measured(cells, matrix, genes, usable, needs == "matrix", scaled)
+        totals = np.asarray(matrix[:, common].sum(axis=1), float).ravel()
+        scaled &= bool(common.sum() >= SMALL_PANEL)
+    usable &= totals >= (min_counts or -np.inf)
     size = np.ones(len(totals))
-    if normalise != "none" and real.sum() >= SMALL_PANEL:
+    if scaled:
         usable &= totals > 0
         size = totals / (np.median(totals[usable]) if usable.any() else 1)
     rows = np.flatnonzero(usable)
@@ -196,9 +298,46 @@ def prepare(cells: AnnData, normalise: str | None = None, min_counts: int = 0) -
         cells_left_out=len(usable) - len(rows),
         controls_left_out=int((~real).sum()),
     )
-    genes = pd.Index([str(name) for name in cells.var_names[real]], dtype=object)
+    if needs == "places":
+        genes, matrix = genes[:0], np.zeros((cells.n_obs, 0))
     matrix = matrix if usable.all() else matrix[rows]
-    return Prepared(cells, rows, genes, matrix, is_counts, size[rows], normalise)
+    data = Prepared(cells, rows, genes, matrix, is_counts, size[rows], normalise, unmeasured)
+    if needs == "matrix" and not common.all():
+        return replace(data.with_genes(common), panel=data)
+    return data
+
+
+def _measured(
+    cells: AnnData, matrix: Any, genes: pd.Index, placed: np.ndarray, whole: bool, scaled: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the placed cells to keep, and the genes that all of those have."""
+    missing = missing_counts(matrix)
+    rows = np.flatnonzero(placed & (missing.getnnz(axis=1) < len(genes)))
+    if not len(rows):
+        raise InputError("No count was measured in any cell: X holds only NaN.")
+    missing = missing[rows]
+    common = missing.getnnz(axis=0) == 0
+    if whole or (scaled and common.sum() < max(SMALL_PANEL, len(genes) / 2)):
+        common = complete_genes(missing, _samples(cells, rows), SMALL_PANEL)
+        rows = rows[missing[:, common].getnnz(axis=1) == 0]
+    if lost := placed.sum() - len(rows):
+        message = f"{lost:,} of {placed.sum():,} cells lack counts, and are left out."
+        not_measured("missing_counts", message)
+    if whole and not common.all():
+        message = f"{listed(genes[~common])}: not measured in every cell, and left out."
+        not_measured("missing_counts", message)
+    return np.isin(np.arange(len(placed)), rows), common
+
+
+def listed(genes: pd.Index) -> str:
+    """The first few names, for a message."""
+    return ", ".join(genes[:5]) + f" and {len(genes) - 5:,} more" * (len(genes) > 5)
+
+
+def length_name(owner: AnnData | pd.DataFrame, name: str) -> str:
+    """A name for a length, which ends in the unit that these cells or molecules state."""
+    notes = owner.attrs if isinstance(owner, pd.DataFrame) else owner.uns
+    return f"{name}_um" if notes.get("unit", "um") == "um" else f"{name}_px"
 
 
 def labels_of(cells: AnnData, names: Names) -> pd.Categorical:
@@ -211,6 +350,17 @@ def labels_of(cells: AnnData, names: Names) -> pd.Categorical:
     if labels.categories.dtype.kind == "f" and not _whole(labels.categories.to_numpy()):
         raise InputError(f"{name!r} holds measurements, not labels: choose a column of classes.")
     return labels.rename_categories([str(label) for label in labels.categories])
+
+
+def _samples(cells: AnnData, rows: np.ndarray) -> np.ndarray:
+    if "sample" not in cells.obs:
+        return np.zeros(len(rows), np.intp)
+    return pd.factorize(cells.obs["sample"].iloc[rows], use_na_sentinel=False)[0]
+
+
+def _signed(matrix: Any) -> bool:
+    stored = matrix.data if sparse.issparse(matrix) else matrix.ravel("K")
+    return bool(np.fmin.reduce(stored, initial=0) < 0)
 
 
 def _controls(var: pd.DataFrame) -> np.ndarray:

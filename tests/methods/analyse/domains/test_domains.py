@@ -65,12 +65,25 @@ def test_single_cells_with_few_continuous_columns_are_averaged_too(form, three):
     assert work.measured["averaging"] and agreement(result, three.obs["region"]) > 0.75
 
 
-def test_features_of_scattered_spots_are_used_as_they_are():
-    cells = from_spruce(30, 30, weights=3, apart=1)[0]
+@pytest.mark.parametrize(("weights", "options"), [(20, {}), (3, {"averaging": 0})])
+def test_features_of_scattered_spots_are_used_as_they_are(weights, options):
+    """With weak weights the labels interleave, and are kept only on request."""
+    cells = from_spruce(30, 30, weights=weights, apart=1)[0]
     cells.obsm["spatial"] += np.random.default_rng(0).normal(0, 25, (900, 2))
-    result, work = run("bayesspace", cells, n_domains=4)
+    result, work = run("bayesspace", cells, n_domains=4, **options)
     assert (work.measured["averaging"], work.measured["n_features"]) == (0, 16)
     assert agreement(result, cells.obs["region"]) > 0.7
+
+
+def test_features_of_as_many_types_as_regions_are_averaged():
+    rng = np.random.default_rng(0)
+    places = rng.random((1500, 2))
+    region = places[:, 0] > 0.5
+    kind = rng.random(1500) < np.where(region, 0.68, 0.32)
+    cells = as_cells(rng.normal(size=(1500, 3)) + 5 * kind[:, None], places * 400, region=region)
+    result, work = run("hmrf", cells, n_domains=2)
+    assert [check.name for check in work.checks] == ["interleaved_features"]
+    assert agreement(result, cells.obs["region"]) > 0.6
 
 
 @every_method
@@ -88,8 +101,11 @@ def test_awkward_tissues(name):
     cells.obsm["spatial"][30] = np.nan
     cells.X = cells.X.toarray() * (np.arange(12) > 0)
     for count in (1, 2, 20, None):
-        domains = run(name, cells, n_domains=count)[0].table["domain"]
-        assert list(np.flatnonzero(domains.isna())) == [30]
+        result, work = run(name, cells, n_domains=count)
+        domains = result.table["domain"]
+        lacking = list(np.flatnonzero(domains.isna()))
+        unsettled = f"{len(lacking) - 1} of 119 cells were still changing"
+        assert lacking == [30] or (30 in lacking and unsettled in str(work.checks))
         assert 1 <= domains.nunique() <= (count or 20)
     with pytest.raises(InputError, match="fewer domains"):
         run(name, cells, n_domains=30)

@@ -117,7 +117,7 @@ def four():
 def test_a_design_that_cannot_support_a_comparison_says_so(four, options, reason):
     with Work().active() as work:
         result = napari_stx.maple(four, n_domains=2, iterations=20, **options)
-    assert reason in work.warnings[0] and "replicates" in work.warnings[0]
+    assert reason in work.checks[0].message and work.checks[0].name == "replicates"
     assert "abundance" not in result.extras and "shares" in result.extras
 
 

@@ -13,7 +13,7 @@ from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import Work
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* had not settled")
+pytestmark = pytest.mark.filterwarnings("ignore:.* (had not settled|still changing)")
 
 
 def test_the_likelihood_is_a_mixture_of_scipys_skew_normals():

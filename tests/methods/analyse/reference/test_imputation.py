@@ -34,10 +34,17 @@ def test_the_accuracy_is_that_of_genes_it_has_not_seen(impute):
     cells, reference = simulated()
     for data in (cells, reference):
         data.X = np.random.default_rng(data.X.nnz).poisson(3, data.shape)
-    with Work().active() as work:
+    with Work(accepted=["reference_accuracy"]).active() as work:
         impute(cells, reference, genes=cells.var_names[0])
     assert abs(work.measured["withheld_spearman"]) < 0.08
-    assert "predicted poorly" in work.warnings[0]
+    assert work.checks[-1].outcome == "accepted" and "than chance" in work.checks[-1].message
+
+
+def test_a_reference_whose_genes_are_mixed_up_stops_the_run(real_data):
+    cells, reference = read_pair(real_data, "merfish")
+    reference.var_names = np.random.default_rng(0).permutation(reference.var_names)
+    with pytest.raises(InputError, match="--accept reference_accuracy"):
+        impute_spage(cells, reference)
 
 
 def test_genes_are_named_in_any_case():

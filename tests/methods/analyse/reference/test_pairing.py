@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
+from gene_tissues import as_cells
 from reference_pairs import simulated
 
 import napari_stx as stx
@@ -117,6 +118,14 @@ def test_controls_and_unshared_genes_are_left_out():
     )
     assert list(found.genes) == names[2:]
     assert (work.measured["genes_shared"], work.measured["genes_not_in_reference"]) == (38, 1)
+
+
+def test_a_reference_that_hardly_overlaps_stops_the_run():
+    cells = as_cells(np.ones((5, 100)), np.zeros((5, 2)))
+    names = [f"g{i}" for i in range(80, 180)]
+    reference = as_cells(np.ones((4, 100)), np.zeros((4, 2)), names, cell_type=list("aabb"))
+    with pytest.raises(InputError, match="--accept reference_overlap"):
+        paired(cells, reference)
 
 
 def test_unlabelled_cells_are_left_out_and_tiny_types_named():

@@ -38,7 +38,7 @@ def run(one, cells):
     return one.function(cells, **{k: v for k, v in given.items() if k in one.inputs}, **options)
 
 
-@pytest.mark.filterwarnings("ignore:No type has", "error::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore:.*No type has", "error::RuntimeWarning")
 @pytest.mark.parametrize("case", CASES)
 @each_method
 def test_awkward_input(one, case):

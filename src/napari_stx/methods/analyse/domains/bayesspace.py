@@ -78,11 +78,13 @@ def bayesspace(
     if len(starts) > 1:
         fits = [fit_hmrf(features, graph, start, coupling, "shared") for start in starts]
         starts = [one_hot(max(fits, key=lambda fit: fit[0])[1].argmax(axis=1), count)]
-    draws = Draws(data.samples, count)
+    draws = Draws(data.samples, count, len(kept))
     with one_thread():
         _gibbs(features, graph, starts[0], coupling, kept, draws, rng)
     order = by_size(draws.support.argmax(axis=1), count)
-    return domain_result(data, draws.support, labels, extras=traces(draws, kept, order))
+    return domain_result(
+        data, draws.support, labels, unsettled=draws.unsettled, extras=traces(draws, kept, order)
+    )
 
 
 def _gibbs(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -141,9 +141,12 @@ def _states(components: np.ndarray, count: int, rng: np.random.Generator) -> np.
 def _sparseness(data: Prepared) -> np.ndarray:
     """How far a cell is from its third neighbour, for its sample: some regions have few cells."""
     logs = np.zeros(len(data))
-    for members in data.members:
-        points = data.positions[members]
-        distances = kd_tree(points).query(points, [min(4, len(points))])[0].ravel()
+    # A cell that was left out for its missing counts still takes up its place.
+    rows = np.r_[data.rows, np.setdiff1d(data.unmeasured, data.rows)]
+    placed = replace(data, rows=rows) if len(rows) > len(data) else data
+    for members, everyone in zip(data.members, placed.members, strict=False):
+        tree = kd_tree(placed.positions[everyone])
+        distances = tree.query(placed.positions[members], [min(4, tree.n)])[0].ravel()
         if usual := np.median(distances):
             logs[members] = np.log(np.clip(distances / usual, 0.1, 10))
     return (logs - logs.mean()) / max(logs.std(), _SCATTER)

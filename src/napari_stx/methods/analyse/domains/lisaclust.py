@@ -12,6 +12,7 @@ from napari_stx.methods.analyse.domains.results import cells_to_divide, domain_r
 from napari_stx.methods.analyse.domains.search import count_domains
 from napari_stx.methods.analyse.neighbours.labelled import cell_types
 from napari_stx.methods.analyse.neighbours.outline import tissue_window
+from napari_stx.methods.analyse.prepare import length_name, prepare
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import USUAL_LABELS, Labels, Seed
@@ -65,7 +66,8 @@ def lisaclust(
     """
     from sklearn.cluster import KMeans
 
-    data = cells_to_divide(cells, n_domains, labels, normalise)
+    expression = prepare(cells, normalise, needs="each gene")
+    data = cells_to_divide(cells, n_domains, labels, normalise, by_labels=True)
     kinds, rng = cell_types(data, labels), np.random.default_rng(seed)
     types = len(kinds.names)
     if types > _MOST_TYPES:
@@ -75,7 +77,7 @@ def lisaclust(
         )
     tissues = [data.positions[members] for members in data.members]
     radius_um = radius_um or float(np.median([spacing(one, _CELLS_IN_REACH) for one in tissues]))
-    record(radius_um=radius_um)
+    record(**{length_name(cells, "radius"): radius_um})
     curves = np.empty((len(data), types * len(_RADII)), np.float32)
     for members, points in zip(data.members, tissues, strict=True):
         local = local_l(points, kinds.codes[members], types, radius_um * _RADII)
@@ -86,7 +88,9 @@ def lisaclust(
     progress("Clustering")
     model = KMeans(n_domains, n_init=10, random_state=seed)
     found = model.fit(curves[rng.permutation(len(curves))[:50_000]]).predict(curves)
-    return domain_result(data, found[:, None] == np.arange(n_domains), labels)
+    return domain_result(
+        data, found[:, None] == np.arange(n_domains), labels, expression=expression
+    )
 
 
 def local_l(points: np.ndarray, codes: np.ndarray, types: int, radii: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from napari_stx.methods.analyse.domains.results import domain_names, domain_role
 from napari_stx.methods.analyse.tables import PLAIN_CURVES
 from napari_stx.model.errors import InputError
 from napari_stx.model.results import Curves, Roles
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import record
 
 _MOST_KEPT = 1000
 _MAX_RHAT = 1.2
@@ -32,9 +32,10 @@ def kept_iterations(iterations: int, burn_in: int | None) -> range:
 class Draws:
     """A chain's kept states. Each is relabelled to agree best with those before it."""
 
-    def __init__(self, samples: np.ndarray, count: int) -> None:
+    def __init__(self, samples: np.ndarray, count: int, length: int = 0) -> None:
         self._samples = samples
         self._votes = np.zeros((len(samples), count))
+        self._half, self._early_votes = length // 2, self._votes
         self._values: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def keep(
@@ -55,6 +56,8 @@ class Draws:
             self._values[name].append(np.array(value[order]))
         for name, same in shared.items():
             self._values[name].append(np.array(same))
+        if len(self._values["cells"]) == self._half:
+            self._early_votes = self._votes.copy()
 
     def __getitem__(self, name: str) -> np.ndarray:
         """Draws along the first axis. "cells" counts each domain in each sample."""
@@ -64,6 +67,15 @@ class Draws:
     def support(self) -> np.ndarray:
         """The posterior probability of each domain, for each cell."""
         return self._votes / len(self._values["cells"])
+
+    @property
+    def unsettled(self) -> np.ndarray:
+        """If the domains' sizes still drift, the cells on which the chain's halves disagree."""
+        sizes = self["cells"].sum(axis=2)
+        found = summarise_draws(sizes / sizes.sum(axis=1, keepdims=True))
+        drifts = ((found["high"] - found["low"] > 0.01) & (found["rhat"] > _MAX_RHAT)).any()
+        late = (self._votes - self._early_votes) / (len(sizes) - self._half)
+        return drifts & (abs(late - self._early_votes / self._half).max(axis=1) > 0.5)
 
 
 def summarise_draws(draws: np.ndarray) -> pd.DataFrame:
@@ -87,14 +99,11 @@ def summarise_draws(draws: np.ndarray) -> pd.DataFrame:
 
 
 def traces(draws: Draws, kept: range, order: np.ndarray) -> dict[str, Curves]:
-    """Trace plots of the fit and of the domains' sizes, with a warning if those still drift."""
+    """Trace plots of the fit and of the domains' sizes."""
     sizes = draws["cells"].sum(axis=2)[:, order]
     shares, fit = sizes / sizes.sum(axis=1, keepdims=True), draws["log_likelihood"]
     found = summarise_draws(np.column_stack([shares, fit]))
     record(trace_rhat=round(found["rhat"].max(), 2), trace_ess=round(found["ess"].min()))
-    moving = (found["high"] - found["low"])[:-1] > 0.01
-    if (moving & (found["rhat"][:-1] > _MAX_RHAT)).any():
-        warn("The domains' sizes had not settled: see the trace, and raise the iterations.")
 
     def curves(values: Mapping[str, np.ndarray], label: str, roles: Roles) -> Curves:
         table = pd.DataFrame(values).assign(x=kept).melt("x", var_name="curve", value_name="y")

@@ -21,12 +21,13 @@ from napari_stx.methods.analyse.domains.search import count_domains, divide
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.options import MOST_FEATURES
 from napari_stx.methods.analyse.prepare import Prepared
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import put_right, record
 from napari_stx.numerics.graphs import undirected
 from napari_stx.numerics.neighbours import kd_tree
 from napari_stx.numerics.pca import principal_axes
 
 _ROUNDS = (2, 3, 5, 8, 12, 20)
+_LEAST_KAPPA = 0.2  # between neighbours' clusters; below it, agreement is by custom called slight
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +138,7 @@ def _are_features(data: Prepared) -> bool:
 
 
 def _has_types(tissue: Features, domains: np.ndarray, rng: np.random.Generator) -> bool:
-    """Whether cells' own features show types: more clusters than domains, and other ones."""
+    """Whether cells' own features show types: clusters that are many, or that interleave."""
     from sklearn.metrics import adjusted_rand_score
 
     count, some = domains.max() + 1, rng.permutation(len(tissue))[:6000]
@@ -154,8 +155,18 @@ def _has_types(tissue: Features, domains: np.ndarray, rng: np.random.Generator) 
         return False
     if best(3 * count + 3)[0] > score + 0.1:
         return True
-    warn("The features' clusters interleave, as cell types do: for regions, set averaging to 5.")
-    return False
+    members = one_hot(model.predict(tissue.components), count)
+    chance = np.square(members.mean(axis=0)).sum()
+    agreement = (members * (tissue.wide @ members)).sum() / len(members)
+    if agreement - chance >= _LEAST_KAPPA * (1 - chance):
+        return False
+    put_right(
+        "interleaved_features",
+        f"Neighbours share a cluster of the features {agreement:.0%} of the time, against "
+        f"{chance:.0%} by chance. Such clusters are no regions, so the features are averaged over "
+        "neighbours; --averaging 0 gives the clusters themselves.",
+    )
+    return True
 
 
 def _gaussian_mixture(

@@ -9,12 +9,16 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.expression import marker_genes
-from napari_stx.methods.analyse.neighbours.labelled import cell_types, find_labels
+from napari_stx.methods.analyse.neighbours.labelled import (
+    cell_types,
+    find_labels,
+    where_types_were_seen,
+)
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Names
 from napari_stx.model.results import CellValues, PairMatrix, Result, Roles, counted
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import not_measured, record, warn
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -35,10 +39,19 @@ def domain_roles(column: str, **others: Any) -> Roles:
 
 
 def cells_to_divide(
-    cells: AnnData, count: int | None, labels: Names, normalise: str | None, min_counts: int = 0
+    cells: AnnData,
+    count: int | None,
+    labels: Names,
+    normalise: str | None,
+    min_counts: int = 0,
+    *,
+    by_labels: bool = False,
 ) -> Prepared:
     """The usable cells, if there are enough. Wrong labels are refused before the long work."""
-    data = prepare(cells, normalise, min_counts)
+    if by_labels:
+        data = where_types_were_seen(prepare(cells, normalise, needs="places"), labels)
+    else:
+        data = prepare(cells, normalise, min_counts)
     needed = _CELLS_PER_DOMAIN * (count or 1)
     if len(data) < needed:
         raise InputError(
@@ -61,11 +74,14 @@ def domain_result(
     labels: Names,
     *,
     chosen: np.ndarray | None = None,
+    unsettled: np.ndarray | None = None,
+    expression: Prepared | None = None,
     extras: Mapping[str, Result] = {},
 ) -> CellValues:
     """Domains and what describes them, from the support for each (cells x domains).
 
-    Cells go to the best supported domain, unless they are `chosen` already.
+    Cells go to the best supported domain, unless they are `chosen` already, or `unsettled`.
+    Markers come from `expression`, if `data` holds only places.
     """
     chosen = support.argmax(axis=1) if chosen is None else chosen
     count = support.shape[1]
@@ -81,7 +97,18 @@ def domain_result(
         found["uncertainty"] = CellValues(
             data.per_cell({"uncertainty": uncertainty}), label="Doubt about the domain"
         )
-    found["markers"] = marker_genes(data, domains)
+    if unsettled is not None and unsettled.any():
+        not_measured(
+            "convergence",
+            f"{unsettled.sum():,} of {len(data):,} cells were still changing domain when the chain "
+            "ended, and have none: raise --iterations.",
+        )
+        data, domains = data.with_cells(~unsettled), domains[~unsettled]
+    if expression is None:
+        found["markers"] = marker_genes(data, domains)
+    else:
+        expression = expression.with_cells(np.isin(expression.rows, data.rows))
+        found["markers"] = marker_genes(expression, domains[np.isin(data.rows, expression.rows)])
     if find_labels(data, labels):
         found["cell_types"] = _composition(data, domains, labels)
     table = data.per_cell({"domain": domains})

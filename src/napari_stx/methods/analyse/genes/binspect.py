@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.graphs import spatial_graph
-from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import QuadraticForm
 from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
@@ -58,26 +58,30 @@ def binspect(
     >>> stx.binspect(cells).describe()
     '24 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
-    edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))
-    odds, pvalue, share = np.full((3, len(data.genes)), np.nan)
-    if edges.nnz:
-        form, by_sample = QuadraticForm(edges, data.members), indicator_matrix(data.samples)
-        degree = np.asarray(edges.sum(axis=1))
-        total = by_sample @ degree + 2  # half a pair is added to each entry of the table
-        for columns, block in data.blocks("Counting neighbours", 2**23):
-            high = _two_means(block) if split == "kmeans" else above_quantile(block, 0.7)
-            block[:] = high
-            both = by_sample @ (block * (edges @ block)) + 0.5
-            mixed = by_sample @ (block * degree) + 1 - both
-            neither = total - both - 2 * mixed
-            # Mantel and Haenszel's ratio, so that a difference between samples is no pattern.
-            odds[columns] = (both * neither / total).sum(axis=0) / (mixed**2 / total).sum(axis=0)
-            share[columns], pvalue[columns] = high.mean(axis=0), form.test(block).pvalue
-    statistic = np.where(np.isnan(pvalue), np.nan, np.log(odds))
-    return gene_table(
-        data.genes, statistic, pvalue, "Log odds ratio", by_pvalue=True, high_share=share
-    )
+    data = prepare(cells, normalise, needs="each gene")
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))
+        odds, pvalue, share = np.full((3, len(data.genes)), np.nan)
+        if edges.nnz:
+            form, by_sample = QuadraticForm(edges, data.members), indicator_matrix(data.samples)
+            degree = np.asarray(edges.sum(axis=1))
+            total = by_sample @ degree + 2  # half a pair is added to each entry of the table
+            for columns, block in data.blocks("Counting neighbours", 2**23):
+                high = _two_means(block) if split == "kmeans" else above_quantile(block, 0.7)
+                block[:] = high
+                both = by_sample @ (block * (edges @ block)) + 0.5
+                mixed = by_sample @ (block * degree) + 1 - both
+                neither = total - both - 2 * mixed
+                # Mantel and Haenszel's ratio, so that a difference between samples is no pattern.
+                odds[columns] = (both * neither / total).sum(axis=0) / (mixed**2 / total).sum(
+                    axis=0
+                )
+                share[columns], pvalue[columns] = high.mean(axis=0), form.test(block).pvalue
+        statistic = np.where(np.isnan(pvalue), np.nan, np.log(odds))
+        return {"statistic": statistic, "pvalue": pvalue, "high_share": share}
+
+    return gene_table(data.genes, label="Log odds ratio", by_pvalue=True, **data.gene_by_gene(test))
 
 
 def above_quantile(block: np.ndarray, quantile: float) -> np.ndarray:

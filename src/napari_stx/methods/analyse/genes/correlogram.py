@@ -47,6 +47,6 @@ def correlogram(
     >>> stx.correlogram(cells, genes=cells.var_names[:2]).describe()
     '2 curves'
     """
-    data = prepare(cells, normalise)
+    data = prepare(cells, normalise, needs="each gene")
     tests, curves = by_distance(data, "Moran's I", genes, max_distance_um, bands, seed)
     return replace(curves, extras={"tests": tests})

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.graphs import spatial_graph
-from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import evaluate_form
 from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
@@ -53,11 +55,15 @@ def geary(
     >>> stx.geary(cells).describe()
     '25 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
-    weights = row_standardised(spatial_graph(data, graph, neighbours, radius_um, obsp))
-    tested = evaluate_form(data, -laplacian(weights + weights.T), "Geary's C", permutations, seed)
-    freedom = len(data) - len(data.members)
-    statistic = -freedom * tested.value / (2 * weights.sum() * tested.sum_of_squares)
-    return gene_table(
-        data.genes, statistic, tested.pvalue, "Geary's C", low_is_best=True, zscore=-tested.zscore
-    )
+    data = prepare(cells, normalise, needs="each gene")
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        weights = row_standardised(spatial_graph(data, graph, neighbours, radius_um, obsp))
+        tested = evaluate_form(
+            data, -laplacian(weights + weights.T), "Geary's C", permutations, seed
+        )
+        freedom = len(data) - len(data.members)
+        statistic = -freedom * tested.value / (2 * weights.sum() * tested.sum_of_squares)
+        return {"statistic": statistic, "pvalue": tested.pvalue, "zscore": -tested.zscore}
+
+    return gene_table(data.genes, label="Geary's C", low_is_best=True, **data.gene_by_gene(test))

@@ -13,8 +13,6 @@ from napari_stx.methods.analyse.genes.local_moran import (
     significant_classes,
     weighted_sum_test,
 )
-from napari_stx.methods.analyse.graphs import spatial_graph
-from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, Gene
 from napari_stx.model.results import CellValues
@@ -58,9 +56,9 @@ def getis_ord(
     >>> list(stx.getis_ord(cells).extras["spots"].table["spots"].cat.categories)
     ['hot', 'cold', 'not significant']
     """
-    data = prepare(cells, normalise)
-    edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
-    gene, values = centred_gene(data, edges, gene)
+    data, edges, gene, values = centred_gene(
+        cells, gene, normalise, graph, neighbours, radius_um, obsp
+    )
     weights = edges + diags(np.full(len(data), edges.data.max() if edges.nnz else 1.0))
     sums = (np.bincount(data.samples, values**k)[data.samples] for k in range(4))
     zscore, pvalue = weighted_sum_test(weights, weights @ values, *sums)

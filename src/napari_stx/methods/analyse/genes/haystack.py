@@ -11,7 +11,7 @@ from scipy.special import ndtr
 
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.genes.binspect import above_quantile
-from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Seed
@@ -57,30 +57,38 @@ def haystack(
     >>> stx.haystack(cells).describe()
     '20 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
-    divergence, score, weight = np.zeros((3, len(data.genes)))
-    for sample in data.by_sample():
-        if len(sample) < 10:
-            continue
-        density = _density(sample.positions, min(grid_points, len(sample) // 3))
-        total = density.sum(axis=0, dtype=float)
-        knots, mean, deviation = _null_divergence(density, total, np.random.default_rng(seed))
-        for columns, block in sample.blocks("Comparing densities", 2**23):
-            high = above_quantile(block, 0.5)
-            count = np.minimum(high.sum(axis=0), (~high).sum(axis=0))
-            found = _divergence(high.T.astype(density.dtype) @ density, total)
-            log_count = np.log(np.maximum(count, 1))
-            spread = np.interp(log_count, knots, deviation)
-            share = np.where((count > 0) & (spread > 1e-6), len(sample), 0)
-            zscore = (np.log(found) - np.interp(log_count, knots, mean)) / np.maximum(spread, 1e-6)
-            divergence[columns] += share * found
-            score[columns] += np.sqrt(share) * zscore
-            weight[columns] += share
-    weight[weight == 0] = np.nan
-    score /= np.sqrt(weight)
-    label = "Kullback-Leibler divergence"
+    data = prepare(cells, normalise, needs="each gene").without_strays()
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        divergence, score, weight = np.zeros((3, len(data.genes)))
+        for sample in data.by_sample():
+            if len(sample) < 10:
+                continue
+            density = _density(sample.positions, min(grid_points, len(sample) // 3))
+            total = density.sum(axis=0, dtype=float)
+            knots, mean, deviation = _null_divergence(density, total, np.random.default_rng(seed))
+            for columns, block in sample.blocks("Comparing densities", 2**23):
+                high = above_quantile(block, 0.5)
+                count = np.minimum(high.sum(axis=0), (~high).sum(axis=0))
+                found = _divergence(high.T.astype(density.dtype) @ density, total)
+                log_count = np.log(np.maximum(count, 1))
+                spread = np.interp(log_count, knots, deviation)
+                share = np.where((count > 0) & (spread > 1e-6), len(sample), 0)
+                zscore = (np.log(found) - np.interp(log_count, knots, mean)) / np.maximum(
+                    spread, 1e-6
+                )
+                divergence[columns] += share * found
+                score[columns] += np.sqrt(share) * zscore
+                weight[columns] += share
+        weight[weight == 0] = np.nan
+        score /= np.sqrt(weight)
+        return {"statistic": divergence / weight, "pvalue": ndtr(-score), "zscore": score}
+
     return gene_table(
-        data.genes, divergence / weight, ndtr(-score), label, by_pvalue=True, zscore=score
+        data.genes,
+        label="Kullback-Leibler divergence",
+        by_pvalue=True,
+        **data.gene_by_gene(test, 16),
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.graphs import spatial_graph
-from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.quadratic import evaluate_form
 from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
@@ -56,15 +56,21 @@ def laplacian_score(
     >>> stx.laplacian_score(cells).describe()
     '24 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
-    edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))
-    tested = evaluate_form(data, -laplacian(edges), "Laplacian score", permutations, seed)
-    degree = np.asarray(edges.sum(axis=1)).ravel()
-    variance = np.zeros(len(data.genes))
-    for columns, block in data.blocks("Weighted variance", 2**23):
-        for members in data.members:
-            if (weight := degree[members]).any():
-                part = block[members]
-                variance[columns] += weight @ (part - weight @ part / weight.sum()) ** 2
-    score = -tested.value / np.where(variance > 0, variance, np.nan)
-    return gene_table(data.genes, score, tested.pvalue, "Laplacian score", low_is_best=True)
+    data = prepare(cells, normalise, needs="each gene")
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))
+        tested = evaluate_form(data, -laplacian(edges), "Laplacian score", permutations, seed)
+        degree = np.asarray(edges.sum(axis=1)).ravel()
+        variance = np.zeros(len(data.genes))
+        for columns, block in data.blocks("Weighted variance", 2**23):
+            for members in data.members:
+                if (weight := degree[members]).any():
+                    part = block[members]
+                    variance[columns] += weight @ (part - weight @ part / weight.sum()) ** 2
+        score = -tested.value / np.where(variance > 0, variance, np.nan)
+        return {"statistic": score, "pvalue": tested.pvalue}
+
+    return gene_table(
+        data.genes, label="Laplacian score", low_is_best=True, **data.gene_by_gene(test)
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -60,9 +60,9 @@ def local_moran(
     >>> list(stx.local_moran(cells).extras["spots"].table["spots"].cat.categories)
     ['high-high', 'high-low', 'low-high', 'low-low', 'not significant']
     """
-    data = prepare(cells, normalise)
-    edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
-    gene, values = centred_gene(data, edges, gene)
+    data, edges, gene, values = centred_gene(
+        cells, gene, normalise, graph, neighbours, radius_um, obsp
+    )
     weights = row_standardised(edges)
     count, squares, cubes = (np.bincount(data.samples, values**k)[data.samples] for k in (0, 2, 3))
     lag = np.where(np.diff(edges.indptr) > 0, weights @ values, np.nan)
@@ -77,18 +77,29 @@ def local_moran(
     return CellValues(table, label=f"Local Moran's I of {gene}", diverging=True, extras=extras)
 
 
-def centred_gene(data: Prepared, edges: csr_matrix, gene: str | None) -> tuple[str, np.ndarray]:
-    """The gene that was named, or else the smoothest, and its values centred in each sample."""
+def centred_gene(
+    cells: AnnData, gene: str | None, normalise: str | None, *graph: Any
+) -> tuple[Prepared, csr_matrix, str, np.ndarray]:
+    """For the gene that was named, or else the smoothest: the cells in which it was measured.
+
+    With them come their `spatial_graph`, the gene's name, and its values centred in each sample.
+    """
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        return {"moran": morans_i(data, spatial_graph(data, *graph))[0]}
+
+    data = prepare(cells, normalise, needs="each gene")
     if gene:
         column = data.find_genes([gene.strip()])[0]
     elif len(data.genes):
-        column = np.nan_to_num(morans_i(data, edges)[0], nan=-np.inf).argmax()
+        column = np.nan_to_num(data.gene_by_gene(test)["moran"], nan=-np.inf).argmax()
     else:
-        return "no gene", np.zeros(len(data))
+        return data, spatial_graph(data, *graph), "no gene", np.zeros(len(data))
+    data = data.measured_in(np.array([column]))
     record(gene=data.genes[column])
     values = data.dense(np.array([column])).astype(float)
     varies = centre(values, data.samples)[0, data.samples, 0] > 0
-    return data.genes[column], values[:, 0] * varies
+    return data, spatial_graph(data, *graph), data.genes[column], values[:, 0] * varies
 
 
 def weighted_sum_test(

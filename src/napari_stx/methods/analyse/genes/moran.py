@@ -57,10 +57,14 @@ def moran(
     >>> list(stx.moran(cells).table)
     ['gene', 'statistic', 'pvalue', 'qvalue', 'zscore']
     """
-    data = prepare(cells, normalise)
-    edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
-    statistic, tested = morans_i(data, edges, permutations, seed)
-    return gene_table(data.genes, statistic, tested.pvalue, "Moran's I", zscore=tested.zscore)
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        edges = spatial_graph(data, graph, neighbours, radius_um, obsp)
+        statistic, tested = morans_i(data, edges, permutations, seed)
+        return {"statistic": statistic, "pvalue": tested.pvalue, "zscore": tested.zscore}
+
+    data = prepare(cells, normalise, needs="each gene")
+    return gene_table(data.genes, label="Moran's I", **data.gene_by_gene(test))
 
 
 def morans_i(

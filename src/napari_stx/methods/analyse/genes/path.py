@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 from scipy.special import fdtrc
 
 from napari_stx.methods.analyse import options
-from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.prepare import Prepared, length_name, prepare
 from napari_stx.methods.analyse.quadratic import centre
 from napari_stx.methods.analyse.tables import PLAIN_CURVES, curves_table, gene_table
 from napari_stx.methods.registry import method
@@ -68,7 +68,7 @@ def along_path(
     >>> stx.along_path(cells, path=[(0, 100), (200, 100)]).describe()
     '6 curves'
     """
-    data = prepare(cells, normalise)
+    data = prepare(cells, normalise, needs="each gene")
     named = data.find_genes(as_names(genes))
     data, along, length = _strip(data, path, width_um, sample)
     bins = min(bins, len(data) // 3)
@@ -76,23 +76,16 @@ def along_path(
     stretch = np.unique(ranks * bins // max(len(data), 1), return_inverse=True)[1]
     sizes, by_stretch = np.bincount(stretch), indicator_matrix(stretch).astype(float)
     x = by_stretch @ along / sizes
-    means = np.zeros((len(sizes), len(data.genes)))
-    statistic, error = np.full((2, len(data.genes)), np.nan)
-    freedom = (len(sizes) - 1, len(data) - len(sizes))
-    for columns, block in data.blocks("Fitting trends"):
-        means[:, columns] = by_stretch @ block / sizes[:, None]
-        total = centre(block, data.samples)[0, 0]
-        total[total == 0] = np.nan
-        between = sizes @ (means[:, columns] - sizes @ means[:, columns] / len(data)) ** 2
-        error[columns] = np.maximum(total - between, 1e-12 * total) / freedom[1]
-        statistic[columns] = between / freedom[0] / error[columns]
 
-    trend, explained, fitted = _fit_trends(x / length, means, sizes)
-    pvalue = fdtrc(*freedom, statistic)
-    trends = gene_table(data.genes, statistic, pvalue, "F", trend=trend, trend_r2=explained)
+    def test(part: Prepared) -> dict[str, np.ndarray]:
+        return _test_stretches(part, stretch[np.isin(data.rows, part.rows)], x / length)
+
+    found = data.gene_by_gene(test)
+    means, fitted, margins = (found.pop(name) for name in ("means", "fitted", "margins"))
+    trends, trend = gene_table(data.genes, label="F", **found), found["trend"]
     shown = named if len(named) else data.find_genes(list(trends.table["gene"][:6]))
     table = curves_table(x, {data.genes[i]: means[:, i] for i in shown})
-    margin = 1.96 * np.sqrt(error[shown, None] / sizes).ravel()
+    margin = margins[:, shown].T.ravel()
     fits = curves_table(x, {f"{data.genes[i]}: {trend[i]}": fitted[:, i] for i in shown})
     x_label = "Distance along the path"
     extras: dict[str, Result] = {
@@ -102,6 +95,32 @@ def along_path(
     }
     table = table.assign(low=table["y"] - margin, high=table["y"] + margin)
     return Curves(table, label="Expression", x_label=x_label, extras=extras)
+
+
+def _test_stretches(data: Prepared, stretch: np.ndarray, t: np.ndarray) -> dict[str, np.ndarray]:
+    """The F test between stretches that lie at `t`. One with no cells is NaN in the curves."""
+    held, stretch = np.unique(stretch, return_inverse=True)
+    sizes, by_stretch = np.bincount(stretch), indicator_matrix(stretch).astype(float)
+    means = np.zeros((len(sizes), len(data.genes)))
+    statistic, error = np.full((2, len(data.genes)), np.nan)
+    freedom = (len(sizes) - 1 or np.nan, len(data) - len(sizes) or np.nan)
+    for columns, block in data.blocks("Fitting trends"):
+        means[:, columns] = by_stretch @ block / sizes[:, None]
+        total = centre(block, data.samples)[0, 0]
+        total[total == 0] = np.nan
+        between = sizes @ (means[:, columns] - sizes @ means[:, columns] / len(data)) ** 2
+        error[columns] = np.maximum(total - between, 1e-12 * total) / freedom[1]
+        statistic[columns] = between / freedom[0] / error[columns]
+    trend, explained, fitted = _fit_trends(t[held], means, sizes)
+    curves = np.full((3, len(t), len(data.genes)), np.nan)
+    curves[:, held] = means, fitted, 1.96 * np.sqrt(error / sizes[:, None])
+    return {
+        "statistic": statistic,
+        "pvalue": fdtrc(*freedom, statistic),
+        "trend": trend,
+        "trend_r2": explained,
+        **dict(zip(("means", "fitted", "margins"), curves, strict=True)),
+    }
 
 
 def _strip(
@@ -133,7 +152,7 @@ def _strip(
         raise InputError(
             f"Only {len(data)} cells lie along the path: draw it over the tissue, or widen it."
         )
-    record(width_um=width, cells_used=len(data))
+    record(**{length_name(data.cells, "width"): width}, cells_used=len(data))
     return data, along, line.length
 
 
@@ -141,7 +160,7 @@ def _fit_trends(
     t: np.ndarray, means: np.ndarray, sizes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each gene's best shape, the share of its variation along the line explained, and the fit."""
-    if not len(t):
+    if len(t) < 2:
         return np.full(means.shape[1], ""), np.full(means.shape[1], np.nan), means
     # Each shape has a name for when it is upright, and one for when it is upside down.
     shapes = [

@@ -56,7 +56,7 @@ def sparkx(
     >>> stx.sparkx(cells, covariates=["type"]).describe()
     '0 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
+    data = prepare(cells, normalise, needs="each gene").without_strays()
     names = [covariates] if covariates in list(cells.obs) else as_names(covariates)
     for name in names:
         if name not in cells.obs:
@@ -66,18 +66,21 @@ def sparkx(
     known = cells.obs[names].iloc[data.rows].replace([np.inf, -np.inf], np.nan).notna()
     if not known.all(axis=None):
         data = data.with_cells(known.all(axis=1).to_numpy())
-    statistic, freedom = np.zeros((2, len(KERNELS), len(data.genes)))
-    for sample in data.by_sample():
-        _add_sample(sample, _Covariates(cells.obs[names].iloc[sample.rows]), statistic, freedom)
-    pvalues = np.where(freedom > 0, chdtrc(np.maximum(freedom, 1), statistic), np.nan)
-    best, tested = statistic.argmax(axis=0), freedom.any(axis=0)
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        statistic, freedom = np.zeros((2, len(KERNELS), len(data.genes)))
+        for sample in data.by_sample():
+            _add_sample(sample, _Covariates(cells.obs[names].iloc[sample.rows]), statistic, freedom)
+        pvalues = np.where(freedom > 0, chdtrc(np.maximum(freedom, 1), statistic), np.nan)
+        best, tested = statistic.argmax(axis=0), freedom.any(axis=0)
+        return {
+            "statistic": np.where(tested, statistic.max(axis=0), np.nan),
+            "pvalue": cauchy_combination(pvalues),
+            "kernel": np.where(tested, np.array(KERNELS)[best], ""),
+        }
+
     return gene_table(
-        data.genes,
-        np.where(tested, statistic.max(axis=0), np.nan),
-        cauchy_combination(pvalues),
-        "SPARK-X statistic",
-        by_pvalue=True,
-        kernel=np.where(tested, np.array(KERNELS)[best], ""),
+        data.genes, label="SPARK-X statistic", by_pvalue=True, **data.gene_by_gene(test)
     )
 
 

@@ -12,7 +12,7 @@ from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.expression import gene_moments
 from napari_stx.methods.analyse.genes.moran import morans_i
 from napari_stx.methods.analyse.graphs import spatial_graph
-from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.prepare import Prepared, length_name, prepare
 from napari_stx.methods.analyse.quadratic import centre
 from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
@@ -26,6 +26,7 @@ from napari_stx.numerics.pca import one_thread
 if TYPE_CHECKING:
     from anndata import AnnData
 
+_MOST_FITS = 6  # each set of cells that some gene lacks costs a whole fit
 _NOISE_RATIOS = np.exp(np.arange(-10, 20.1, 0.2))[:, None]  # noise variance over spatial variance
 
 
@@ -63,26 +64,42 @@ def spatialde(
     >>> stx.spatialde(cells).describe()
     '24 of 40 genes at q < 0.05'
     """
-    data = prepare(cells)
+    data = prepare(cells, needs="each gene").without_strays()
     nodes = nodes or round(1500 / max(len(data.members), 1) ** (1 / 3))
     record(nodes=nodes)
-    ratio, length, share = np.full((3, len(data.genes)), np.nan)
-    if len(data) > len(data.members) + 2:
-        model = _Condensed(data, nodes)
-        for scale in track(model.length_scales(), "Fitting length scales"):
-            found, fraction = model.fit(scale)
-            better = np.isfinite(found) & ~(found <= ratio)
-            ratio[better], length[better], share[better] = found[better], scale, fraction[better]
-    label = "Log likelihood ratio"
-    pvalue = chdtrc(1, np.maximum(ratio, 0))
-    # Close cells that both lack a rare gene agree exactly, which a normal model takes for a fine
-    # pattern. Such a pattern must therefore also show in a test that allows for sparse counts.
-    reach = max((_fine_below(data.positions[members]) for members in data.members), default=0)
-    if (fine := (pvalue < 0.05) & (length < reach)).any():
-        tested = morans_i(data.with_genes(fine), spatial_graph(data))[1]
-        pvalue[fine] = np.fmax(pvalue[fine], tested.pvalue)
-    columns = {"length_scale_um": length, "spatial_share": share}
-    return gene_table(data.genes, ratio, pvalue, label, by_pvalue=True, **columns)
+
+    def test(data: Prepared) -> dict[str, np.ndarray]:
+        ratio, length, share = np.full((3, len(data.genes)), np.nan)
+        if len(data) > len(data.members) + 2:
+            model = _Condensed(data, nodes)
+            for scale in track(model.length_scales(), "Fitting length scales"):
+                found, fraction = model.fit(scale)
+                better = np.isfinite(found) & ~(found <= ratio)
+                ratio[better], length[better], share[better] = (
+                    found[better],
+                    scale,
+                    fraction[better],
+                )
+        pvalue = chdtrc(1, np.maximum(ratio, 0))
+        # Close cells that both lack a rare gene agree exactly, which a normal model takes for a
+        # fine pattern. So such a pattern must also show in a test that allows for sparse counts.
+        reach = max((_fine_below(data.positions[members]) for members in data.members), default=0)
+        if (fine := (pvalue < 0.05) & (length < reach)).any():
+            tested = morans_i(data.with_genes(fine), spatial_graph(data))[1]
+            pvalue[fine] = np.fmax(pvalue[fine], tested.pvalue)
+        return {
+            "statistic": ratio,
+            "pvalue": pvalue,
+            length_name(cells, "length_scale"): length,
+            "spatial_share": share,
+        }
+
+    return gene_table(
+        data.genes,
+        label="Log likelihood ratio",
+        by_pvalue=True,
+        **data.gene_by_gene(test, _MOST_FITS),
+    )
 
 
 def _fine_below(points: np.ndarray) -> float:

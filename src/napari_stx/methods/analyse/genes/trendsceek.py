@@ -11,7 +11,7 @@ from pydantic import PositiveFloat
 from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse import options
-from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.prepare import Prepared, length_name, prepare
 from napari_stx.methods.analyse.quadratic import QuadraticForm
 from napari_stx.methods.analyse.tables import curves_table, gene_table
 from napari_stx.methods.registry import method
@@ -64,7 +64,7 @@ def mark_variogram(
     >>> stx.mark_variogram(cells).describe()
     '26 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
+    data = prepare(cells, normalise, needs="each gene")
     tests, curves = by_distance(data, "Mark variogram", genes, max_distance_um, bands, seed)
     return replace(tests, extras={"curves": curves})
 
@@ -103,7 +103,7 @@ def mark_correlation(
     >>> stx.mark_correlation(cells).describe()
     '25 of 40 genes at q < 0.05'
     """
-    data = prepare(cells, normalise)
+    data = prepare(cells, normalise, needs="each gene")
     data.require_positive("Mark correlation")
     tests, curves = by_distance(data, "Mark correlation", genes, max_distance_um, bands, seed)
     return replace(tests, extras={"curves": curves})
@@ -113,10 +113,43 @@ def by_distance(
     data: Prepared, kind: str, genes: Names, longest: float | None, bands: int, seed: int
 ) -> tuple[GeneTable, Curves]:
     """Test every gene in each band with this `kind` of statistic, and plot some."""
+    data = data.without_strays()
     named = data.find_genes(as_names(genes))
     found = distance_bands(data, longest, bands, seed)
-    values, zscores, pvalues = np.full((3, len(found) + 1, len(data.genes)), np.nan)
-    for band, (_, pairs) in enumerate(track(found, "Distances")):
+
+    def test(part: Prepared) -> dict[str, np.ndarray]:
+        graphs = [pairs for _, pairs in found]
+        if len(part) < len(data):
+            kept = np.isin(data.rows, part.rows)
+            graphs = [pairs[kept][:, kept] for pairs in graphs]
+        return dict(
+            zip(("values", "zscores", "pvalues"), _test_bands(part, kind, graphs), strict=True)
+        )
+
+    values, zscores, pvalues = data.gene_by_gene(test, 16).values()
+    distances = np.array([distance for distance, _ in found] + [np.nan])
+    # The last row is NaN, and is the best for a gene that could not be tested.
+    best = np.vstack([np.nan_to_num(zscores[:-1], nan=-np.inf), np.full(len(data.genes), -1e9)])
+    best, each = best.argmax(axis=0), np.arange(len(data.genes))
+    tests = gene_table(
+        data.genes,
+        zscores[best, each],
+        simes_combination(pvalues),
+        "Highest z-score",
+        by_pvalue=True,
+        **{length_name(data.cells, "distance"): distances[best], "value": values[best, each]},
+    )
+    shown = named if len(named) else data.find_genes(list(tests.table["gene"][:6]))
+    table = curves_table(distances[:-1], {data.genes[i]: values[:, i] for i in shown})
+    return tests, Curves(table, label=kind, x_label="Distance")
+
+
+def _test_bands(data: Prepared, kind: str, graphs: list[csr_matrix]) -> np.ndarray:
+    """(3, bands + 1, genes): values, z-scores and p-values."""
+    values, zscores, pvalues = found = np.full((3, len(graphs) + 1, len(data.genes)), np.nan)
+    for band, pairs in enumerate(track(graphs, "Distances")):
+        if not pairs.nnz:
+            continue
         form = QuadraticForm(-laplacian(pairs) if kind == "Mark variogram" else pairs, data.members)
         for columns, block in data.blocks(kind):
             base, uneven = _mean_terms(data, pairs, block) if kind == "Mark correlation" else (1, 0)
@@ -128,22 +161,7 @@ def by_distance(
                 "Mark variogram": -(len(data) - len(data.members)) * scaled,
                 "Mark correlation": 1 + (tested.value + uneven) / base,
             }[kind]
-    distances = np.array([distance for distance, _ in found] + [np.nan])
-    # The last row is NaN, and is the best for a gene that could not be tested.
-    best = np.vstack([np.nan_to_num(zscores[:-1], nan=-np.inf), np.full(len(data.genes), -1e9)])
-    best, each = best.argmax(axis=0), np.arange(len(data.genes))
-    tests = gene_table(
-        data.genes,
-        zscores[best, each],
-        simes_combination(pvalues),
-        "Highest z-score",
-        by_pvalue=True,
-        distance_um=distances[best],
-        value=values[best, each],
-    )
-    shown = named if len(named) else data.find_genes(list(tests.table["gene"][:6]))
-    table = curves_table(distances[:-1], {data.genes[i]: values[:, i] for i in shown})
-    return tests, Curves(table, label=kind, x_label="Distance")
+    return found
 
 
 def _mean_terms(data: Prepared, pairs: csr_matrix, block: np.ndarray) -> tuple[Any, Any]:
@@ -166,7 +184,7 @@ def distance_bands(
     if longest is None:
         extent = np.median([np.ptp(data.positions[members], axis=0).max() for members in tissues])
         longest = float(max(extent / 3, first))
-    record(max_distance_um=longest)
+    record(**{length_name(data.cells, "max_distance"): longest})
     limits = np.unique(np.geomspace(longest, min(first, longest), bands).round(9))
     rng, found = np.random.default_rng(seed), []
     for inner, outer in track(list(pairwise([-1.0, *limits])), "Pairing cells"):

@@ -64,7 +64,7 @@ def co_occurrence(
     >>> stx.co_occurrence(cells).describe()
     '9 curves'
     """
-    data = prepare(cells, "none")
+    data = prepare(cells, "none", needs="places")
     labelled = cell_types(data, labels, types)
     radii = ring_radii(data, data.positions.shape[1], max_distance_um, steps)
     pairs = PairCounts(data, labelled, radii, permutations)

@@ -67,7 +67,7 @@ def neighbourhood_enrichment(
     >>> stx.neighbourhood_enrichment(cells, types=["Type 1", "Type 2"]).describe()
     '4 of 4 tests at q < 0.05'
     """
-    data = prepare(cells, "none")
+    data = prepare(cells, "none", needs="places")
     labelled = cell_types(data, labels, types)
     edges = spatial_graph(data, graph, neighbours, radius_um, obsp).tocsr()
     # Unsigned indices spare the kernel its checks for negative ones.

@@ -10,7 +10,7 @@ import pandas as pd
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import USUAL_LABELS, Names, as_names, label_columns
-from napari_stx.model.work import record
+from napari_stx.model.work import not_measured, record
 
 MOST_TYPES = 500
 
@@ -58,6 +58,17 @@ def cell_types(data: Prepared, labels: Names, types: Names = "") -> Labelled:
     codes[codes < 0] = len(names)
     record(labels=column, cells_without_label=int((found.codes < 0).sum()))
     return Labelled(column, names, codes, found.codes >= 0)
+
+
+def where_types_were_seen(data: Prepared, labels: Names) -> Prepared:
+    """Without the cells that lack both counts and a label, whose place would seem empty."""
+    if not len(data.unmeasured):
+        return data
+    unseen = np.isin(data.rows, data.unmeasured) & ~cell_types(data, labels).known
+    if unseen.any():
+        message = f"{unseen.sum():,} of {len(data):,} cells lack counts and a label"
+        not_measured("missing_counts", f"{message}, so their part of the tissue is left out.")
+    return data.with_cells(~unseen)
 
 
 def strata(data: Prepared, codes: np.ndarray) -> np.ndarray:

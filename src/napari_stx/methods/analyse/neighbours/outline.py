@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from napari_stx.numerics.neighbours import spacing
+from napari_stx.numerics.neighbours import far_outside, spacing
 
 _GAP_RANK = 16  # about one disc in ten million that should hold 16 scattered cells is empty
 _DEPTH_NODES = 12
@@ -48,8 +48,9 @@ def tissue_window(points: np.ndarray, gap: float | None = None) -> Window:
 
     flat = np.unique(points[:, :2], axis=0)
     reach = gap / 2 if gap else spacing(flat, _GAP_RANK)
+    near = np.flatnonzero(~far_outside(flat))  # or Qhull loses its precision
     try:
-        triangles = Delaunay(flat - flat.mean(axis=0)).simplices
+        triangles = near[Delaunay(flat[near] - flat[near].mean(axis=0)).simplices]
     except QhullError:  # fewer than three cells, or all on one line
         triangles = np.empty((0, 3), np.intp)
     corners = flat[triangles]
@@ -63,7 +64,7 @@ def tissue_window(points: np.ndarray, gap: float | None = None) -> Window:
     outline = shapely.union_all(shapely.buffer(np.append(strays, body), margin, quad_segs=2))
     if points.shape[1] == 2:
         return Window(outline)
-    planes = np.unique(points[:, 2])
+    planes = np.unique(points[~far_outside(points), 2])
     pad = np.ptp(planes) / (len(planes) - 1) / 2 if len(planes) > 1 else margin
     return Window(outline, (planes[0] - pad, planes[-1] + pad))
 

@@ -16,11 +16,11 @@ from napari_stx.methods.analyse.neighbours.permutation_test import (
     observed_and_null,
     permutation_test,
 )
-from napari_stx.methods.analyse.prepare import Prepared
+from napari_stx.methods.analyse.prepare import Prepared, length_name
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import Curves, PairMatrix
-from napari_stx.model.work import record, track, warn
+from napari_stx.model.work import not_measured, record, track
 from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.neighbours import kd_partition, kd_tree, spacing
 
@@ -44,7 +44,7 @@ def ring_radii(data: Prepared, axes: int, longest: float | None, steps: int) -> 
         # In a small sample, the reach takes in a fifth of the cells.
         reach = [spacing(one, int(np.clip(len(one) // 5, 1, _USUAL_REACH))) for one in tissues]
         longest = float(f"{np.median(reach):.2g}") if reach else 1.0
-    record(max_distance_um=longest)
+    record(**{length_name(data.cells, "max_distance"): longest})
     return np.linspace(0, longest, steps + 1)[1:]
 
 
@@ -79,16 +79,16 @@ class PairCounts:
     def curves(self, x: np.ndarray, summary: np.ndarray, label: str, **columns: Any) -> Curves:
         """`counts` as curves with envelopes, and a test of each one's summary; strongest first."""
         labelled, values = self.labelled, self.counts
-        if len(labelled.names) == 1 and not labelled.codes[labelled.known].any():
-            warn(
-                "All cells have one label, so shuffles give no band or test: label the others too."
-            )
         found = permutation_test(summary.reshape(len(summary), -1))
         tests = pd.DataFrame(labelled.every_pair() | found.columns(found.two_sided))
         rank = max(1, len(values) // 40)
         limits = np.array(
             [np.sort(values[1:, step], axis=0)[[rank - 1, -rank]] for step in range(len(x))]
         )
+        if len(labelled.names) == 1 and not labelled.codes[labelled.known].any():
+            limits[:] = np.nan
+            message = "All cells have one label, so shuffles give no band or test"
+            not_measured("one_label", f"{message}: label the others too.")
         columns = {"y": values[0], "low": limits[:, 0], "high": limits[:, 1], **columns}
         # B around A is nearly the same curve as A around B, so one of the two waits until the end.
         mirrored = np.tri(len(labelled.names), k=-1).ravel()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import PositiveFloat
 
-from napari_stx.methods.analyse.neighbours.labelled import cell_types
+from napari_stx.methods.analyse.neighbours.labelled import cell_types, where_types_were_seen
 from napari_stx.methods.analyse.neighbours.outline import tissue_window
 from napari_stx.methods.analyse.neighbours.pair_counts import (
     PairCounts,
@@ -76,7 +76,7 @@ def ripley(
     >>> stx.ripley(cells, types=["Type 1"]).extras["pairs"].describe()
     '1 of 1 tests at q < 0.05'
     """
-    data = prepare(cells, "none")
+    data = where_types_were_seen(prepare(cells, "none", needs="places"), labels)
     labelled = cell_types(data, labels, types)
     axes = 3 if _is_thick(data) else 2
     radii = ring_radii(data, axes, max_distance_um, steps)
@@ -102,7 +102,7 @@ def ripley(
 
 def _is_thick(data: Prepared) -> bool:
     """Whether cells lie several deep. In a thin section z is no third dimension."""
-    tissues = [data.positions[rows] for rows in data.members]
+    tissues = [data.positions[rows[~data.strays[rows]]] for rows in data.members]
     return data.positions.shape[1] == 3 and any(
         np.ptp(points[:, 2]) > 2 * spacing(points, 6) for points in tissues
     )

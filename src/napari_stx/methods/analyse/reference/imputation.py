@@ -23,7 +23,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, Names, as_names
 from napari_stx.model.reference import match_names
 from napari_stx.model.results import IMPUTED, CellValues, GeneTable
-from napari_stx.model.work import record, track, warn
+from napari_stx.model.work import passed, record, stop, track, warn
 from napari_stx.numerics.neighbours import knn
 
 Components = Advanced[Annotated[int, Field(ge=1, le=200)]]
@@ -37,6 +37,8 @@ _MOST_VALUES = 200_000_000
 _CHECKED_CELLS = 3000
 _CHECKED_GENES = 500
 _FOLDS = 5
+_LEAST_GENES, _LEAST_CELLS = 8, 50  # with fewer, the accuracy cannot be told from chance
+_CLEAR_GAIN = 0.05  # in Spearman correlation; it spares panels too small for a standard error
 _DECAY = 4  # the farthest neighbour weighs exp(-4) times the nearest
 _RIDGE = 0.1
 _SHALLOW = 30  # molecules, at which a reference cell weighs half as much as a deep one
@@ -107,29 +109,44 @@ def accuracy(paired: Paired, link: Link, seed: int, folds: int = _FOLDS) -> Gene
     """
     paired = paired.with_cells(subsample(len(paired.data), _CHECKED_CELLS, seed))
     order = np.random.default_rng(seed).permutation(len(paired.genes))
-    parts = []
+    parts, gains = [], []
     for fold in track(range(min(folds, len(order))), "Checking on withheld genes"):
         withheld = order[fold::_FOLDS]
         rest = paired.with_genes(np.setdiff1d(order, withheld))
         withheld = withheld[: _CHECKED_GENES // _FOLDS]
         measured = log_normalised(paired.tissue[:, withheld], totals(paired.tissue))
         columns = match_names(paired.genes[withheld], paired.every_gene)
+        ours, plain = (_predict(paired, one(rest), columns) for one in (link, plain_average))
         scores = {
-            name: _spearman(measured, _predict(paired, one(rest), columns))
-            for name, one in (("statistic", link), ("plain_average", plain_average))
+            "statistic": _spearman(measured, ours),
+            "plain_average": _spearman(measured, plain),
         }
+        # Predictions of other genes agree with a gene too, through the cells' totals.
+        gains.append(scores["statistic"] - _spearman(measured, np.roll(ours, 1, axis=1)))
         parts.append(pd.DataFrame({"gene": paired.genes[withheld], **scores}))
     table = pd.concat(parts).sort_values("statistic", ascending=False, kind="stable")
     mean, plain = table[["statistic", "plain_average"]].mean().fillna(0)
     record(withheld_genes=len(table), withheld_spearman=mean, plain_average_spearman=plain)
-    if mean < 0.1:
-        warn(
-            f"Withheld genes were predicted poorly (mean Spearman correlation {mean:.2f}): "
-            "check that the reference is of the same tissue before trusting the result."
-        )
+    if len(table) >= 2 * folds and len(paired.data) >= _LEAST_CELLS:
+        _check_accuracy(mean, pd.Series(np.concatenate(gains)).dropna())
     label = f"Spearman correlation when withheld (mean {mean:.2f})"
     summary = f"Withheld genes are predicted at Spearman {mean:.2f}"
     return GeneTable(table.reset_index(drop=True), label=label, summary=summary)
+
+
+def _check_accuracy(mean: float, gains: pd.Series) -> None:
+    """Stop if genes follow their own predictions no better than those of other genes."""
+    if len(gains) < _LEAST_GENES:
+        return
+    found = (
+        f"Withheld genes correlate with their predictions at {mean:.2f}, and with those of other "
+        f"genes at {mean - gains.mean():.2f}"
+    )
+    if gains.mean() < min(_CLEAR_GAIN, 2 * gains.sem()):
+        remedy = "give a --reference of the same tissue"
+        stop("reference_accuracy", f"{found}, which is no better than chance: {remedy}.")
+    else:
+        passed("reference_accuracy", f"{found}.")
 
 
 def plain_average(paired: Paired) -> Any:

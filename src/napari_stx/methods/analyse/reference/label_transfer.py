@@ -25,7 +25,7 @@ from napari_stx.methods.analyse.reference.platform_effects import efficiency_tab
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Fraction, Seed
 from napari_stx.model.results import CellValues, Result
-from napari_stx.model.work import check_cancelled, progress, record, warn
+from napari_stx.model.work import check_cancelled, not_measured, progress, record
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -98,11 +98,15 @@ def transfer_labels(
     share = np.mean(novel > 0.5)
     record(share_unknown=share, stray_share=model.stray, extra_dispersion=model.extra_dispersion)
     if share > 0.25:
-        warn(
-            f"{share:.0%} of the cells are like no type of the reference: "
-            "check that it is of the same tissue."
+        not_measured(
+            "unknown_types",
+            f"{share:.0%} of the cells are like no type of the reference, and are called unknown: "
+            "check that it is of the same tissue.",
         )
     confidences = data.per_cell({"confidence": np.where(novel > 0.5, novel, confidence)}).fillna(0)
+    # A cell that was not measured is not known to be unlike the reference's types.
+    labels, unmeasured = labels.fillna(UNKNOWN), np.setdiff1d(data.unmeasured, data.rows)
+    labels.iloc[unmeasured] = confidences.iloc[unmeasured] = np.nan
     extras: dict[str, Result] = {
         "confidence": CellValues(confidences, label="Confidence"),
         "probability": CellValues(
@@ -111,7 +115,7 @@ def transfer_labels(
         "efficiency": efficiency_table(paired.genes, model.efficiency),
         "overlap": paired.overlap,
     }
-    return with_checks(CellValues(labels.fillna(UNKNOWN), label="Cell type", extras=extras))
+    return with_checks(CellValues(labels, label="Cell type", extras=extras))
 
 
 def _simulated_training_set(

@@ -70,8 +70,10 @@ def solve(paired: Paired, solver: Solver, groups: int, seed: int) -> Coupling:
     tissue, reference = jointly_scaled(paired.tissue, paired.reference)
     axes = varying_axes(reference, _COMPONENTS)
     ours, theirs = unit_rows(tissue @ axes), unit_rows(reference @ axes)
-    places = paired.data.positions - paired.data.positions.mean(axis=0)
-    places *= _SPATIAL_WEIGHT / (np.sqrt(places.var(axis=0).sum()) or 1)
+    near = ~paired.data.strays
+    places = paired.data.positions - paired.data.positions[near].mean(axis=0)
+    places *= _SPATIAL_WEIGHT / (np.sqrt(places[near].var(axis=0).sum()) or 1)
+    places[~near] = places[~near].clip(places[near].min(axis=0), places[near].max(axis=0))
     types = np.zeros(len(theirs), int) if paired.labels is None else paired.labels.codes
     sides = (
         Metacells(ours, _metacells(np.c_[ours, places], paired.data.samples, groups, seed)),

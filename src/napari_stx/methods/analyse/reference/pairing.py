@@ -26,7 +26,7 @@ from napari_stx.model.reference import (
     usual_label_column,
 )
 from napari_stx.model.results import CellValues, Roles, Table
-from napari_stx.model.work import progress, record, warn
+from napari_stx.model.work import not_measured, passed, progress, record, stop, warn
 from napari_stx.numerics.graphs import indicator_matrix
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MOST_TYPES = 500
 _ENOUGH_GENES = 10
+_LEAST_OVERLAP = 0.25  # of the shorter of the two lists of genes
 _FEW_CELLS = 10
 _DEPTH_OF_MEANS = 100  # counts of a typical gene, for a table of means, which has no depth
 _HELP = {
@@ -158,11 +159,18 @@ def pair(
     if len(paired.genes) > most_genes:
         paired = paired.with_genes(_informative_genes(paired, most_genes)).without_empty()
     missing = data.genes[found < 0]
-    if (found >= 0).sum() < min(len(data.genes), len(every_gene)) / 2:
-        warn(
-            f"The reference lacks {len(missing):,} of the {len(data.genes):,} genes, such as "
-            f"{missing[0]}: check that it is of the same species, and has all of its genes."
+    overlap = (found >= 0).sum() / min(len(data.genes), len(every_gene))
+    lacks = f"The reference lacks {len(missing):,} of the {len(data.genes):,} genes"
+    if overlap < _LEAST_OVERLAP:
+        stop(
+            "reference_overlap",
+            f"{lacks}, such as {missing[0]}: give a --reference of the same species, with all of "
+            "its genes.",
         )
+    elif overlap < 0.5:
+        not_measured("reference_overlap", f"{lacks}, such as {missing[0]}, which are not used.")
+    else:
+        passed("reference_overlap", f"The reference has {(found >= 0).sum():,} of the genes.")
     record(
         genes_shared=(found >= 0).sum(),
         genes_not_in_reference=len(missing),

@@ -13,7 +13,7 @@ from napari_stx.methods.analyse.expression import most_varied
 from napari_stx.methods.analyse.graphs import spatial_graph
 from napari_stx.methods.analyse.neighbours.labelled import members_of
 from napari_stx.methods.analyse.options import GraphKind, Neighbours, Obsp, Radius, shared_help
-from napari_stx.methods.analyse.prepare import Prepared, prepare
+from napari_stx.methods.analyse.prepare import Prepared, length_name, prepare
 from napari_stx.methods.analyse.quadratic import centre
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced
@@ -129,7 +129,7 @@ def _paraview(
     if scale is None:
         reach = [spacing(points, int(np.clip(len(points) // 20, 1, 50))) for points in tissues]
         scale = float(np.median(reach)) if reach else 1.0
-    record(scale_um=scale)
+    record(**{length_name(data.cells, "scale"): scale})
     view = np.zeros_like(values)
     for rows, points in zip(data.members, tissues, strict=True):
         box = np.unique((points - points.min(axis=0)) // scale, axis=0, return_inverse=True)[1]

@@ -20,7 +20,7 @@ from napari_stx.methods.analyse.signalling.contact_regression import (
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import USUAL_LABELS, Advanced, Fraction, Labels, Names
 from napari_stx.model.results import GeneTable
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import not_measured, record
 from napari_stx.numerics.graphs import undirected
 from napari_stx.numerics.pvalues import fdr
 
@@ -78,7 +78,7 @@ def neighbour_genes(
     labelled = cell_types(data, labels)
     wanted = np.isin(labelled.names, cell_types(data, labels, types).names)
     edges = undirected(spatial_graph(data, graph, neighbours, radius_um, obsp))
-    parts = []
+    parts, untested = [], data.with_whole_panel().genes.difference(data.genes)
     for code, found in enumerate(
         contrasts(data, data.values, edges, labelled, max_leak, jointly=True)
     ):
@@ -87,9 +87,17 @@ def neighbour_genes(
             first, second = labelled.names[code], labelled.names[row]
             names = {"group": f"{first} beside {second}", "first": first, "second": second}
             parts.append(pd.DataFrame({"gene": data.genes, **names, **_test(found, row)}))
+            if len(untested):
+                counts = {"cells_beside": 0, "cells_apart": 0}
+                parts[-1] = pd.concat(
+                    [parts[-1], pd.DataFrame({"gene": untested, **names, **counts})]
+                )
     record(pairs_of_types_tested=len(parts))
     if not parts:
-        warn(f"No type has {min_cells} cells that touch another type and {min_cells} that do not.")
+        not_measured(
+            "no_contacts",
+            f"No type has {min_cells} cells that touch another type and {min_cells} that do not.",
+        )
     table = pd.concat(parts or [pd.DataFrame()]).reindex(columns=list(_COLUMNS)).astype(_COLUMNS)
     table["qvalue"] = fdr(table["pvalue"].to_numpy())
     order = np.lexsort((-table["statistic"].abs(), table["pvalue"]))

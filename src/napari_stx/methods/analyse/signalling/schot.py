@@ -103,11 +103,13 @@ def changing_correlation(
     >>> list(stx.changing_correlation(cells, genes=["Gene01", "Gene02"]).extras["map"].table)
     ['Gene01 with Gene02']
     """
-    data = prepare(cells, normalise)
-    if named := as_names(genes):
+    named = as_names(genes)
+    data = prepare(cells, normalise, needs="each gene" if named else "matrix").without_strays()
+    if named:
         data = data.with_genes(np.unique(data.find_genes(named)))
         if not 2 <= len(data.genes) <= MOST_GENES:
             raise InputError(f"genes names {len(data.genes)}: name from 2 to {MOST_GENES} genes.")
+        data = data.measured_in(np.arange(len(data.genes)))
     else:
         data = most_varied(data, most_genes)
     groups = strata(data, cell_types(data, labels).codes) if as_names(labels) else data.samples

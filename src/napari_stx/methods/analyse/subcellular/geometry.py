@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import shapely
 
+from napari_stx.methods.analyse.prepare import length_name
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules, gene_names
 from napari_stx.model.work import record, track
@@ -54,7 +55,7 @@ def measure_molecules(
         if shapes is not None and not shapes.index.is_unique:
             twice = shapes.index[shapes.index.duplicated()][0]
             raise InputError(f"Cell {twice} has two outlines: join them in one MultiPolygon.")
-    molecules = as_molecules(molecules)
+    radius_name, molecules = length_name(molecules, "radius"), as_molecules(molecules)
     cells = _shapes(outlines)
     areas = np.nan_to_num(shapely.area(cells))
     ids, cells, areas = outlines.index[areas > 0], cells[areas > 0], areas[areas > 0]
@@ -75,7 +76,7 @@ def measure_molecules(
     rows = rows[np.argsort(cell[rows], kind="stable")]
     x, y, gene, cell = x[rows], y[rows], gene[rows], cell[rows]
     record(
-        radius_um=radius,
+        **{radius_name: radius},
         molecules_used=len(rows),
         cells_without_nucleus=int(shapely.is_missing(nuclei).sum()),
     )

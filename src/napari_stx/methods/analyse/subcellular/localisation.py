@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from pydantic import PositiveFloat
 
+from napari_stx.methods.analyse.prepare import length_name
 from napari_stx.methods.analyse.subcellular.geometry import MoleculeGeometry, measure_molecules
 from napari_stx.methods.analyse.tables import gene_table
 from napari_stx.methods.registry import method
@@ -102,6 +103,7 @@ def subcellular(
     -------
     Table
         A row for each gene in each cell. The extra "genes" has the means over all cells.
+        Lengths end in ``_px`` if ``molecules.attrs["unit"]`` is "px".
 
     References
     ----------
@@ -120,8 +122,8 @@ def subcellular(
     cell, gene, count, row = _by_gene(geometry.cell, geometry.gene, len(geometry.genes))
     measures = {
         "nuclear_share": np.where(np.isnan(geometry.to_nucleus), np.nan, geometry.to_nucleus == 0),
-        "to_outline_um": geometry.to_outline,
-        "to_nucleus_um": geometry.to_nucleus,
+        length_name(molecules, "to_outline"): geometry.to_outline,
+        length_name(molecules, "to_nucleus"): geometry.to_nucleus,
     }
     ripley = (
         geometry.areas[cell] * np.bincount(row, geometry.ripley) / _positive(count * (count - 1))
@@ -132,7 +134,7 @@ def subcellular(
             "cell_id": geometry.cell_ids[cell],
             "molecules": count.astype(int),
             **{name: np.bincount(row, values) / count for name, values in measures.items()},
-            "ripley_l_um": np.sqrt(ripley / np.pi),
+            length_name(molecules, "ripley_l"): np.sqrt(ripley / np.pi),
         }
     )
     means = pd.DataFrame(measures).groupby(geometry.gene).mean().reindex(range(len(geometry.genes)))

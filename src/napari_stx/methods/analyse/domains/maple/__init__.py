@@ -17,7 +17,7 @@ from napari_stx.methods.analyse.domains.spruce import sample_posterior, specify
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import USUAL_LABELS, Advanced, Labels, Seed
 from napari_stx.model.results import CellValues, Result
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import not_measured, record
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -85,9 +85,10 @@ def maple(
     kept, rng = kept_iterations(iterations, burn_in), np.random.default_rng(seed)
     record(samples=len(design.samples))
     if design.obstacle:
-        warn(
+        not_measured(
+            "replicates",
             f"Abundance was not compared, because {design.obstacle}. Samples are the replicates, "
-            "not cells: a comparison needs groups of at least two samples."
+            "not cells: a comparison needs groups of at least two samples.",
         )
     observed = observe(data, n_domains, n_features, averaging, neighbours, align_samples, rng)
     model = specify(observed, design, family, spatial, covariance)
@@ -97,5 +98,7 @@ def maple(
     if not design.obstacle and counts.shape[1] > 1:
         changes = compared["abundance"] = differential_abundance(counts, design, rng)
         record(changes_found=int(changes.table["changed"].sum()))
-    result = domain_result(data, draws.support, labels, extras=compared | extras)
+    result = domain_result(
+        data, draws.support, labels, unsettled=draws.unsettled, extras=compared | extras
+    )
     return result.noting(compared["abundance"].summary) if "abundance" in compared else result

@@ -9,6 +9,7 @@ from scipy.special import softmax
 from napari_stx.methods.analyse.domains.results import domain_names, domain_roles
 from napari_stx.methods.analyse.domains.spruce.model import Design
 from napari_stx.model.results import PairMatrix, Table
+from napari_stx.model.work import not_measured
 
 _DRAWS = 40_000
 _PRIOR_FREEDOMS = np.geomspace(0.5, 4, 8)
@@ -63,6 +64,15 @@ def differential_abundance(cells: np.ndarray, design: Design, rng: np.random.Gen
     # Two domains mirror each other, and so are one comparison.
     effects, comparisons = np.hstack(draws), (count if count > 2 else 1) * design.tested
     low, high = np.quantile(effects, [0.025 / comparisons, 1 - 0.025 / comparisons], axis=0)
+    early = which < len(cells) // 2
+    drift = abs(np.median(effects[early], axis=0) - np.median(effects[~early], axis=0))
+    if (drifting := drift > (high - low) / 4).any():
+        effects[:, drifting] = low[drifting] = high[drifting] = np.nan
+        not_measured(
+            "convergence",
+            f"{drifting.sum()} of {len(drift)} changes in abundance had not settled, and have no "
+            "estimate: raise --iterations.",
+        )
     names, terms = domain_names(count), design.terms[1 : 1 + design.tested]
     keys = pd.MultiIndex.from_product([terms, names], names=["effect", "domain"])
     table = keys.to_frame(index=False)[["domain", "effect"]].assign(
@@ -70,7 +80,7 @@ def differential_abundance(cells: np.ndarray, design: Design, rng: np.random.Gen
         low=low,
         high=high,
         changed=(low > 0) | (high < 0),
-        chance_of_increase=(effects > 0).mean(axis=0),
+        chance_of_increase=np.where(drifting, np.nan, (effects > 0).mean(axis=0)),
     )
     label = f"Change in abundance over {len(x)} samples, with joint 95% intervals"
     return Table(table, label=label, summary=_summary(table, len(x)), roles=_ROLES)

@@ -17,11 +17,13 @@ from napari_stx.methods.analyse.tables import PLAIN_CURVES
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import USUAL_LABELS, Advanced, Labels, Seed
 from napari_stx.model.results import CellValues, Curves, Result, Roles, Table
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import not_measured, record
 from napari_stx.numerics.pca import one_thread
 
 if TYPE_CHECKING:
     from anndata import AnnData
+
+_MAX_RHAT = 1.5  # beyond it, the means of the two halves are 1.5 deviations apart
 
 
 @method
@@ -70,7 +72,7 @@ def spruce(
     observed = observe(data, n_domains, n_features, averaging, neighbours, align_samples, rng)
     model = specify(observed, no_covariates(data), family, spatial, covariance)
     draws, _, extras = sample_posterior(model, n_domains, kept, rng)
-    return domain_result(data, draws.support, labels, extras=extras)
+    return domain_result(data, draws.support, labels, unsettled=draws.unsettled, extras=extras)
 
 
 def specify(
@@ -108,9 +110,13 @@ def sample_posterior(
     record(waic=round(fit.waic.sum(), 1))
     order = by_size(fit.draws.support.argmax(axis=1), count)
     estimates = model.estimates(fit.draws, order)
-    shape = estimates[estimates["parameter"].isin(["mean", "skew", "covariance"])]
-    if (shape["rhat"] > 1.5).mean() > 0.05 and not model.observed.averaged:
-        warn("Some parameters had not settled: see their rhat, and raise the iterations.")
+    if (drifting := estimates["rhat"] > _MAX_RHAT).any() and not model.observed.averaged:
+        estimates.loc[drifting, ["estimate", "low", "high"]] = np.nan
+        not_measured(
+            "convergence",
+            f"{drifting.sum():,} of {len(estimates):,} parameters had not settled, and have no "
+            "estimate: raise --iterations if you need them.",
+        )
     roles = Roles(groups=("domain",), value="estimate", interval=("low", "high"), facet="parameter")
     extras["parameters"] = Table(estimates, label="Posterior means and 95% intervals", roles=roles)
     return fit.draws, order, extras | traces(fit.draws, kept, order)

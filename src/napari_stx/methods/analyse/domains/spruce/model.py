@@ -93,7 +93,7 @@ class SpruceModel:
         weights = WeightSampler(
             self.observed, self.design.matrix, self.spatial_weights, start, count, rng
         )
-        draws = Draws(self.observed.data.samples, count)
+        draws = Draws(self.observed.data.samples, count, len(kept))
         density = np.full(len(start), -np.inf)
         total, squares = np.zeros(len(start)), np.zeros(len(start))
         for iteration in track(range(kept.stop), label):
