@@ -186,10 +186,12 @@ def test_fields_that_lie_far_apart_are_sound(tmp_path, pitch_um):
     assert (origins(dataset), check.outcome) == (grid(2, 2, 5 * pitch_um), "passed")
 
 
-def test_a_tile_beyond_any_stage_stops(tmp_path):
-    place(tiled(tmp_path, grid(2, 2)), [*np.multiply(grid(2, 2)[:3], 0.2), (0, 1e6)])
+@pytest.mark.parametrize("x", [1e6, -1e6, 272])
+def test_a_stray_tile_stops(tmp_path, x):
+    place(tiled(tmp_path, grid(2, 2)), [*np.multiply(grid(2, 2)[:3], 0.2), (0, x)])
     remedy = stopped(tmp_path, "tile_positions").remedy
-    assert origins(opened(tmp_path, **remedy.parameters)[0]) == grid(2, 2)[:3]
+    left = np.array(origins(opened(tmp_path, **remedy.parameters)[0]))
+    assert_array_equal(left - left[0], grid(2, 2)[:3])
 
 
 @pytest.mark.parametrize("given", ["2x3", "3x2", "2x3 snake", None])
@@ -236,6 +238,27 @@ def test_exclusions_leave_the_other_tiles_as_they_were(tmp_path, name, keywords,
             left = opened(tmp_path, exclude=exclude, **keywords)[0]
             assert [(t.name, t.origin, list(t.stacks)) for t in left.images.tiles] == tiles[count:]
             assert set(left.files) == set(whole.files) - {tmp_path / file for file in files}
+
+
+@pytest.mark.parametrize("kind", ["stage", "positions in one file", "SpaceTx", "MERlin"])
+def test_excluding_all_tiles_but_one_keeps_it_in_listed_layouts(tmp_path, request, kind):
+    if kind == "stage":
+        for n, (y, x) in enumerate(grid(2, 2, 7)):
+            plane = {"PositionX": x, "PositionY": y}
+            metadata = {"axes": "YX", "PhysicalSizeX": 1, "Plane": plane}
+            save(tmp_path / f"pos{n}.ome.tif", 1, metadata=metadata)
+    elif kind == "positions in one file":
+        save(tmp_path / "a.tif", [1, 2, 3])
+    else:
+        name = "iss-spacetx-9fov" if kind == "SpaceTx" else "merfish-merlin-test"
+        tmp_path = request.getfixturevalue("real_data") / "images" / name
+    keywords = {"axes": "P", "grid": "1x3"} if "file" in kind else {}
+    whole = opened(tmp_path, **keywords)[0]
+    *others, last = whole.images.tiles
+    files = whole.layout[whole.layout["tile"].isin([tile.name for tile in others])]["file"].tolist()
+    for exclude in [[f"tile={tile.name}" for tile in others], files][: 1 if keywords else 2]:
+        (left,) = opened(tmp_path, exclude=exclude, **keywords)[0].images.tiles
+        assert (left.name, left.origin, [*left.stacks]) == (last.name, last.origin, [*last.stacks])
 
 
 def test_the_files_are_those_that_are_read(tmp_path):

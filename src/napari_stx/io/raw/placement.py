@@ -126,12 +126,14 @@ class TilePlacer:
 
     def _to_scale(self, places: np.ndarray, source: str) -> np.ndarray | None:
         """Positions at the scale that the overlaps show; None if they are of no use."""
-        pairs, steps = positions.nearest(places / self._shape)
-        step = float(np.median(steps))
+        steps = positions.nearest(places / self._shape)
+        step = float(np.median([*steps.values()]))
         known = bool(self.pixel_um) or source != _HEADERS
         scale = None
         if not (known and _USUAL_STEPS[0] <= step <= _USUAL_STEPS[1]):
-            near = _sample([p for p, s in zip(pairs, steps, strict=True) if 0 < s < 1.2 * step])
+            near = _sample(
+                sorted({(min(p), max(p)) for p, s in steps.items() if 0 < s < 1.2 * step})
+            )
             ratios = [
                 np.linalg.norm(seen * self._shape) / np.linalg.norm(places[j] - places[i])
                 for (i, j), seen in self._overlaps(near).items()
@@ -151,6 +153,8 @@ class TilePlacer:
         else:
             self._find("passed", f"Neighbouring tiles lie {step:.0%} of a tile apart.")
         self._check_travel(places, source)
+        if step <= _USUAL_STEPS[1]:
+            self._check_strays(places, source)
         return places
 
     def _units(self) -> dict[str, float]:
@@ -200,12 +204,26 @@ class TilePlacer:
         message = f"By {source} the tiles span {extent / 1000:,.0f} mm, which no stage travels: "
         if 2 * len(far) > len(lengths) or len(far) > 5:
             return self._find("stopped", f"{message}name the columns' unit, as in x_nm and y_nm.")
-        patterns = [f"tile={name}" for name in far]
+        return self._stop_for(far.tolist(), message)
+
+    def _check_strays(self, places: np.ndarray, source: str) -> None:
+        """A tile that touches none is sound, unless it overlaps the one before or after it."""
+        steps = positions.nearest(places / self._shape)
+        lone = [
+            at for (at, _), step in steps.items() if step > 1.1 and self.names[at] in self._used
+        ]
+        pairs = [(at, n) for at in lone for n in (at - 1, at + 1) if 0 <= n < len(places)]
+        if strays := dict.fromkeys(self.names[at] for at, _ in self._overlaps(_sample(pairs))):
+            message = f"By {source} a tile touches no other, yet it shows its neighbour's tissue: "
+            self._stop_for([*strays], message)
+
+    def _stop_for(self, names: list[str], evidence: str) -> None:
+        patterns = [f"tile={name}" for name in names]
         flags = " ".join(f'--exclude "{pattern}"' for pattern in patterns)
-        tiles = f"tile {', '.join(far)}"
-        return self._find(
+        tiles = f"tile {', '.join(names)}"
+        self._find(
             "stopped",
-            f"{message}correct the position of {tiles}, or go on by {flags}.",
+            f"{evidence}correct the position of {tiles}, or go on by {flags}.",
             Remedy(f"Leave out {tiles}", {"exclude": [*self.options.exclude, *patterns]}),
         )
 

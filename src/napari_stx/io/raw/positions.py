@@ -51,7 +51,7 @@ def read_positions(path: Path, tiles: Sequence[str], pixel_um: float | None) -> 
         label = 0 if counts or not text.is_number(first[0]) else None
         axes = {"x": (int(label == 0), "um"), "y": (int(label == 0) + 1, "um")}
     places = np.array([[_number(path, row, axes[axis][0]) for axis in "yx"] for row in body])
-    labels = [] if label is None else [row.cell(label) for row in body]
+    labels = [] if label is None else [re.sub(r"[.,]0+$", "", row.cell(label)) for row in body]
     places = places[_rows_of(path, tiles, labels, len(body))]
     if axes["x"][1] in PIXELS:
         return places
@@ -131,15 +131,15 @@ def grid_neighbours(cells: np.ndarray) -> list[list[tuple[int, int]]]:
     ]
 
 
-def nearest(places: np.ndarray) -> tuple[list[tuple[int, int]], list[float]]:
-    """For up to 100 tiles: the pair with the nearest, and their distance on the further axis."""
+def nearest(places: np.ndarray) -> dict[tuple[int, int], float]:
+    """Up to 2,000 tiles, each with its nearest, and their distance on the further axis."""
     found = {}
-    for at in range(0, len(places), len(places) // 100 + 1):
+    for at in range(0, len(places), len(places) // 2000 + 1):
         distances = np.linalg.norm(places - places[at], axis=1)
         distances[at] = np.inf
         other = int(distances.argmin())
-        found[min(at, other), max(at, other)] = float(np.abs(places[other] - places[at]).max())
-    return list(found), list(found.values())
+        found[at, other] = float(np.abs(places[other] - places[at]).max())
+    return found
 
 
 def ranks(cells: Mapping[str, tuple[int, int]], tiles: Sequence[str]) -> np.ndarray:
