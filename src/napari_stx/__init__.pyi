@@ -133,9 +133,9 @@ from .model.work import stop as stop
 from .model.work import warn as warn
 from .pipeline.api import open_project as open_project
 from .pipeline.api import run as run
+from .pipeline.entries import Sample as Sample
+from .pipeline.entries import Step as Step
 from .pipeline.project import Project as Project
 from .pipeline.recipe import Recipe as Recipe
-from .pipeline.recipe import Sample as Sample
-from .pipeline.recipe import Step as Step
 
 __version__: str

@@ -185,7 +185,9 @@ def test_a_folder_that_holds_something_else_is_left_alone(small_raw, small_proje
     assert [path.name for path in (tmp_path / "mine").iterdir()] == ["thesis.txt"]
     before = snapshot(small_project.folder)
     with pytest.raises(InputError, match="holds the results of"):
-        napari_stx.run(napari_stx.simulate.experiment(128).write(tmp_path / "other"), small_project.folder)
+        napari_stx.run(
+            napari_stx.simulate.experiment(128).write(tmp_path / "other"), small_project.folder
+        )
     with pytest.raises(InputError, match="nowhere"):
         napari_stx.run(small_raw, small_project.folder, codebook="nowhere.csv")
     assert snapshot(small_project.folder) == before

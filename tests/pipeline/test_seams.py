@@ -1,6 +1,7 @@
 """Dependencies, versions and kinds follow from what methods and results declare."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import anndata
 import numpy as np
@@ -125,3 +126,69 @@ def test_a_new_threshold_is_a_refinement_that_never_calls_the_method(small_proje
     before = len(small_project.molecules)
     monkeypatch.setattr(executor, "compute", None)
     assert len(small_project.run("decode").molecules) < before
+
+
+SLIPS = {
+    "index it by obs_names": lambda cells: stx.CellValues(
+        cells.obs.reset_index()[["total_counts"]]
+    ),
+    "no column 'statistic'": lambda cells: stx.GeneTable(pd.DataFrame({"gene": cells.var_names})),
+    "is no DataFrame": lambda cells: stx.CellValues(cells.obs["total_counts"]),
+    "is no Raster": lambda cells: stx.Map(np.zeros((3, 3))),
+}
+
+
+@pytest.mark.parametrize("cause", SLIPS)
+def test_a_result_that_could_not_be_shown_is_refused(small_project, cause):
+    @stx.method
+    def slip(cells):
+        return SLIPS[cause](cells)
+
+    with pytest.raises(stx.InputError, match=cause):
+        small_project.apply(slip)
+
+
+def test_names_that_are_taken_are_refused(small_project):
+    def tuned(cells, *, workers: int = 1): ...
+
+    with pytest.raises(stx.InputError, match="has a workers of its own"):
+        stx.method(tuned)
+    with pytest.raises(stx.InputError, match="would both give leiden_markers"):
+        small_project.apply("moran", "leiden_markers")
+
+
+def test_a_method_cannot_spoil_the_project_or_its_export(small_project, tmp_path):
+    @stx.method
+    def careless(molecules, *, cut: Annotated[int, stx.Refines(min)] = 0):
+        molecules["x"] = 0
+        return stx.FittedModel({"w": np.ones(2)}, settings={"layers": [{"n": 1}, None], "cut": cut})
+
+    small_project.apply(careless)
+    assert small_project.apply(careless, cut=4).settings["cut"] == 4
+    assert small_project.molecules["x"].max() > 10
+    small_project.export(tmp_path / "out")
+    assert '"n": 1' in anndata.read_h5ad(tmp_path / "out/cells.h5ad").uns["careless"]["layers"]
+
+
+def test_what_a_missing_package_made_can_be_analysed(small_project):
+    @stx.method(stage="segment")
+    def theirs(nuclear_stain):
+        return stx.find_nuclei(nuclear_stain)
+
+    small_project.apply(theirs)
+    del registry._METHODS["theirs"]
+    small_project.apply("geary")
+    assert set(states(small_project.run()).values()) == {"done"}
+
+
+def test_a_preview_of_cells_has_those_of_the_region(small_project):
+    places = small_project.preview("assign", (0, 0, 50, 40)).cells.obsm["spatial"]
+    assert 3 < len(places) < small_project.cells.n_obs and places[:, 0].max() < 42
+
+
+def test_default_labels_are_the_latest_names(small_project):
+    small_project.apply("rename_labels", "cell_types", names="1=Astro")
+    small_project.apply("rename_labels", "cell_types2", labels="cell_types", names="2=Neuron")
+    assert {"Astro", "Neuron"} <= set(
+        small_project.apply("neighbourhood_enrichment").table["first"]
+    )

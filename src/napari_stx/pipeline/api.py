@@ -167,7 +167,12 @@ def with_data(project: Project, recipe: Recipe, data: Any) -> Recipe:
 
     Other data never takes the place of a project's.
     """
-    store, stored, wanted = Store(project.folder), project.recipe, Recipe().for_data(data)
+    store, stored = Store(project.folder), project.recipe
+    wanted = Recipe().for_data(data)
+    if joined := {one.project: one.data for one in stored.samples if one.project in wanted.data}:
+        rows = wanted.samples or map(Sample, wanted.data)
+        data = [replace(one, data=joined.get(one.data, one.data)) for one in rows]
+        wanted = Recipe().for_data(data)
     folders = [member.folder for member in study.members(store, stored).values()] or [store.folder]
     moved = {}
     for old, folder in zip(stored.data, folders, strict=False):
@@ -175,8 +180,8 @@ def with_data(project: Project, recipe: Recipe, data: Any) -> Recipe:
         new = (path for path in wanted.data if path not in (*stored.data, *moved.values()))
         moved[old] = next((path for path in new if open_step.holds(opened, path)), old)
     if recipe.data == stored.data:
-        rows = tuple(replace(one, data=moved.get(one.data, one.data)) for one in recipe.samples)
-        recipe = replace(recipe, data=tuple(moved.values()), samples=rows)
+        kept = tuple(replace(one, data=moved.get(one.data, one.data)) for one in recipe.samples)
+        recipe = replace(recipe, data=tuple(moved.values()), samples=kept)
     recipe = study.with_projects(recipe.for_data(data))
     known = [store.folder / SAMPLES / path.name for path in store.folder.glob(f"{SAMPLES}/*")]
     members = [member.folder for member in study.members(store, recipe).values()]

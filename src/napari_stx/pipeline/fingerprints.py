@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 
 from napari_stx.model.work import track
@@ -71,6 +73,9 @@ def _files(path: Path) -> list[Path]:
 
 
 def _state(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        if S_ISREG((stat := path.stat()).st_mode):
+            return stat.st_size, stat.st_mtime_ns
     stats = [file.stat() for file in _files(path)]
     return (sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats)) if stats else None
 

@@ -21,6 +21,7 @@ from napari_stx.pipeline.store import FRAME, Store
 Frame = dict[str, dict[str, Any]]
 
 _STILL_PX = 1.0
+_DRIFT_PX = 50.0  # more than stitching moves a tile from where the stage put it
 
 
 def pinned(store: Store, images: Experiment, scale_um: float) -> Experiment:
@@ -30,20 +31,26 @@ def pinned(store: Store, images: Experiment, scale_um: float) -> Experiment:
     position was wrong, the corrections and names on it are moved with it.
     """
     frame = _stored(store, images)
-    offsets = {t.name: _offset(frame[t.name], _entry(t)) for t in images.tiles if t.name in frame}
+    offsets = {
+        t.name: _offset(frame[t.name], _entry(t, images)) for t in images.tiles if t.name in frame
+    }
     common = np.median(list(offsets.values()), axis=0) if offsets else np.zeros(2)
+    steady = [np.abs(offset - common).max() < _DRIFT_PX for offset in offsets.values()]
+    apart = images.placement == "unknown" and all(frame[name]["apart"] for name in offsets)
+    if not apart and 4 * sum(steady) < 3 * len(steady):
+        common = np.zeros(2)  # the layout is another, so it starts where a first run's would
     edge = max((entry["box"][3] for entry in frame.values()), default=0)
     tiles = []
     for tile in images.tiles:
         shift = common
-        if images.placement == "unknown" and tile.name in offsets:
+        if apart and tile.name in offsets:
             shift = offsets[tile.name]
-        elif images.placement == "unknown" and offsets:  # a new field goes beside all others
+        elif apart and offsets:  # a new field goes beside all others
             shift = np.subtract((0, edge + tile.shape[1] // 8), tile.origin)
             edge += tile.shape[1] + tile.shape[1] // 8
         y, x = np.rint(tile.origin + shift).astype(int).tolist()
         tiles.append(replace(tile, origin=(y, x)))
-    now = {tile.name: _entry(tile) for tile in tiles}
+    now = {tile.name: _entry(tile, images) for tile in tiles}
     slips = {name: -_offset(frame[name], now[name]) for name in offsets}
     slips = {name: slip for name, slip in slips.items() if np.abs(slip).max() > _STILL_PX}
     if slips:
@@ -60,21 +67,26 @@ def _stored(store: Store, images: Experiment) -> Frame:
         return {}
     # Format 1 has no such file, and its frame is that of its registration.
     folder, shape = store.path(store.records["register"]), images.tiles[0].shape
-    origins = formats.read_json(folder / "tiles.json")["tiles"]
-    boxes = {k: [*v["origin"], *np.add(v["origin"], shape)] for k, v in origins.items()}
-    frame: Frame = {name: {"box": box, "middles": {}} for name, box in boxes.items()}
-    return frame | {
-        tile.name: _entry(tile) for tile in formats.load_alignment(folder, images).tiles
+    tiles, then = (
+        formats.read_json(folder / "tiles.json")["tiles"],
+        formats.load_alignment(folder, images),
+    )
+    boxes = {k: [*v["origin"], *np.add(v["origin"], shape)] for k, v in tiles.items()}
+    apart = then.placement == "unknown"
+    frame: Frame = {
+        name: {"box": box, "middles": {}, "apart": apart} for name, box in boxes.items()
     }
+    return frame | {tile.name: _entry(tile, then) for tile in then.tiles}
 
 
-def _entry(tile: Tile) -> dict[str, Any]:
+def _entry(tile: Tile, images: Experiment) -> dict[str, Any]:
     middle = np.subtract(tile.shape, 1) / 2
     middles = {
         str(image): tile.origin + np.linalg.solve(warp.matrix[:, :2], middle - warp.matrix[:, 2])
         for image, warp in tile.warps.items()
     }
-    return {"box": [*tile.origin, *np.add(tile.origin, tile.shape)], "middles": middles}
+    box = [*tile.origin, *np.add(tile.origin, tile.shape)]
+    return {"box": box, "middles": middles, "apart": images.placement == "unknown"}
 
 
 def _offset(old: dict[str, Any], new: dict[str, Any]) -> np.ndarray:

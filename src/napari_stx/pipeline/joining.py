@@ -124,9 +124,10 @@ def _join_cells(cells: dict[str, Any], members: Mapping[str, Member]) -> Any:
     joined = anndata.concat(cells, join="inner", index_unique="-")
     joined.obs["sample"] = joined.obs["sample"].astype("category")
     # A column that only some samples have is kept, with gaps.
-    whole = pd.concat([one.obs for one in cells.values()]).set_axis(joined.obs_names)
-    for column in whole.columns.difference(joined.obs.columns, sort=False):
-        joined.obs[column] = whole[column]
+    for column in {c: None for one in cells.values() for c in one.obs if c not in joined.obs}:
+        parts = {name: one.obs[column] for name, one in cells.items() if column in one.obs}
+        values = [part.set_axis(part.index + f"-{name}") for name, part in parts.items()]
+        joined.obs[column] = pd.concat(values)
     table = pd.DataFrame([members[name].sample.columns for name in cells]).replace("", None)
     rows = np.repeat(np.arange(len(cells)), [one.n_obs for one in cells.values()])
     for column in table:

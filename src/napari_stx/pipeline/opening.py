@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +46,28 @@ def holds(record: Record | None, data: Path) -> bool:
     return sources.survey(record, sources.moves_of(record, {}, data)).share >= sources.SAME_TISSUE
 
 
+def may_hold(record: Record | None, data: Path) -> bool:
+    """Whether format 1 opened files of these names, which are gone from where they were."""
+    if record is None or record.read or Path(record.parameters["data"][0]).exists():
+        return False
+    same_name = Path(record.parameters["data"][0]).name == data.name
+    return same_name and not sources.survey(record, sources.moves_of(record, {}, data)).missing
+
+
 def plan_open(recipe: Recipe, record: Record | None) -> Planned:
     """The open step's state. Files that were copied, moved or archived have not changed."""
     try:
-        wanted = _wanted(recipe, record.files if record else [])
+        wanted = _wanted(recipe, [])
     except InputError as error:
         return Planned("open", "open", "failed", str(error), OPEN, record=record)
     if record is None:
         return Planned("open", "open", "waiting", "", OPEN, wanted=wanted)
     found = sources.survey(record, moves(record, recipe))
-    paths = list(files_named("open", None, wanted.parameters))
+    named = files_named("open", None, wanted.parameters)
+    # A file that the recipe names no more is not missed.
+    dropped = {v for k, v in files_named("open", None, record.parameters).items() if k not in named}
+    found = replace(found, missing=tuple(p for p in found.missing if str(p) not in dropped))
+    paths = [name for name, path in named.items() if Path(path).exists()]
     if found.share >= sources.SAME_TISSUE:
         paths.append("data")
     same = {name: record.parameters[name] for name in paths if record.parameters.get(name)}
@@ -101,10 +113,25 @@ def fingerprinted(record: Record, dataset: Dataset, stored: Record | None) -> Re
     known = stored.read if stored else {}
     read = fingerprints.take(dataset.files, known=known)
     record = replace(record, read=read, likeness=_likeness(dataset.images, read))
-    if not (stored and record.likeness and record.likeness == stored.likeness):
+    if not (stored and record.likeness and "images" in stored.outputs):
+        return record
+    if record.likeness != stored.likeness and not _only_masks_differ(record, stored):
         return record
     new, old = record.outputs["images"], stored.outputs["images"]
     return replace(record, outputs={k: old if v == new else v for k, v in record.outputs.items()})
+
+
+def _only_masks_differ(record: Record, stored: Record) -> bool:
+    """For format 1, which has no likeness to tell that the images are the same."""
+    masks = {name: record.parameters[name] for name in ("masks", "mask_pixel_um", "masks_are")}
+    changes = compare(
+        replace(stored, parameters=stored.parameters | masks, inputs=record.inputs), record, OPEN
+    )
+    return (
+        not (stored.likeness or changes)
+        and {*record.files} <= {*stored.files, masks["masks"]}
+        and sources.survey(stored, {}) == Survey()
+    )
 
 
 def _likeness(images: Experiment | None, read: Fingerprints) -> str:
@@ -113,7 +140,7 @@ def _likeness(images: Experiment | None, read: Fingerprints) -> str:
 
     def content(stack: Any) -> Any:
         if not isinstance(stack, Stack):
-            return stack
+            return [*map(content, vars(stack).values())] if is_dataclass(stack) else stack
         planes = [
             (read.get(source.path, [source.path, source.stamp])[-1], source.detail, frames)
             for source, frames in stack.planes
@@ -123,7 +150,17 @@ def _likeness(images: Experiment | None, read: Fingerprints) -> str:
     tiles = [
         (t.name, t.origin, [(i, content(s)) for i, s in t.stacks.items()]) for t in images.tiles
     ]
-    return digest(tokenize(tiles, replace(images, tiles=())))
+    return digest(
+        tokenize(
+            tiles,
+            images.rounds,
+            images.channels,
+            images.pixel_um,
+            images.plane_um,
+            images.unit,
+            images.placement,
+        )
+    )
 
 
 def _wanted(recipe: Recipe, files: list[str]) -> Record:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -324,11 +324,11 @@ class Project:
             had, opened = self._contents.coherent(), self._store.records.get("open")
             stale = exporting.outdated(self._contents, self.recipe)
             if opened and opened.is_study and ("open" in stale or not opened.likeness):
-                with suppress(InputError):
+                with _telling():
                     runner.run("open")  # joins the samples anew, with their corrections
             for name in filter(had.__contains__, list(runner.recipe.analyses)):
                 if name in stale or name not in self._contents.coherent():
-                    with suppress(InputError):
+                    with _telling():
                         runner.run(name)
         lost = [
             name for name in self.recipe.analyses if name in had.keys() - self._contents.coherent()
@@ -361,3 +361,11 @@ class Project:
         read = {path for own in places.values() for path in own._contents.files_read(own.recipe)}
         with plain_disk_errors(folder):
             return export([plan for plan in plans if plan.writers], read)
+
+
+@contextmanager
+def _telling() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        warn(str(error))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -19,81 +18,22 @@ from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
 from napari_stx.model.parameters import Hint, as_names
-from napari_stx.pipeline.digests import digest
-from napari_stx.pipeline.steps import OPEN, candidates, files_named, results_named
+from napari_stx.pipeline.entries import Sample, Step, check_samples
+from napari_stx.pipeline.recipe_yaml import (
+    as_mapping,
+    as_texts,
+    read_sample,
+    read_step,
+    read_yaml,
+    step_entry,
+)
+from napari_stx.pipeline.steps import OPEN
 
 FORMAT = 2
-MAX_BYTES = 20 * 2**20
-MAX_DEPTH = 20
 
 _OF_SLIDE = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
 _NAME = re.compile(r"\w[\w+-]{0,59}")
 _RESERVED = {*STAGES, "molecules", "cells", "nuclei", "spatial", "cell_id", "sample", "region"}
-
-
-@dataclass(frozen=True)
-class Step:
-    """A method (None for the one that suits the data), and any parameters that are set."""
-
-    method: str | None = None
-    parameters: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        plain = to_jsonable_python(dict(self.parameters), fallback=lambda value: value.tolist())
-        object.__setattr__(self, "parameters", plain)
-
-    @property
-    def digest(self) -> str:
-        return digest(self.method, self.parameters)
-
-    @property
-    def is_by_hand(self) -> bool:
-        """Whether it is an analysis that holds the names that a person gave to these cells."""
-        methods = candidates("analyse", self.method) if self.method and self.parameters else ()
-        hints = {hint for one in methods for p in one.parameters.values() for hint in p.hints}
-        return hints >= {Hint.OF_SLIDE, Hint.LABELS}
-
-    def takes(self, analyses: list[str]) -> bool:
-        """Whether it is an analysis whose parameters name one of these."""
-        methods = candidates("analyse", self.method) if analyses and self.method else ()
-        return any(results_named(method, self.parameters, analyses) for method in methods)
-
-    def with_absolute_paths(self, stage: str, folder: Path = Path()) -> Step:
-        """A copy in which files that are named relative to `folder` have their whole paths."""
-        files = files_named(stage, self.method, self.parameters, folder)
-        return replace(self, parameters={**self.parameters, **files}) if files else self
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One row of a study's table."""
-
-    data: Path
-    name: str = ""
-    """By default it is taken from the path, and then kept."""
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """Its condition, animal, batch and so on, which become columns of ``obs``."""
-    open: Mapping[str, Any] = field(default_factory=dict)
-    """Parameters of the open step for this sample alone."""
-    accept: tuple[str, ...] = ()
-    project: Path | None = None
-    """A project of the same data, whose results and corrections are copied in when it joins."""
-
-    def __post_init__(self) -> None:
-        plain = {
-            "data": Path(self.data).expanduser().resolve(),
-            "name": str(self.name),
-            "columns": {str(k): v for k, v in to_jsonable_python(dict(self.columns)).items()},
-            "open": Step(parameters=self.open).with_absolute_paths("open").parameters,
-            "accept": tuple(as_names(self.accept)),
-            "project": self.project and Path(self.project).expanduser().resolve(),
-        }
-        for name, value in plain.items():
-            object.__setattr__(self, name, value)
-        if "/" in self.name:
-            raise InputError(f"A sample cannot be named {self.name!r}: leave out the slash.")
-        for name in self.columns.keys() & {"sample", "cell_id", "sample_cell_id", "total_counts"}:
-            raise InputError(f"Each cell has a {name} already: give that column another name.")
 
 
 def _first_analyses() -> dict[str, Step]:
@@ -123,7 +63,7 @@ class Recipe:
         object.__setattr__(self, "data", tuple(Path(p).expanduser().resolve() for p in paths))
         rows = {one.data: one for one in self.samples}
         samples = tuple(rows.get(path) or Sample(path) for path in self.data) or tuple(self.samples)
-        _check_samples(samples)
+        check_samples(samples)
         object.__setattr__(self, "data", tuple(one.data for one in samples))
         object.__setattr__(self, "samples", samples if rows.keys() & set(self.data) else ())
         object.__setattr__(self, "accept", tuple(as_names(self.accept)))
@@ -169,8 +109,11 @@ class Recipe:
 
     def renamed(self, name: str, new: str) -> Recipe:
         """A copy in which an analysis has another name, and takes the place of any of that name."""
-        analyses = {new if k == name else k: v for k, v in self.analyses.items() if k != new}
-        return replace(self, analyses=analyses)
+        if new in self.analyses:
+            return self.without(name).with_analysis(new, self.analyses[name])
+        return replace(
+            self, analyses={new if k == name else k: v for k, v in self.analyses.items()}
+        )
 
     def for_data(self, data: Any) -> Recipe:
         """A copy for this data, or these `Sample` rows. What is of one slide stays with that slide.
@@ -178,17 +121,10 @@ class Recipe:
         That is its masks, positions, exclusions, region, accepted checks and names.
         """
         rows = {one.data: one for one in self.samples or map(Sample, self.data)}
-        if (
-            listed := [one for one in data if isinstance(one, Sample)]
-            if isinstance(data, list | tuple)
-            else []
-        ):
-            for at, one in enumerate(listed):
-                old = rows.get(one.data, one)
-                listed[at] = replace(
-                    one, open={**old.open, **one.open}, accept=old.accept + one.accept
-                )
-            moved = replace(self, data=(), samples=tuple(listed))
+        if isinstance(data, list | tuple) and any(isinstance(one, Sample) for one in data):
+            listed = (one if isinstance(one, Sample) else Sample(one) for one in data)
+            samples = [one.after(rows.get(one.data, one)) for one in listed]
+            moved = replace(self, data=(), samples=tuple(samples))
         else:
             moved = replace(self, data=data)
         if set(moved.data) <= set(self.data) or not self.data:
@@ -196,9 +132,7 @@ class Recipe:
         opening = self.step("open").parameters
         own = {k: v for k, v in opening.items() if k in _OF_SLIDE}
         samples = [
-            replace(one, open=own | dict(one.open), accept=self.accept + one.accept)
-            if one.data in rows
-            else one
+            one.after(Sample(one.data, open=own, accept=self.accept)) if one.data in rows else one
             for one in moved.samples or map(Sample, moved.data)
         ]
         plain = all(one == Sample(one.data) for one in samples) and not moved.samples
@@ -246,8 +180,8 @@ class Recipe:
                 "samples": [{k: v for k, v in one.items() if v} for one in rows],
             }
         document |= {k: list(v) for k, v in (("region", self.region), ("accept", self.accept)) if v}
-        document |= {stage: _entry(self.step(stage)) for stage in STAGES[:-1]}
-        document["analyse"] = {name: _entry(step) for name, step in self.analyses.items()}
+        document |= {stage: step_entry(self.step(stage)) for stage in STAGES[:-1]}
+        document["analyse"] = {name: step_entry(step) for name, step in self.analyses.items()}
         if self.named:
             document["named"] = dict(self.named)
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
@@ -262,19 +196,9 @@ class Recipe:
         """Read a recipe. Nothing in it is ever run as code."""
         path = Path(path)
         try:
-            return _from_document(_read_yaml(path), path.parent)
+            return _from_document(read_yaml(path), path.parent)
         except InputError as error:
             raise InputError(f"In the recipe {path}: {error}") from None
-
-
-def _check_samples(samples: Sequence[Sample]) -> None:
-    for what, values in (
-        ("name", [one.name.casefold() for one in samples]),
-        ("data", [one.data for one in samples]),
-    ):
-        for value, count in Counter(filter(None, values)).items():
-            if count > 1:
-                raise InputError(f"Two samples have the {what} {value}: give each its own.")
 
 
 def _check_names(analyses: Mapping[str, Step]) -> None:
@@ -302,56 +226,8 @@ def _as_region(values: Any) -> Region:
     raise InputError(f"The region cannot be {values!r}: give top, left, bottom and right.")
 
 
-def _entry(step: Step) -> dict[str, Any]:
-    return ({"method": step.method} if step.method else {}) | dict(step.parameters)
-
-
-def _read_yaml(path: Path) -> Any:
-    if not path.is_file():
-        raise InputError("there is no such file; check the path.")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"it is over {MAX_BYTES // 2**20} MB, so it is no recipe; check the path.")
-    text, depth = path.read_bytes(), 0
-    try:
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
-                raise InputError(f"it has an alias or over {MAX_DEPTH} levels; write values out.")
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"it is not plain YAML ({' '.join(str(error).split())}).") from None
-
-
-def _mapping(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict | None):
-        raise InputError(f"{what} must be lines of 'name: value'.")
-    return {str(key): item for key, item in (value or {}).items()}
-
-
-def _step(entry: Any, stage: str, folder: Path, name: str | None = None) -> Step:
-    parameters = _mapping({"method": entry} if isinstance(entry, str) else entry, name or stage)
-    parameters = {key.replace("-", "_"): value for key, value in parameters.items()}
-    chosen = parameters.pop("method", name)
-    return Step(chosen and str(chosen), parameters).with_absolute_paths(stage, folder)
-
-
-def _texts(value: Any) -> tuple[str, ...]:
-    return tuple(as_names([*map(str, value)] if isinstance(value, list) else str(value or "")))
-
-
-def _sample(row: Any, folder: Path) -> Sample:
-    row, known = _mapping(row, "each sample"), Sample.__dataclass_fields__
-    if row.keys() - known or not row.get("data"):
-        raise InputError(f"each sample has data, and may have {', '.join(list(known)[1:])}.")
-    paths = {k: folder / Path(str(row[k])).expanduser() for k in ("data", "project") if row.get(k)}
-    opened = _step(row.get("open"), "open", folder).parameters
-    columns, accept = _mapping(row.get("columns"), "columns"), _texts(row.get("accept"))
-    return Sample(paths["data"], row.get("name", ""), columns, opened, accept, paths.get("project"))
-
-
 def _from_document(document: Any, folder: Path) -> Recipe:
-    entries = {key.lower(): value for key, value in _mapping(document, "it").items()}
+    entries = {key.lower(): value for key, value in as_mapping(document, "it").items()}
     if entries.get("format", FORMAT) not in (1, FORMAT):
         raise InputError(f"its format is {entries['format']}, not {FORMAT}; upgrade napari-stx.")
     known = ("format", "data", "region", "accept", "samples", "named", *STAGES)
@@ -359,12 +235,12 @@ def _from_document(document: Any, folder: Path) -> Recipe:
         raise InputError(f"{key!r} is none of {', '.join(known)}; correct or remove it.")
     data = entries.get("data") or []
     paths = [folder / Path(str(p)).expanduser() for p in (data if type(data) is list else [data])]
-    stages = {stage: _step(entries.get(stage), stage, folder) for stage in STAGES[:-1]}
+    stages = {stage: read_step(entries.get(stage), stage, folder) for stage in STAGES[:-1]}
     if not isinstance(rows := entries.get("samples") or [], list):
         raise InputError("samples must be a list, with an entry that starts '- data:' for each.")
-    samples = tuple(_sample(row, folder) for row in rows)
-    named = {key: str(value) for key, value in _mapping(entries.get("named"), "named").items()}
-    accept = _texts(entries.get("accept"))
+    samples = tuple(read_sample(row, folder) for row in rows)
+    named = {key: str(value) for key, value in as_mapping(entries.get("named"), "named").items()}
+    accept = as_texts(entries.get("accept"))
     recipe = Recipe(
         tuple(paths),
         stages,
@@ -375,5 +251,7 @@ def _from_document(document: Any, folder: Path) -> Recipe:
     )
     if "analyse" not in entries:
         return recipe
-    listed = _mapping(entries["analyse"], "analyse")
-    return replace(recipe, analyses={n: _step(e, "analyse", folder, n) for n, e in listed.items()})
+    listed = as_mapping(entries["analyse"], "analyse")
+    return replace(
+        recipe, analyses={n: read_step(e, "analyse", folder, n) for n, e in listed.items()}
+    )

@@ -99,16 +99,17 @@ def store(contents: Contents, recipe: Recipe, dataset: Dataset | None) -> None:
     if dataset is None:
         return
     record = opening.fingerprinted(opening.record_of(dataset, recipe), dataset, stored)
-    if (
-        stored
-        and not step.changes
-        and not step.files.missing
-        and {*record.files} <= {*stored.files}
-    ):
+    if stored and not (step.changes or step.files.missing) and _adds_nothing(record, stored):
         contents.store.commit(replace(stored, likeness=record.likeness))
         contents.remember(stored, "dataset", dataset)
     else:
         _fill(contents, record, dataset)
+
+
+def _adds_nothing(record: Record, stored: Record) -> bool:
+    """Whether the same files were read as the same images and genes."""
+    same = all(record.outputs.get(k) == stored.outputs.get(k) for k in ("images", "codebook"))
+    return same and {*record.files} <= {*stored.files}
 
 
 def _fill(contents: Contents, record: Record, dataset: Dataset) -> None:

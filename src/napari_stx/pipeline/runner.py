@@ -56,6 +56,8 @@ class Runner:
             self._save(naming.secure(self.contents, self.recipe))
             with self._reporting("open"), opened.active():
                 reopening.store(self.contents, self.recipe, dataset)
+            if dataset or self.renew == "all":
+                self.contents.store.clear_stop("open")
             until = self._spare_columns(until)
             self._save(reopening.without_one_off(self.recipe))
             self._tell(self._status("open"))
@@ -183,6 +185,8 @@ class Runner:
                 executor.execute(self.contents, step, self.recipe.region, work, by_hand)
                 if by_hand:
                     self._save(by_hand.recipe)
+        if step.name in self.contents.store.stops and not self._status(step.name).changes:
+            self.contents.store.clear_stop(step.name)
 
     def _with_labels_kept(self, step: Planned) -> Planned:
         """Format 1 chose default labels by other rules. Name its choice, lest a new run differ."""

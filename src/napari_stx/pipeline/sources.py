@@ -18,6 +18,8 @@ SAME_TISSUE = 0.5
 
 def relocated(path: Path, moves: Mapping[Path, Path]) -> Path:
     """Where a file is, now that some files and folders have moved. The innermost move counts."""
+    if all(old == new for old, new in moves.items()):
+        return path
     inside = [old for old in moves if path.is_relative_to(old)]
     old = max(inside, key=lambda one: len(one.parts), default=None)
     return path if old is None else moves[old] / path.relative_to(old)

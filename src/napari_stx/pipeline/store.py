@@ -121,6 +121,10 @@ class Store:
         with suppress(OSError):
             self._write_stops(self.stops | {wanted.step: [wanted.key, asdict(check)]})
 
+    def clear_stop(self, step: str) -> None:
+        if step in self.stops:
+            self._write_stops({k: v for k, v in self.stops.items() if k != step})
+
     def sealed(self, record: Record) -> Record:
         """The record of a result that has just been filled, with its files' fingerprints."""
         folder = self.path(record)
@@ -147,8 +151,6 @@ class Store:
         with replacing(folder / _RECORD) as target:
             target.write_text(json.dumps(asdict(record), indent=1), "utf-8")
         self._write_index(self.records | {record.step: record})
-        if record.step in self.stops:
-            self._write_stops({k: v for k, v in self.stops.items() if k != record.step})
         others = self._own(folder.parent, rf"{record.method}-[0-9a-f]{{18}}")
         kept = [
             self.path(one)

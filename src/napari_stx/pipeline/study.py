@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import shutil
@@ -10,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from napari_stx.io.samples import MOST_SAMPLES
 from napari_stx.model.atomic import remove, replacing
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline import opening
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.history import EDITS
-from napari_stx.pipeline.plan import Change, Planned
+from napari_stx.pipeline.plan import Change, Planned, plan
 from napari_stx.pipeline.recipe import Recipe, Sample, Step
 from napari_stx.pipeline.records import EACH_SAMPLE, Record
 from napari_stx.pipeline.steps import OPEN, all_parameters
@@ -44,11 +46,15 @@ def members(store: Store, recipe: Recipe) -> dict[str, Member]:
         return {}
     samples = recipe.samples or [Sample(path) for path in recipe.data]
     root = store.folder / SAMPLES
-    free = {file.parent: Recipe.load(file).data for file in sorted(root.glob(f"[!.]*/{RECIPE}"))}
+    free = {
+        file.parent: _data_of(file, file.read_bytes())
+        for file in sorted(root.glob(f"[!.]*/{RECIPE}"))
+    }
     homes = {data[0]: folder for folder, data in free.items() if {*data} & {*recipe.data}}
     for path in recipe.data:
         for folder in () if path in homes else sorted(free.keys() - set(homes.values())):
-            if opening.holds(Store(folder).records.get("open"), path):
+            record = Store(folder).records.get("open")
+            if opening.holds(record, path) or opening.may_hold(record, path):
                 homes[path] = folder
                 break
     taken = [*(path.name for path in root.glob("*")), *(one.name for one in samples)]
@@ -63,6 +69,11 @@ def members(store: Store, recipe: Recipe) -> dict[str, Member]:
         own = replace(own, accept=(*recipe.accept, *sample.accept))
         found[sample.name] = Member(sample, folder, own.with_parameters("open", **sample.open))
     return found
+
+
+@functools.lru_cache(maxsize=MOST_SAMPLES)
+def _data_of(recipe: Path, content: bytes) -> tuple[Path, ...]:
+    return Recipe.load(recipe).data
 
 
 def sample_names(paths: Sequence[Path]) -> list[str]:
@@ -104,15 +115,19 @@ def plan_join(recipe: Recipe, record: Record | None, found: Collection[Member]) 
     unknown = not record.likeness and record.parameters["data"] == parameters["data"]
     if held != record.likeness and not unknown:
         changes.add("inputs")
-    if record.parameters[EACH_SAMPLE] != parameters[EACH_SAMPLE] or any(
-        opening.plan_open(member.recipe, store.records.get("open")).state != "done"
-        for member, store in zip(found, stores, strict=True)
-    ):
+    if any(_is_behind(one.recipe, store) for one, store in zip(found, stores, strict=True)):
         changes.add("parameters")
     state: Any = "out of date" if changes else "done"
     return Planned(
         "open", "open", state, record.summary, OPEN, {}, wanted, record, frozenset(changes)
     )
+
+
+def _is_behind(recipe: Recipe, store: Store) -> bool:
+    opened = opening.plan_open(recipe, store.records.get("open"))
+    steps = itertools.chain([opened], plan(recipe, store.records, opened, ""))
+    stopped = (check["name"] not in recipe.accept for _, check in store.stops.values())
+    return any(stopped) or any(step.state in ("out of date", "failed") for step in steps)
 
 
 def _held(member: Member, store: Store) -> list[Any]:

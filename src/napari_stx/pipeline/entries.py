@@ -1,0 +1,96 @@
+"""The entries of a recipe: a step, and a sample of a study."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import Hint, as_names
+from napari_stx.pipeline.digests import digest
+from napari_stx.pipeline.steps import candidates, files_named, results_named
+
+
+@dataclass(frozen=True)
+class Step:
+    """A method (None for the one that suits the data), and any parameters that are set."""
+
+    method: str | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        plain = to_jsonable_python(dict(self.parameters), fallback=lambda value: value.tolist())
+        object.__setattr__(self, "parameters", plain)
+
+    @property
+    def digest(self) -> str:
+        return digest(self.method, self.parameters)
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether it is an analysis that holds the names that a person gave to these cells."""
+        methods = candidates("analyse", self.method) if self.method and self.parameters else ()
+        hints = {hint for one in methods for p in one.parameters.values() for hint in p.hints}
+        return hints >= {Hint.OF_SLIDE, Hint.LABELS}
+
+    def takes(self, analyses: list[str]) -> bool:
+        """Whether it is an analysis whose parameters name one of these."""
+        methods = candidates("analyse", self.method) if analyses and self.method else ()
+        return any(results_named(method, self.parameters, analyses) for method in methods)
+
+    def with_absolute_paths(self, stage: str, folder: Path = Path()) -> Step:
+        """A copy in which files that are named relative to `folder` have their whole paths."""
+        files = files_named(stage, self.method, self.parameters, folder)
+        return replace(self, parameters={**self.parameters, **files}) if files else self
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One row of a study's table."""
+
+    data: Path
+    name: str = ""
+    """By default it is taken from the path, and then kept."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Its condition, animal, batch and so on, which become columns of ``obs``."""
+    open: Mapping[str, Any] = field(default_factory=dict)
+    """Parameters of the open step for this sample alone."""
+    accept: tuple[str, ...] = ()
+    project: Path | None = None
+    """A project of the same data, whose results and corrections are copied in when it joins."""
+
+    def __post_init__(self) -> None:
+        plain = {
+            "data": Path(self.data).expanduser().resolve(),
+            "name": str(self.name),
+            "columns": {str(k): v for k, v in to_jsonable_python(dict(self.columns)).items()},
+            "open": Step(parameters=self.open).with_absolute_paths("open").parameters,
+            "accept": tuple(as_names(self.accept)),
+            "project": self.project and Path(self.project).expanduser().resolve(),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+        if "/" in self.name:
+            raise InputError(f"A sample cannot be named {self.name!r}: leave out the slash.")
+        for name in self.columns.keys() & {"sample", "cell_id", "sample_cell_id", "total_counts"}:
+            raise InputError(f"Each cell has a {name} already: give that column another name.")
+
+    def after(self, old: Sample) -> Sample:
+        """A copy that keeps the settings of an older row, unless it has others."""
+        opened, accept = {**old.open, **self.open}, old.accept + self.accept
+        return replace(self, open=opened, accept=accept, project=self.project or old.project)
+
+
+def check_samples(samples: Sequence[Sample]) -> None:
+    for what, values in (
+        ("name", [one.name.casefold() for one in samples]),
+        ("data", [one.data for one in samples]),
+    ):
+        for value, count in Counter(filter(None, values)).items():
+            if count > 1:
+                raise InputError(f"Two samples have the {what} {value}: give each its own.")

@@ -1,0 +1,63 @@
+"""Reading a recipe's entries from plain YAML, of which nothing is ever run as code."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import as_names
+from napari_stx.pipeline.entries import Sample, Step
+
+MAX_BYTES = 20 * 2**20
+MAX_DEPTH = 20
+
+
+def step_entry(step: Step) -> dict[str, Any]:
+    return ({"method": step.method} if step.method else {}) | dict(step.parameters)
+
+
+def read_yaml(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError("there is no such file; check the path.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"it is over {MAX_BYTES // 2**20} MB, so it is no recipe; check the path.")
+    text, depth = path.read_bytes(), 0
+    try:
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+                raise InputError(f"it has an alias or over {MAX_DEPTH} levels; write values out.")
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise InputError(f"it is not plain YAML ({' '.join(str(error).split())}).") from None
+
+
+def as_mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise InputError(f"{what} must be lines of 'name: value'.")
+    return {str(key): item for key, item in (value or {}).items()}
+
+
+def read_step(entry: Any, stage: str, folder: Path, name: str | None = None) -> Step:
+    parameters = as_mapping({"method": entry} if isinstance(entry, str) else entry, name or stage)
+    parameters = {key.replace("-", "_"): value for key, value in parameters.items()}
+    chosen = parameters.pop("method", name)
+    return Step(chosen and str(chosen), parameters).with_absolute_paths(stage, folder)
+
+
+def as_texts(value: Any) -> tuple[str, ...]:
+    return tuple(as_names([*map(str, value)] if isinstance(value, list) else str(value or "")))
+
+
+def read_sample(row: Any, folder: Path) -> Sample:
+    row, known = as_mapping(row, "each sample"), Sample.__dataclass_fields__
+    if row.keys() - known or not row.get("data"):
+        raise InputError(f"each sample has data, and may have {', '.join(list(known)[1:])}.")
+    paths = {k: folder / Path(str(row[k])).expanduser() for k in ("data", "project") if row.get(k)}
+    opened = read_step(row.get("open"), "open", folder).parameters
+    columns, accept = as_mapping(row.get("columns"), "columns"), as_texts(row.get("accept"))
+    return Sample(paths["data"], row.get("name", ""), columns, opened, accept, paths.get("project"))
