@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+import tifffile
 
 import napari_stx as stx
 from napari_stx.cli import main
@@ -173,7 +174,7 @@ def test_a_column_that_came_with_the_data_is_kept(tmp_path):
     project = stx.run(tmp_path / "cells.h5ad", tmp_path / "project")
     assert project.apply("leiden", resolution=0.01).table.iloc[:, 0].nunique() < 7
     assert list(project.cells.obs["leiden"]) == list(cells.obs["layer"])
-    assert list(project.recipe.analyses) == ["moran", "leiden_stx"]
+    assert list(project.recipe.analyses) == ["leiden_stx", "moran"]
 
 
 def empty(path):
@@ -295,7 +296,9 @@ def test_a_read_only_project_exports_what_is_current(small_project, tmp_path, mo
 def test_corrections_move_with_a_tile_whose_position_is_mended(small_experiment, tmp_path):
     raw = small_experiment.write(tmp_path / "raw")
     stage = (raw / "positions.csv").rename(tmp_path / "positions.csv")
-    project = stx.run(raw, tmp_path / "project")
+    for file in raw.glob("*.tif"):
+        tifffile.imwrite(file, tifffile.imread(file))
+    project = stx.run(raw, tmp_path / "project", pixel_size=0.2)
     assert project.images.placement == "unknown"
     cells = project.cells
     last = np.argsort(cells.obsm["spatial"][:, 0])[-2:]

@@ -29,7 +29,7 @@ def read_samples(path: Path) -> list[dict[str, Any]]:
     body = [row for row in rows if row.line > header.line and row.cells != header.cells]
     if not 0 < len(body) <= MOST_SAMPLES:
         raise InputError(f"{path} has {len(body):,} samples: give from 1 to {MOST_SAMPLES:,}.")
-    found = []
+    found: list[dict[str, Any]] = []
     for row in body:
         if any(cell for at, cell in enumerate(row.cells) if not "".join(names[at : at + 1])):
             raise InputError(f"Line {row.line} of {path} has a value under no heading: add one.")

@@ -174,7 +174,7 @@ def with_data(project: Project, recipe: Recipe, data: Any) -> Recipe:
         data = [replace(one, data=joined.get(one.data, one.data)) for one in rows]
         wanted = Recipe().for_data(data)
     folders = [member.folder for member in study.members(store, stored).values()] or [store.folder]
-    moved = {}
+    moved: dict[Path, Path] = {}
     for old, folder in zip(stored.data, folders, strict=False):
         opened = Store(folder).records.get("open") if old not in wanted.data else None
         new = (path for path in wanted.data if path not in (*stored.data, *moved.values()))

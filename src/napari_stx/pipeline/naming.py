@@ -55,7 +55,7 @@ class Naming:
         order = merged.groupby(labels, observed=True).agg(lambda one: one.mode()[0])
         cells.obs[_KEPT] = merged.astype(pd.CategoricalDtype(pd.unique(pd.concat([order, merged]))))
         if stored:
-            count = counted(np.count_nonzero(pd.notna(given)), "cell")
+            count = counted(int(pd.notna(given).sum()), "cell")
             put_right("names", f"{count} keep the names that they were given, in any cluster.")
         else:
             not_measured(
@@ -82,7 +82,7 @@ class Naming:
             column.str.partition("/").to_numpy().T if members else (None, None, column)
         )
         for name, own in (members or {"": self.contents}).items():
-            rows = owners == name if members else np.ones(cells.n_obs, bool)
+            rows = np.asarray(owners == name) if members else np.ones(cells.n_obs, bool)
             path = names.file_of(own.store, self.step, digests[self.step], digests)
             yield path, rows, np.asarray(parts, object)[rows], own.scale_um
 

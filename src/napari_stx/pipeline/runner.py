@@ -151,11 +151,12 @@ class Runner:
         records = self.contents.store.records
         new = [name for name in self._needed(until) if name not in (*STAGES, *records)]
         cells = self.contents.get("open", "cells") if new else None
-        for name in new if cells is not None else ():
-            if name in (*cells.obs, *cells.obsm, *cells.obsp):
-                self.recipe = self.recipe.renamed(name, spared := spared_name(name))
-                until, self.applied = (spared if n == name else n for n in (until, self.applied))
-        return until
+        taken = () if cells is None else (*cells.obs, *cells.obsm, *cells.obsp)
+        spared = {name: spared_name(name) for name in new if name in taken}
+        for name in spared:
+            self.recipe = self.recipe.renamed(name, spared[name])
+        self.applied = spared.get(self.applied, self.applied)
+        return until and spared.get(until, until)
 
     def _must_run(self, step: Planned, until: str | None) -> bool:
         if step.state == "skipped":
