@@ -27,7 +27,7 @@ class Evidence:
 
     def same_nuclei(self, entries: Sequence[Entry], axis: str) -> bool | None:
         """Whether the stain is the same along an axis; None if the images do not tell."""
-        verdicts = set()
+        verdicts: set[bool | None] = set()
         for pair in self._pairs(entries, "nuclei", axis):
             match = self._matcher.match(*pair, False)
             if match.likeness > _ALIKE:

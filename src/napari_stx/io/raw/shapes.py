@@ -71,7 +71,7 @@ def _depths(root: Path, entries: Entries, stacks: Mapping[Key, Stack]) -> dict[K
     groups: dict[object, list[Key]] = defaultdict(list)
     for key, stack in entries.items():
         groups["signal" if stack[0].role == "signal" else key[1:]].append(key)
-    depths = {}
+    depths: dict[Key, int] = {}
     for keys in groups.values():
         deepest = max(keys, key=lambda key: len(stacks[key]))
         depth, together = len(stacks[deepest]), defaultdict(set)
@@ -92,8 +92,8 @@ def _depths(root: Path, entries: Entries, stacks: Mapping[Key, Stack]) -> dict[K
         depths |= dict.fromkeys(keys, depth)
     # A stain that was imaged with its round's spots keeps their depth.
     signal = {key[:2]: key for key in groups.get("signal", ())}
-    for key, stack in stacks.items():
-        if (spots := signal.get(key[:2])) and len(stack) == len(stacks[spots]):
+    for key in stacks:
+        if (spots := signal.get(key[:2])) and len(stacks[key]) == len(stacks[spots]):
             depths[key] = max(depths[key], depths[spots])
     return depths
 
