@@ -67,7 +67,7 @@ def test_the_remedy_replaces_an_order_that_is_already_given():
 def test_a_swap_that_the_code_cannot_tell_is_named():
     check = finding(heights_of(TINY), TINY)
     assert check.outcome == "passed"
-    assert "cannot tell if one should swap c0 and c2 in round r1" in check.message
+    assert "cannot tell whether to swap c0 and c2 in round r1" in check.message
 
 
 def test_no_button_is_offered_if_two_orders_fit_and_name_the_genes_differently():
@@ -121,6 +121,15 @@ def test_every_decoder_stops_before_it_decodes(method):
     with work.active(), pytest.raises(CheckFailed, match="--code-order rounds=5,4,3,2,1"):
         getattr(stx, method)(pixels[::-1], PARITY)
     assert labels == {"Sampling"}
+
+
+def test_a_swap_in_one_tile_stops():
+    made = stx.simulate.experiment(160, tiles=(1, 3))
+    images = made.aligned
+    tile, one, other = images.tiles[1], images.signal[4], images.signal[6]
+    tile.stacks[one], tile.stacks[other] = tile.stacks[other], tile.stacks[one]
+    with pytest.raises(CheckFailed, match=f"Tile {tile.name}, .* swap A and G in round 2. Corr"):
+        decode(images, made.codebook)
 
 
 def test_a_copied_round_stops():

@@ -7,7 +7,7 @@ that, and a blank counts as little as an unused word, so a code's symmetries do 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, permutations
 
 import numpy as np
@@ -28,9 +28,16 @@ _MOST_STEPS = 4
 
 
 def check_order(
-    heights: np.ndarray, codebook: Codebook, rounds: Sequence[str], channels: Sequence[str]
+    heights: np.ndarray,
+    codebook: Codebook,
+    rounds: Sequence[str],
+    channels: Sequence[str],
+    tiles: Iterable[tuple[str, np.ndarray]] = (),
 ) -> None:
-    """Stop if (spot, round, channel) heights spell far more genes in another order, or in none."""
+    """Stop if (spot, round, channel) heights spell far more genes in another order, or in none.
+
+    `tiles` gives single tiles' names and heights. It is read only if no order mends the whole.
+    """
     codes = codebook.codes > 0
     barcoded, blank = codes.sum((1, 2)) > 1, codebook.kinds == "blank"
     genes, blanks = codes[barcoded & ~blank], codes[barcoded & blank]
@@ -59,6 +66,14 @@ def check_order(
         else:
             remedy = Remedy(steps[0][0].upper() + steps[0][1:], {"code_order": values[0]})
             stop("code_order", f"{evidence}. Give {flags}.", remedy)
+    elif odd := _odd_tiles(tiles, genes, usual):
+        name, order = next(iter(odd.items()))
+        others = f" Also out of order: {', '.join(list(odd)[1:6])}." * (len(odd) > 1)
+        stop(
+            "tile_order",
+            f"Tile {name}, unlike the rest, fits the codebook only if you {text.describe(order)}."
+            f"{others} Correct the files' names, or give --exclude {shlex.quote(f'tile={name}')}.",
+        )
     elif (misfit := _misfit(spots, genes, blanks, usual, _LEAST_FIT)) or best:
         evidence += f", and {misfit}" if misfit else ""
         if best:
@@ -70,7 +85,7 @@ def check_order(
         )
     else:
         hidden = ", or ".join(map(text.describe, _hidden_swaps(spots, genes, usual)[:4]))
-        limit = f" The code cannot tell if one should {hidden}." if hidden else ""
+        limit = f" With this code they cannot tell whether to {hidden}." if hidden else ""
         passed("code_order", f"{evidence}, and no other order fits better.{limit}")
 
 
@@ -146,6 +161,22 @@ def _best_orders(spots: Spelling, genes: np.ndarray, usual: np.ndarray) -> list[
                 kept.append(row)
         best = [*orders[kept], *(moves[kept[0]].ravel()[other] for other in best[1:])]
     return best
+
+
+def _odd_tiles(
+    tiles: Iterable[tuple[str, np.ndarray]], genes: np.ndarray, usual: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The tiles that need an order of their own. There are many, so the bar is higher."""
+    odd = {}
+    for name, heights in tiles:
+        spots = spell(heights, genes)
+        unread, least = spots.look_up(genes, [usual])[0] < 0, 0.1 * spots.counts.sum()
+        if spots.counts @ unread > least and (best := _best_orders(spots, genes, usual)):
+            read = spots.look_up(genes, best[:1])[0] >= 0
+            # Debris in an empty tile spells a word or two, which some order makes genes.
+            if (read & unread).sum() >= _COMMON and spots.counts @ ~read < 2 * least:
+                odd[name] = best[0]
+    return odd
 
 
 def _renames(names: np.ndarray, others: np.ndarray, counts: np.ndarray) -> bool:

@@ -21,6 +21,7 @@ from .decoder import Decoder, pursue
 from .mixing import Calibration
 from .sample import pixel_noise, read_sample, spot_widths
 from .state import MoleculeModel
+from .tile_spots import tile_spots
 
 _FIRST_MODEL = MoleculeModel(
     variation=0.4, spread=1.0, dropout=0.05, stray=0.03, jitter=0.25, leak=0.15, mismatch=0.08
@@ -86,7 +87,8 @@ def calibrate(
         known.filter(window)
     spots = mixing.Peaks.of(windows, grid, np.inf).spots().reshape(-1, *grid)
     check_repeats(spots, codebook, experiment.rounds)
-    check_order(spots, codebook, experiment.rounds, experiment.channels)
+    tiles = tile_spots(experiment, known)
+    check_order(spots, codebook, experiment.rounds, experiment.channels, tiles)
     first = mixing.Peaks.of(windows, grid, 100).gains(codes[genes].any(0).ravel())
     known = replace(replace(known, gains=first.reshape(grid)), **given)
     decoder = Decoder(
