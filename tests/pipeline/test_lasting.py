@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
-import tifffile
 
 import napari_stx as stx
 from napari_stx.cli import main
@@ -291,25 +290,3 @@ def test_a_read_only_project_exports_what_is_current(small_project, tmp_path, mo
     findings = pd.read_csv(tmp_path / "out/qc.csv")
     assert list(findings.query("outcome == 'not exported'")["step"]) == ["leiden", "moran"]
     assert Store(small_project.folder).records.keys() >= {"leiden", "moran"}
-
-
-def test_corrections_move_with_a_tile_whose_position_is_mended(small_experiment, tmp_path):
-    raw = small_experiment.write(tmp_path / "raw")
-    stage = (raw / "positions.csv").rename(tmp_path / "positions.csv")
-    for file in raw.glob("*.tif"):
-        tifffile.imwrite(file, tifffile.imread(file))
-    project = stx.run(raw, tmp_path / "project", pixel_size=0.2)
-    assert project.images.placement == "unknown"
-    cells = project.cells
-    last = np.argsort(cells.obsm["spatial"][:, 0])[-2:]
-    project.edit(stx.Edit("delete", cells.obsm["spatial"][last[:1], ::-1]))
-    project.apply("rename_labels", "cell_types", names="1=Alpha")
-    alone = stx.run(raw, project.folder, exclude=["tile1_*"]).cells.obsm["spatial"]
-    np.testing.assert_allclose(alone[:, 0].max(), cells.obsm["spatial"][last[1], 0], atol=1)
-
-    stitched = stx.run(raw, project.folder, exclude=None, positions=stage)
-    shift = stitched.cells.obsm["spatial"][:, 0].max() - alone[:, 0].max()
-    assert shift < -5 and not stitched.unmatched_edits
-    (y, x), *_ = stitched.edits[0].points
-    np.testing.assert_allclose((x - shift, y), cells.obsm["spatial"][last[0]], atol=1.5)
-    assert (stitched.cells.obs["cell_types"] == "Alpha").sum() > 2

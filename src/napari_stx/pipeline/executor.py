@@ -171,6 +171,10 @@ def _input(contents: Contents, step: Planned, name: str, region: Region | None) 
     if step.stage != "analyse" or not kind.corrected:
         return contents.get(step.sources[name], name, region)
     named = [source for key, source in step.sources.items() if key.startswith("results:")]
+    if name == "molecules" and (cells := contents.cells([])) is not None:
+        from napari_stx.methods.analyse.missing import measured_molecules
+
+        return measured_molecules(contents.edited(name), cells)
     return contents.cells(named) if name == "cells" else contents.edited(name)
 
 
