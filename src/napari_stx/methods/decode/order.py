@@ -203,8 +203,8 @@ def _mix_ups(usual: np.ndarray) -> list[list[np.ndarray]]:
     in_a_round = [a // len(channels) == b // len(channels) for a, b in pairs]
     by_channel = [usual[:, order] for order in _permutations(len(channels))]
     return [
-        [usual[swapped(rounds, *pair)] for pair in combinations(rounds, 2)]
-        + [usual[:, swapped(channels, *pair)] for pair in combinations(channels, 2)]
+        [usual.take(swapped(rounds, a, b), 0) for a, b in combinations(rounds.tolist(), 2)]
+        + [usual.take(swapped(channels, a, b), 1) for a, b in combinations(channels.tolist(), 2)]
         + [swapped(usual, *pair) for pair, near in zip(pairs, in_a_round, strict=True) if near],
         by_channel
         + [usual[order, :] for order in _permutations(len(rounds))]
