@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,11 @@ import tifffile
 from io_folders import opened, save, write
 from numpy.testing import assert_array_equal
 from PIL import Image
-from scipy import sparse
+from scipy import ndimage, sparse
 
+from napari_stx import simulate
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import labels_at
+from napari_stx.model.labels import labels_at, trace_outlines
 
 LABELS = np.zeros((200, 200), np.uint16)
 LABELS[20:60, 20:60], LABELS[150:195, 150:195] = 7, 9
@@ -123,3 +125,29 @@ def test_real_sparse_labels_and_outlines(real_data):
     assert (labels_at(made.masks.nuclei, made.molecules) > 0).mean() == pytest.approx(
         0.252, abs=0.02
     )
+
+
+@pytest.mark.parametrize("kind", ["stain", "probabilities", "colours"])
+def test_a_picture_of_the_nuclei_is_no_mask(tmp_path, kind):
+    soft = ndimage.gaussian_filter(1.0 * (LABELS > 0), 2)
+    pictures = {
+        "stain": np.random.default_rng(0).poisson(10 + 90 * soft),
+        "probabilities": (255 * soft).astype("u1"),
+        "colours": np.dstack([LABELS, 2 * LABELS, 0 * LABELS]),
+    }
+    np.save(tmp_path / "a.npy", pictures[kind])
+    with pytest.raises(InputError, match=r"no label image|colour picture"):
+        opened(molecules(tmp_path), masks=tmp_path / "a.npy")
+
+
+def test_outlines_that_are_upside_down_are_put_right(tmp_path):
+    tissue = simulate.tissue(200)
+    tissue.molecules[["x", "y", "gene"]].to_csv(tmp_path / "m.csv", index=False)
+    nuclei = tissue.masks().nuclei
+    counts = []
+    for labels in (nuclei.data, nuclei.data[::-1]):
+        outlines = trace_outlines(replace(nuclei, data=labels))
+        outlines.map(str).rename("geometry").to_csv(tmp_path / "a.csv")
+        made = opened(tmp_path / "m.csv", masks=tmp_path / "a.csv")[0].assignment
+        counts.append(made.cells.obs["total_counts"])
+    assert np.corrcoef(*counts)[0, 1] > 0.9

@@ -117,3 +117,20 @@ def test_labels_that_do_not_name_their_cells_are_refused(tmp_path, labels):
     write(tmp_path / "meta.csv", labels)
     with pytest.raises(InputError, match=r"meta.csv names none of the cells.*c\.1"):
         read_reference(tmp_path / "counts.csv")
+
+
+@pytest.mark.parametrize("labels", ["", "\n", "cell,cell_type\n", "cell,cell_type\na,\nb,\n"])
+def test_an_empty_table_of_labels_is_refused(tmp_path, labels):
+    (tmp_path / "counts.csv").write_text("gene,a,b\nG1,1,2\nG2,0,3\nG3,4,0\n")
+    (tmp_path / "cell_types.csv").write_text(labels)
+    for path in (tmp_path, tmp_path / "counts.csv"):
+        with pytest.raises(InputError, match=r"cell_types\.csv (is empty|holds no labels)"):
+            read_reference(path)
+
+
+@pytest.mark.parametrize("unit", [" TPM", "TPM", "%", " µg/g"])
+def test_a_signature_with_units_is_refused(tmp_path, unit):
+    rows = "".join(f"G{i},{i},{i}.5{unit}\n" for i in range(4))
+    (tmp_path / "means.csv").write_text("gene,Astro,Neuron\n" + rows, "utf-8")
+    with pytest.raises(InputError, match="Neuron"):
+        read_signatures(tmp_path / "means.csv")

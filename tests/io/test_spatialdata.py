@@ -52,6 +52,15 @@ def test_a_store_opens_again(tmp_path, parts, without):
         assert list(made.molecules["cell_id"]) == [4, 4, 9, 0]
 
 
+def test_counts_that_were_not_measured_stay_missing(tmp_path, parts):
+    counts = parts["cells"].X = parts["cells"].X.astype("f4")
+    counts.data[0] = np.nan
+    write_spatialdata(tmp_path / "a.zarr", **parts, unit="um")
+    cells = opened(tmp_path / "a.zarr")[0].assignment.cells
+    assert_array_equal(cells.X.toarray(), counts.toarray())
+    assert list(cells.obs["total_counts"]) == [1, 1]
+
+
 def test_a_store_in_pixels_is_brought_to_its_points(tmp_path, parts):
     models, moves = spatialdata.models, spatialdata.transformations
     points = models.PointsModel.parse(

@@ -56,6 +56,16 @@ def named_columns(options: Options) -> dict[str, str]:
     return given
 
 
+def sample_columns(header: Iterable[str], named: str, path: object) -> list[str]:
+    """The columns that the user named for the sample: none, one, or several joined by +."""
+    header = list(header)
+    parts = [named] if text.find(header, [text.key(named)]) else named.split("+")
+    found = {part: text.find(header, [text.key(part)]) for part in parts if named}
+    if absent := [part for part, column in found.items() if column is None]:
+        raise InputError(f"{path} has no column {absent[0]}: it has {', '.join(header) or 'none'}.")
+    return [column for column in found.values() if column]
+
+
 def in_micrometres(column: str) -> bool:
     """Whether the name of a table's x column says so, or is a vendor's for micrometres."""
     return text.key(column).endswith(_MICROMETRES) or text.key(column) in ("globalx", "xlocation")

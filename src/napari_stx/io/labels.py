@@ -15,6 +15,7 @@ from napari_stx.io.formats import read_headers
 from napari_stx.io.raw.series import split
 from napari_stx.io.stack import Stack
 from napari_stx.model.errors import InputError
+from napari_stx.model.labels import check_labels
 from napari_stx.model.raster import Array, load
 from napari_stx.numerics.windows import central_window
 
@@ -91,6 +92,9 @@ def _checked(path: Path, data: Array) -> Array:
     sample = load(data[..., *central_window(data.shape, 2048)])
     if sample.min() < 0 or (sample.dtype.kind == "f" and (sample % 1 != 0).any()):
         raise InputError(f"{path} is not a label image: give 0 for background and a number a cell.")
+    if data.ndim == 3 and data.shape[2] in (3, 4) and min(data.shape[:2]) > 4:
+        raise InputError(f"{path} is a colour picture: save the labels as whole numbers in a TIFF.")
+    check_labels(data, path.name)
     labelled = sample[sample > 0]
     if len(labelled) and labelled.min() == labelled.max() and data.size <= _WHOLE_PIXELS:
         whole = load(data)

@@ -15,12 +15,12 @@ import shapely
 from napari_stx.io import folder, polygons
 from napari_stx.io.labels import read_labels
 from napari_stx.io.options import Options
-from napari_stx.io.vendors.cells import Cells, link, painted, whole_ids
+from napari_stx.io.vendors.cells import Cells, laid_on, link, painted, whole_ids
 from napari_stx.io.vendors.table import box_of, share_inside
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Masks, Raster, load
-from napari_stx.model.work import warn
+from napari_stx.model.work import put_right
 
 _SURVEYED_PIXELS = 2**27
 
@@ -143,6 +143,7 @@ def _with_polygons(data: Dataset, path: Path, options: Options) -> Dataset:
     whole = nuclei is not None or _kind(path, options, "cells") == "cells"
     if whole and data.molecules is not None:
         given.molecules = _with_own_ids(data, outlines.index)
+        laid_on(given, data.molecules)
         return replace(data, masks=None, assignment=link(given))
     ids = pd.Series(whole_ids(list(outlines.index)), outlines.index)
     outer, inner = (
@@ -182,7 +183,9 @@ def _polygon_scale(
             share = share_inside(placed, extent.box)
             if (share > 0.7 and not too_small) or (options.mask_pixel_um and share):
                 if sign < 0:
-                    warn(f"The y of {path.name} runs against the data's, and was mirrored.")
+                    put_right(
+                        "mask_placement", f"The y of {path.name} was mirrored, and is flipped back."
+                    )
                 return step, sign * step
     reach = shapely.total_bounds(outlines.to_numpy(object))[2:]
     raise _scale_error(path, extent, reach, steps[0], options)

@@ -81,6 +81,7 @@ def read_reference(path: Path | str) -> AnnData:
         data.obs = obs.loc[data.obs_names].set_axis(data.obs_names)
         return data
     data = _read_alone(counts)
+    _refuse_empty_labels([one for one in tables if one != counts])
     _refuse_stray_labels(counts, data, others)
     return data
 
@@ -139,6 +140,8 @@ def _labels(known: set[str], tables: Headers) -> tuple[Path, pd.DataFrame] | Non
         labels = obs[column].astype(str).to_numpy(object)
         if (cells == labels).all():
             continue
+        if (labels == "").all():
+            raise InputError(f"{path} holds no labels: give each cell's name and its type.")
         # A table of two columns is named for its labels: cell_types.csv, with a column "x".
         for name in (column, LABEL, *[path.name.partition(".")[0]] * (len(names) == 2)):
             obs[name] = pd.Categorical(_spelt(labels, tables, path))
@@ -165,6 +168,15 @@ def _by_cell(path: Path, names: list[str], known: set[str]) -> pd.DataFrame | No
     table = text.read_table(path, text=[*ids, *hinted])
     best = max(ids, key=lambda name: table[name].isin(known).sum())
     return table[[best, *table.columns.drop(best)]] if table[best].isin(known).any() else None
+
+
+def _refuse_empty_labels(tables: list[Path]) -> None:
+    """Without its labels, a table of cells would be taken for one of types."""
+    for path in tables:
+        if _LABEL_WORDS.search(path.name) or text.find(_header(path), LABELS):
+            body = text.layout_of(path)[1]
+            if not any(len(row.cells) > (len(_header(path)) > 1) for row in body):
+                raise InputError(f"{path} holds no labels: give each cell's name and its type.")
 
 
 def _refuse_stray_labels(counts: Path, data: AnnData, tables: Headers) -> None:
@@ -239,5 +251,7 @@ def _read_alone(path: Path) -> AnnData:
         values, rows, columns = values.T, columns, rows
     data = matrices.annotated(values, rows, columns)
     if not are_cells:
+        if np.isnan(values.data).any():
+            raise InputError(f"{path} has gaps: give each type's mean for each gene, or 0.")
         data.obs[LABEL] = pd.Categorical(rows)
     return data

@@ -16,7 +16,7 @@ from napari_stx.io.raw.names import role_of
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names
 from napari_stx.io.vendors.common import dataset
-from napari_stx.io.vendors.molecules import from_table
+from napari_stx.io.vendors.molecules import from_table, with_genes
 from napari_stx.model.atomic import replacing
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -139,7 +139,7 @@ def read_spatialdata(path: Path, options: Options) -> Dataset:
             raise InputError(f"The points of {path} have no genes: give --columns 'gene=NAME'.")
         for name in {"gene", "cell", "tile", "sample", "is_control", "is_gene"} & set(columns):
             table[columns[name]] = text.labels(table[columns[name]])
-        cells.molecules = from_table(table, columns, options)
+        cells.molecules = from_table(with_genes(table, columns), columns, options)
         cells.molecules[["x", "y"]] = frame.place(
             frame.points, cells.molecules[["x", "y"]].to_numpy()
         )

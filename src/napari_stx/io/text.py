@@ -8,8 +8,8 @@ import json
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -195,6 +195,19 @@ def names_of(path: Path, fits: HeaderTest | None = None) -> list[str]:
     return layout_of(path, fits)[0].cells
 
 
+def first_rows(path: Path, fits: HeaderTest | None = None) -> pd.DataFrame:
+    """The first thousand rows or so of a table of any size."""
+    if path.suffix.lower() != ".parquet":
+        with closing(read_chunks(path, 1000, fits=fits)) as chunks:
+            return next(chunks, pd.DataFrame())
+    import pyarrow.parquet as pq
+
+    with reading(path), pq.ParquetFile(path) as file:
+        flat = [field.name for field in file.schema_arrow if not field.type.num_fields]
+        batch = next(file.iter_batches(1000, columns=flat), None)
+        return pd.DataFrame() if batch is None else batch.to_pandas(ignore_metadata=True)
+
+
 def read_table(path: Path, **options: Any) -> pd.DataFrame:
     """A whole table, with the options of `read_chunks`."""
     (table,) = read_chunks(Path(path), None, **options)
@@ -208,7 +221,7 @@ def read_chunks(
     fits: HeaderTest | None = None,
     columns: Iterable[str] | None = None,
     text: Iterable[str] = (),
-) -> Iterator[pd.DataFrame]:
+) -> Generator[pd.DataFrame]:
     """A text or Parquet table with a header, `rows` at a time, indexed by the line of the file.
 
     `fits` recognises the header below a title. Columns in `text` stay as they were typed (long ids,

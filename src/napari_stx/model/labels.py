@@ -14,6 +14,7 @@ from dask.tokenize import tokenize
 
 from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
+from napari_stx.model.work import stop
 
 Window = tuple[slice, slice]
 """Rows and columns. A window holds all planes."""
@@ -89,6 +90,27 @@ def crops(labels: np.ndarray, found: Arrays) -> Iterator[np.ndarray]:
     """The mask of each surveyed id within its box."""
     for label, low, high in zip(found["id"], found["low"], found["high"], strict=True):
         yield labels[tuple(map(slice, low, high))] == label
+
+
+def check_labels(data: Array, name: str) -> None:
+    """Stop unless, in the middle of an image, most values make one patch each, as labels do."""
+    from skimage.measure import label
+
+    middle = (slice(max(n // 2 - 512, 0), n // 2 + 512) for n in data.shape[-2:])
+    plane = load(data[(*(n // 2 for n in data.shape[:-2]), *middle)])
+    patches, count = label(plane.astype(np.int64), return_num=True)
+    sizes, values = np.bincount(patches.ravel()), np.zeros(count + 1, np.int64)
+    values[patches] = plane
+    by_value = pd.Series(sizes[1:]).groupby(values[1:]).agg(["max", "sum"])
+    whole = (by_value["max"] > 2) & (3 * by_value["max"] >= by_value["sum"])
+    # Ids may recur, as from field to field, but then in patches as large as cells.
+    if len(by_value) > 2 and count > 50 and whole.mean() < 0.5 and np.median(sizes[1:]) < 10:
+        stop(
+            "mask_labels",
+            f"{name} is no label image, but looks like a stain or a map of probabilities: "
+            f"{len(by_value):,} values lie in {count:,} specks. Give --masks an image with 0 for "
+            "background and one number for each cell, or segment the stain.",
+        )
 
 
 def flatten(labels: np.ndarray) -> np.ndarray:

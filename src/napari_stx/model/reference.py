@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import warn
+from napari_stx.model.work import put_right
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -21,7 +21,7 @@ LABELS = ("celltype", "celltypes", "type", "class", "label", "annotation", "subc
 """The usual names of a column of cell types, best first, without case or punctuation."""
 
 _UNLABELLED = ("", "nan", "none", "n/a", "na", "<na>", "unknown", "unassigned")
-_LARGEST_LOG = 20  # log2 of a million
+LARGEST_LOG = 20  # log2 of a million
 _PROBED_CELLS = 200
 _INVERSES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "scaled counts": lambda values: values,
@@ -121,17 +121,15 @@ def as_sparse(matrix: Any) -> csr_matrix:
     return values
 
 
-def recover_counts(matrix: Any, whose: str) -> tuple[Any, str]:
-    """Undo scaling and logs, and say what the values were. Counts are returned as they are.
+def exact_counts(matrix: Any) -> tuple[csr_matrix, str] | None:
+    """The counts behind scaled or logged values, and what those were, if they can be told.
 
     A cell's smallest value is nearly always one molecule. The right inverse is the one that makes
     its other values whole multiples of that.
     """
-    if _are_whole(_entries(matrix)):
-        return matrix, "counts"
     values = as_sparse(matrix)
     probe = values[:: max(1, values.shape[0] // _PROBED_CELLS)]
-    small = values.data.max() <= _LARGEST_LOG
+    small = values.data.max() <= LARGEST_LOG
     for name, inverse in list(_INVERSES.items())[: None if small else 1]:
         multiples = _over_smallest(probe, inverse)
         # Large numbers are whole to within rounding, whatever they are.
@@ -139,9 +137,19 @@ def recover_counts(matrix: Any, whose: str) -> tuple[Any, str]:
         if len(telling) and np.mean(abs(telling - telling.round()) < 0.03) > 0.6:
             values.data = _over_smallest(values, inverse).round()
             return values, name
-    if small:
+    return None
+
+
+def recover_counts(matrix: Any, whose: str) -> tuple[Any, str]:
+    """Undo scaling and logs, and say what the values were. Counts are returned as they are."""
+    if _are_whole(_entries(matrix)):
+        return matrix, "counts"
+    if found := exact_counts(matrix):
+        return found
+    values = as_sparse(matrix)
+    if small := values.data.max() <= LARGEST_LOG:
         values.data = np.expm1(values.data)
-        warn(f"The values of {whose} are not counts, and were taken for logs: counts are safer.")
+        put_right("raw_counts", f"The values of {whose} seem to be logs, which are undone.")
     values.data /= np.median(values.data)
     return values, "logs" if small else "scaled values"
 
@@ -189,7 +197,7 @@ def _types(reference: AnnData, column: str) -> pd.Categorical:
     names = given.categories
     if names.dtype.kind == "f" and (names % 1 == 0).all():
         names = names.astype(int)
-    spelt = [str(name).strip() for name in names]
+    spelt = [" ".join(str(name).split()) for name in names]
     types = pd.Index([n for n in dict.fromkeys(spelt) if n.casefold() not in _UNLABELLED], object)
     if names.dtype.kind == "f" or not len(types):
         raise InputError(

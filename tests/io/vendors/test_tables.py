@@ -139,11 +139,12 @@ def test_outlines_cannot_serve_samples_that_share_coordinates(tmp_path):
 
 
 def test_real_outlines_beside_a_table_are_mirrored_onto_it(real_data):
-    dataset, warnings = opened(real_data / "tables/merscope-brain-mini")
+    with napari_stx.Work().active() as work:
+        dataset = napari_stx.open_data(real_data / "tables/merscope-brain-mini")
     made = dataset.assignment
     assert made.cells.n_obs == 498
     assert made.cells.obs_names[0] == "40951783403982682273285375368232495429"
-    assert "mirrored" in warnings[0]
+    assert any(one.outcome == "put right" and "mirrored" in one.message for one in work.checks)
     for stain in (dataset.nuclear_stain, dataset.cell_stain):
         assert stain.origin_um == pytest.approx((4700.02, 6400.08), abs=0.1)
     counted = made.cells.obs["total_counts"].sum() + made.cells.obs["control_counts"].sum()

@@ -82,7 +82,8 @@ def test_a_far_origin_changes_nothing_but_the_positions(assign):
     ],
     ids=["none", "one", "three", "rejected", "one gene", "a line", "one place", "no panel"],
 )
-def test_awkward_molecules(assign, change):
+def test_awkward_molecules(assign, change, work):
+    work.accepted = ["molecules_in_cells"]
     molecules = change(TISSUE.molecules)
     check(assign(molecules, NUCLEI), molecules)
 
@@ -94,9 +95,24 @@ def test_cancelling_stops_it(assign, work):
         assign(TISSUE.molecules, NUCLEI)
 
 
+@every_method
+@pytest.mark.parametrize("far", [{"x": 8e3}, {"x": -8e6, "y": 8e6}, {"z": 8e3}], ids=str)
+def test_one_far_molecule_changes_nothing_else(assign, far):
+    molecules = pd.concat([TISSUE.molecules, TISSUE.molecules[:1].assign(**far)], ignore_index=True)
+    result, plain = assign(molecules, NUCLEI), assign(TISSUE.molecules, NUCLEI)
+    assert result.masks.cells.data.shape == plain.masks.cells.data.shape
+    assert (result.molecules["cell_id"][:-1] == plain.molecules["cell_id"]).mean() > 0.95
+    pd.testing.assert_frame_equal(result.molecules[["x", "y", "z"]], molecules[["x", "y", "z"]])
+
+
 @seeded_method
-def test_no_nuclei(assign):
-    result = assign(TISSUE.molecules, Raster(np.zeros((170, 170), int), 0.5))
+def test_no_nuclei(assign, work):
+    empty = Raster(np.zeros((170, 170), int), 0.5)
+    if assign is not baysor.baysor:
+        with pytest.raises(InputError, match="Cells hold 0 of"):
+            assign(TISSUE.molecules, empty)
+    work.accepted = ["molecules_in_cells"]
+    result = assign(TISSUE.molecules, empty)
     check(result, TISSUE.molecules)
     assert (result.cells.n_obs > 0) == (assign is baysor.baysor)
 

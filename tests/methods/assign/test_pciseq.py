@@ -53,7 +53,7 @@ def test_genes_match_in_any_case_and_missing_ones_are_named():
     means = TISSUE.signatures.drop(columns="Gene01").rename(columns=str.upper)
     with Work().active() as work:
         result = pciseq(TISSUE.molecules, NUCLEI, reference(means))
-    assert "lacks 1 of the 40 genes, such as Gene01" in work.warnings[0]
+    assert "lacks 1 of the 40 genes, such as Gene01" in "".join(map(str, work.checks))
     assert share_typed_right(result) > 0.95
     missing = result.molecules.query("gene == 'Gene01'")
     assert (missing["cell_id"] == TISSUE.molecules["cell_id"][missing.index]).mean() > 0.8

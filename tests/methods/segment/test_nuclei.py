@@ -7,6 +7,7 @@ from stained import HARD_CASES, balls, dsb2018, ellipses, f1, hard_case, overlap
 
 from napari_stx.methods.segment import tiling
 from napari_stx.methods.segment.nuclei import find_nuclei
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import Work
@@ -26,7 +27,8 @@ def test_measured_values_give_the_same_result_and_can_be_overridden():
     assert work.measured.pop("count") == 14 and found.origin_um == (5, 6)
     assert work.measured["diameter_um"] == pytest.approx(5, rel=0.1)
     assert np.array_equal(find_nuclei(image, **work.measured), found)
-    assert not np.asarray(find_nuclei(image, threshold=1000)).any()
+    with pytest.raises(CheckFailed, match="Nothing was found"):
+        find_nuclei(image, threshold=1000)
 
 
 @pytest.mark.parametrize("radius", [8, 20])
@@ -70,8 +72,9 @@ def empty_images():
 @pytest.mark.parametrize("name", empty_images())
 def test_no_cells_in_an_empty_image(name):
     image = empty_images()[name]
-    with Work().active():
+    with Work(accepted=["nothing_segmented"]).active() as work:
         found = np.asarray(find_nuclei(image))
+    assert [check.outcome for check in work.checks] == ["accepted"]
     assert found.shape == image.shape and found.dtype == np.uint32 and not found.any()
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import shapely
 from natsort import natsorted
+from scipy import sparse
 
 from napari_stx.io import polygons, text
 from napari_stx.io.vendors.molecules import among
@@ -18,7 +19,8 @@ from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import paint_outlines
 from napari_stx.model.raster import Masks
-from napari_stx.model.work import warn
+from napari_stx.model.work import not_measured, warn
+from napari_stx.numerics.mask_placement import misplacement
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -111,6 +113,17 @@ def link(given: Cells) -> Assignment | None:
     return Assignment(cells, molecules, painted(outlines, nuclei), outlines, {}, nuclei)
 
 
+def laid_on(given: Cells, molecules: pd.DataFrame) -> None:
+    """Move the outlines onto the molecules, if they are mirrored, turned or shifted from them."""
+    assert given.outlines is not None
+    numbered = given.outlines.set_axis(np.arange(1, len(given.outlines) + 1))
+    if move := misplacement(paint_outlines(numbered), molecules):
+        given.outlines, given.nuclei = (
+            None if shapes is None else move.outlines(shapes)
+            for shapes in (given.outlines, given.nuclei)
+        )
+
+
 def _refuse_mixed_samples(held: pd.DataFrame) -> None:
     cells = held.groupby("cell", observed=True)
     if "sample" in held and (cells["sample"].nunique() > 1).mean() > 0.1:
@@ -158,7 +171,10 @@ def _positions(given: Cells, molecules: pd.DataFrame | None) -> pd.DataFrame:
     if given.matrix is not None:
         names = given.matrix.obs_names
         if unplaced := int((~names.isin(table.index)).sum()):
-            warn(f"{unplaced} cells of the count matrix have no position, and were left out.")
+            not_measured(
+                "unlisted_cells",
+                f"{unplaced} cells of the count matrix have no position, and are left out.",
+            )
         table = table.loc[names[names.isin(table.index)]]
     return table
 
@@ -170,10 +186,10 @@ def _from_matrix(matrix: AnnData, table: pd.DataFrame, molecules: pd.DataFrame |
     control |= cells.var["control"].to_numpy(bool) if "control" in cells.var else False
     if molecules is not None:
         control |= cells.var_names.isin(molecules.loc[molecules["is_control"], "gene"].unique())
-    controls = np.asarray(cells.X[:, control].sum(1)).ravel()
+    controls = _totals(cells.X[:, control])
     cells = cells[:, ~control].copy()
     cells.var = cells.var.drop(columns="control", errors="ignore")
-    totals = np.asarray(cells.X.sum(1)).ravel()
+    totals = _totals(cells.X)
     axes = [axis for axis in "xyz" if axis in table]
     obs = table.drop(columns=axes).assign(total_counts=totals, control_counts=controls)
     cells.obs = obs.set_axis(cells.obs_names)
@@ -181,12 +197,19 @@ def _from_matrix(matrix: AnnData, table: pd.DataFrame, molecules: pd.DataFrame |
     if molecules is not None:
         counted = (molecules["cell_id"] > 0) & (molecules["rejected"] == "")
         counted = int((counted & ~molecules["is_control"]).sum())
-        if counted != totals.sum():
+        if counted != totals.sum() and not np.isnan(cells.X.sum()):
             warn(
                 f"The vendor's matrix, which is kept, counts {int(totals.sum()):,} molecules, but "
                 f"its table has {counted:,} in cells: assign them again for counts that add up."
             )
     return cells
+
+
+def _totals(counts: Any) -> np.ndarray:
+    """Each row's sum of the counts that were measured."""
+    counts = sparse.csr_matrix(counts, copy=counts.dtype.kind == "f")
+    np.nan_to_num(counts.data, copy=False)
+    return np.asarray(counts.sum(1)).ravel()
 
 
 def further_columns(table: pd.DataFrame) -> pd.DataFrame:

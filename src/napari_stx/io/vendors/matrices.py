@@ -14,10 +14,13 @@ from scipy import sparse
 
 from napari_stx.io import text
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import warn
+from napari_stx.model.work import not_measured
 
 if TYPE_CHECKING:
     from anndata import AnnData
+
+_MISSING = ("", "na", "nan", "n/a", "#n/a")
+_QUANTITY = re.compile(r"[<>~$€£]\s*[\d.,]+|[-+]?[\d.,]+(%|‰|[a-zA-Zµμ/]+)")
 
 
 def annotated(counts: Any, cells: Sequence[object], genes: Sequence[object]) -> AnnData:
@@ -38,18 +41,29 @@ def annotated(counts: Any, cells: Sequence[object], genes: Sequence[object]) -> 
 def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, Any, list[str]]:
     """A table of numbers, as its label columns, a sparse matrix and that matrix's column names.
 
-    The label columns are those whose keys are in `labels`, or else the first that has text.
+    The label columns are those whose keys are in `labels`, or else the first that has text. An
+    empty cell, NA or NaN is a value that was not measured.
     """
     header, body, _ = text.layout_of(path)
     names = header.cells
     # A column of remarks or of second names has no number in it.
     figure = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?(\s.*)?")
+    filled = [
+        [row.cell(at) for row in body if row.cell(at).lower() not in _MISSING]
+        for at in range(len(names))
+    ]
     worded = [
         name
-        for at, name in enumerate(names)
-        if body and not any(figure.fullmatch(row.cell(at)) for row in body)
+        for name, cells in zip(names, filled, strict=True)
+        if cells and not any(map(figure.fullmatch, cells))
     ]
     named = [name for name in names if text.key(name) in labels] or (worded or names)[:1]
+    for name, cells in zip(names, filled, strict=True):
+        if name in worded and name not in named and all(map(_QUANTITY.fullmatch, cells)):
+            raise InputError(
+                f"The column {name} of {path} has values such as {cells[0]!r}: give plain numbers, "
+                "without units."
+            )
     rest = [name for name in names if name and name not in named and name not in worded]
     if len(set(rest)) < len(rest):
         twice = next(name for at, name in enumerate(rest) if name in rest[:at])
@@ -58,8 +72,8 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
     for table in text.read_chunks(path, max(2 * 10**7 // len(names), 1), text=named):
         values = table[rest]
         numeric = all(dtype.kind in "iuf" for dtype in values.dtypes)
-        if not numeric or not np.isfinite(values).all(axis=None):
-            values = np.column_stack([text.numbers(table, name) for name in rest])
+        if not numeric or np.isinf(values).any(axis=None):
+            values = np.column_stack([_with_gaps(table, name) for name in rest])
         blocks.append(sparse.csr_matrix(np.asarray(values, float)))
         rows.append(table[named].astype(str))
     if not rest or not sum(map(len, rows)):
@@ -71,6 +85,13 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
     if text.is_total(first.iloc[-1]):
         raise InputError(f"The last row of {path} is a total: delete it.")
     return found, sparse.vstack(blocks, format="csr"), rest
+
+
+def _with_gaps(table: pd.DataFrame, name: str) -> np.ndarray:
+    column, values = table[name], np.full(len(table), np.nan)
+    given = ~(column.isna() | column.astype(str).str.strip().str.lower().isin(_MISSING)).to_numpy()
+    values[given] = text.numbers(table.loc[given, [name]], name)
+    return values
 
 
 def read_10x(path: Path) -> AnnData:
@@ -93,7 +114,7 @@ def read_10x(path: Path) -> AnnData:
             with h5py.File(path) as file:
                 group = file["matrix"]
                 parts = tuple(group[name][:] for name in ("data", "indices", "indptr"))
-                counts = sparse.csr_matrix(parts, shape=tuple(group["shape"][:][::-1]))
+                counts = sparse.csr_matrix(parts, shape=tuple(group["shape"][:][::-1].astype(int)))
                 cells, genes, kinds = (
                     [v.decode() if isinstance(v, bytes) else str(v) for v in group[name][:]]
                     for name in ("barcodes", "features/name", "features/feature_type")
@@ -116,11 +137,16 @@ def read_h5ad(path: Path) -> AnnData:
     return with_raw_counts(data, path)
 
 
+def entries(matrix: Any) -> np.ndarray:
+    """The values that a dense or sparse matrix stores."""
+    return matrix.data if hasattr(matrix, "nnz") else np.asarray(matrix).ravel()
+
+
 def are_counts(matrix: Any) -> bool:
-    """Whether the values are whole and not negative."""
-    values = matrix.data if hasattr(matrix, "nnz") else np.asarray(matrix).ravel()
+    """Whether the values are whole and not negative. NaN is a count that was not measured."""
+    values = entries(matrix)
     sample = values[:: len(values) // 10**6 + 1]
-    return bool(((sample >= 0) & (sample == np.round(sample))).all())
+    return bool((((sample >= 0) & (sample == np.round(sample))) | np.isnan(sample)).all())
 
 
 def with_raw_counts(data: AnnData, path: Path) -> AnnData:
@@ -151,5 +177,8 @@ def oriented(path: Path, cells: pd.Index, source: Path) -> AnnData:
     if not listed.any():
         raise InputError(f"{path} and {source.name} name no cell in common: use the same names.")
     if not listed.all():
-        warn(f"{(~listed).sum()} cells of {path.name} are not in {source.name}, and were left out.")
+        not_measured(
+            "unlisted_cells",
+            f"{(~listed).sum()} cells of {path.name} are not in {source.name}, and are left out.",
+        )
     return data[listed].copy()

@@ -11,21 +11,26 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.io import text
-from napari_stx.io.columns import columns_of, is_header, named_columns
+from napari_stx.io.columns import columns_of, is_header, named_columns, sample_columns
 from napari_stx.io.options import Options
+from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules
-from napari_stx.model.work import warn
+from napari_stx.model.work import not_measured, put_right, warn
 
 _TEXT = ("gene", "cell", "tile", "sample", "is_control", "is_gene")
 
 
-def read_molecules(path: Path, options: Options) -> tuple[pd.DataFrame, dict[str, str]]:
+def read_molecules(
+    path: Path, options: Options, *, one_slide: bool = True
+) -> tuple[pd.DataFrame, dict[str, str]]:
     """The molecules in the file's own units, and its columns by what they hold.
 
-    The table has the column ``cell``, of the cells' names as text, if the file has ids.
+    The table has the column ``cell``, of the cells' names as text, if the file has ids. Unless
+    it is known to be `one_slide`, its other columns are searched for tissues.
     """
     given = named_columns(options)
+    wanted = given.pop("sample", None)
     fits = partial(is_header, given=given)
     header = text.header_of(text.head(path)[0], fits)
     columns = columns_of(header.cells, given)
@@ -36,13 +41,33 @@ def read_molecules(path: Path, options: Options) -> tuple[pd.DataFrame, dict[str
             f"name it {absent}, or say which it is with --columns '{absent}=NAME'."
         )
     labels = [columns[name] for name in _TEXT if name in columns]
-    table = text.read_table(path, fits=fits, columns=columns.values(), text=labels)
-    return from_table(table, columns, options), columns
+    own = samples = [columns["sample"]] if "sample" in columns else []
+    others = [columns[name] for name in ("sample", "tile") if name in columns]
+    if wanted is not None:
+        others = samples = sample_columns(header.cells, wanted, path)
+    elif not one_slide:
+        first = text.first_rows(path, fits).drop(columns=["", *columns.values()], errors="ignore")
+        others += [name for name in first if 2 * first[name].nunique() <= len(first)]
+    table = text.read_table(
+        path, fits=fits, columns=[*columns.values(), *others], text=labels + others
+    )
+    table = with_genes(table, columns)
+    columns.pop("sample", None)
+    molecules = from_table(table, columns, options)
+    if wanted is None and not one_slide and others:
+        xy, known = molecules[["x", "y"]].to_numpy(), next(iter(samples), None)
+        samples = tissue_columns(table[others], xy, known, molecules["gene"], options)
+    if samples:
+        molecules["sample"] = sample_names(table, samples)
+    if samples != own:
+        for name in dict.fromkeys(own + samples):
+            if name not in columns.values():
+                molecules[f"original_{name}" if name in molecules else name] = table[name].array
+    return molecules, columns
 
 
 def from_table(table: pd.DataFrame, columns: Mapping[str, str], options: Options) -> pd.DataFrame:
-    """Molecules from a table whose text columns have passed through `text.labels`."""
-    table = _with_genes(table, columns)
+    """Molecules from a table that has passed through `text.labels` and `with_genes`."""
     out = pd.DataFrame({axis: text.numbers(table, columns[axis]) for axis in "xy"})
     if "z" in columns and table[columns["z"]].notna().any():
         out["z"] = text.numbers(table, columns["z"])
@@ -62,7 +87,8 @@ def from_table(table: pd.DataFrame, columns: Mapping[str, str], options: Options
     return out
 
 
-def _with_genes(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
+def with_genes(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
+    """The rows that name a gene, with one spelling for each gene."""
     path, gene = table.attrs.get("path", "The table"), table[columns["gene"]]
     if len(gene) and text.is_total(gene.iloc[-1]):
         raise InputError(f"Row {gene.index[-1]} of {path} is a total: delete it.")
@@ -71,15 +97,25 @@ def _with_genes(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame
             raise InputError(f"The column {gene.name} of {path} is empty: give the genes' names.")
         # A row without a place as well holds nothing but spaces.
         if count := int((bare & np.isfinite(text.numbers(table, columns["x"], gaps=True))).sum()):
-            warn(f"{count} rows of {path} have no gene, and were left out.")
+            not_measured("no_gene", f"{count} rows of {path} have no gene, and are left out.")
         table = table[~bare]
-    spellings: dict[str, str] = {}
-    for name in gene.cat.categories:
-        folded = unicodedata.normalize("NFKC", name).casefold().strip(".")
-        other = spellings.setdefault(folded, name)
-        if other != name:  # As for mouse and human genes, so they are not merged.
-            warn(f"{path} has both {other} and {name}, which are counted as two genes.")
-    return table
+    return _one_spelling(table, columns["gene"], path)
+
+
+def _one_spelling(table: pd.DataFrame, column: str, path: object) -> pd.DataFrame:
+    """Join names that differ only in case, unless they may be a human gene and a mouse's."""
+    gene, usual, respelt = table[column], {}, {}  # type: ignore[var-annotated]
+    for name in gene.value_counts().index:
+        other = usual.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
+        if other != name and {name, other} == {name.upper(), name.capitalize()}:
+            warn(f"{path} has both {other} and {name}, which are counted as two species' genes.")
+        elif other != name:
+            respelt[name] = other
+    if not respelt:
+        return table
+    pairs = ", ".join(f"{name} as {other}" for name, other in list(respelt.items())[:3])
+    put_right("gene_spelling", f"{len(respelt)} names in {path} are respelt, such as {pairs}.")
+    return table.assign(**{column: gene.map(lambda n: respelt.get(n, n)).astype("category")})
 
 
 def among(column: pd.Series, words: Sequence[str]) -> np.ndarray:

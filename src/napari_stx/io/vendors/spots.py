@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,28 +11,34 @@ import pandas as pd
 from PIL import Image
 
 from napari_stx.io import text
-from napari_stx.io.columns import columns_of, named_columns
+from napari_stx.io.columns import columns_of, named_columns, sample_columns
 from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import further_columns
+from napari_stx.io.vendors.tissues import sample_names, tissue_columns
+from napari_stx.io.vendors.units import micrometres_per_unit
 from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Raster
-from napari_stx.model.work import warn
+from napari_stx.model.reference import LARGEST_LOG, exact_counts
+from napari_stx.model.work import not_measured, put_right, stop, warn
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 VISIUM_PITCH_UM = 100.0
 VISIUM_POSITIONS = r"spatial/tissue_positions(_list)?\.(csv|txt|parquet)"
-_SAMPLES = ("libraryid", "samplename", "section", "slice", "sliceid", "slide", "batch", "origident")
 
 
-def as_cells(data: AnnData, path: Path, options: Options, scale: float = 1.0) -> AnnData:
-    """`data`, given ``obsm["spatial"]``, ``obs["cell_id"]`` and, if it has them, samples."""
+def as_cells(data: AnnData, path: Path, options: Options, stated: bool = False) -> AnnData:
+    """`data`, given ``obsm["spatial"]``, ``obs["cell_id"]`` and, if it has them, samples.
+
+    Positions that are `stated` to be micrometres are not scaled.
+    """
     named = named_columns(options)
+    wanted = named.pop("sample", None)
     columns = columns_of(map(str, data.obs.columns), named)
     if absent := next((v for k, v in named.items() if v and k not in columns), None):
         raise InputError(f"{path} has no column {absent}: it has {', '.join(data.obs) or 'none'}.")
@@ -42,23 +49,43 @@ def as_cells(data: AnnData, path: Path, options: Options, scale: float = 1.0) ->
     places = pd.DataFrame(np.asarray(given)).apply(pd.to_numeric, errors="coerce").to_numpy(float)
     if places.shape[1] not in (2, 3) or not np.isfinite(places).all():
         raise InputError(f"{path} has cells without a position: give each an (x, y), or drop it.")
-    data.obsm["spatial"] = places * (scale, scale, options.plane_um or scale)[: places.shape[1]]
-    sample = columns.get("sample")
-    if sample is None and "sample" not in named and places.shape[1] == 2:
-        sample = text.find(map(str, data.obs.columns), _SAMPLES)
-    if sample not in (None, "sample") and data.obs[sample].nunique() > 1:
-        data.obs["sample"] = data.obs[sample].astype(str).astype("category")
-        if "sample" not in named:
-            warn(f"The column {sample} is taken to name samples; --columns 'sample=' joins them.")
-    elif named.get("sample") == "":
+    scale = micrometres_per_unit(places[:, :2], "cells", stated, options)
+    places = places * (scale, scale, options.plane_um or scale)[: places.shape[1]]
+    data.obsm["spatial"] = places
+    if wanted is None:
+        samples = tissue_columns(data.obs, places, columns.get("sample"), data.X, options)
+    else:
+        samples = sample_columns(map(str, data.obs.columns), wanted, path)
+    names = sample_names(data.obs, samples)
+    if samples != ["sample"]:
         data.obs = data.obs.rename(columns={"sample": "original_sample"})
+    if samples == ["sample"] or len(names.categories) > 1:
+        data.obs["sample"] = names
     ids = data.obs.get("cell_id")
     if ids is None or ids.dtype.kind not in "iu" or not ids.is_unique or ids.min() < 1:
         data.obs = data.obs.rename(columns={"cell_id": "original_cell_id"})
         data.obs["cell_id"] = np.arange(1, data.n_obs + 1)
     if not matrices.are_counts(data.X):
-        warn(f"{path.name} holds no raw counts, so its values are used as if they were.")
+        _recover_counts(data, path)
+    if gaps := int(np.isnan(matrices.entries(data.X)).sum()):
+        not_measured("missing_counts", f"{gaps:,} counts of {path.name} are missing, and not zero.")
     return data
+
+
+def _recover_counts(data: AnnData, path: Path) -> None:
+    """Undo scaling and logs where the values allow it. What was stored is kept as a layer."""
+    values = matrices.entries(data.X)
+    if (values >= 0).all() and (found := exact_counts(data.X)):
+        data.layers["original"], data.X = data.X, found[0]
+        put_right("raw_counts", f"{path.name} holds {found[1]}, which are turned back into counts.")
+    elif np.nanmin(values) < 0 or np.nanmax(values) <= LARGEST_LOG:
+        stop(
+            "raw_counts",
+            f"The values of {path.name}, from {np.nanmin(values):.3g} to {np.nanmax(values):.3g}, "
+            "seem to be logs or scores, and analyses need counts: put those in layers['counts'].",
+        )
+    else:
+        warn(f"The values of {path.name} are not whole, and are taken as amounts of each gene.")
 
 
 def _dataset(title: str, cells: AnnData, files: list[Path], known: bool, **shown: Any) -> Dataset:
@@ -73,7 +100,7 @@ def read_anndata(path: Path, options: Options) -> Dataset:
     data = matrices.read_h5ad(path)
     known = str(data.uns.get("unit")) == "um"
     scale = 1.0 if known else options.pixel_size_um or 1.0
-    cells, pictures = as_cells(data, path, options, scale), {}
+    cells, pictures = as_cells(data, path, options, known), {}
     slides = data.uns.get("spatial")
     if isinstance(slides, dict) and len(slides) == 1 and not known:  # As scanpy keeps Visium.
         (slide,) = slides.values()
@@ -108,6 +135,7 @@ def read_visium(files: Folder, options: Options) -> Dataset:
     data.var = data.var.drop(columns="control", errors="ignore")
     spots = spots.loc[data.obs_names]
     data.obsm["spatial"] = spots[["x", "y"]].to_numpy()
+    options = replace(options, pixel_size_um=pixel)
     for name in ("array_row", "array_col"):
         data.obs[name] = spots[name].to_numpy(int)
     pictures: dict[str, Raster] = {}
@@ -116,7 +144,7 @@ def read_visium(files: Folder, options: Options) -> Dataset:
         if factor and not pictures and (image := files.take(rf"spatial/tissue_{size}_image\.png")):
             with text.reading(image), Image.open(image) as opened:
                 pictures["tissue"] = _picture(np.asarray(opened.convert("RGB")), pixel / factor)
-    return _dataset("Visium", as_cells(data, path, options, pixel), files.used, True, **pictures)
+    return _dataset("Visium", as_cells(data, path, options), files.used, True, **pictures)
 
 
 def _visium_positions(path: Path) -> pd.DataFrame:
@@ -151,5 +179,5 @@ def read_counts(counts: Path, places: Path, options: Options) -> Dataset:
     data.obsm["spatial"] = cells.loc[data.obs_names, list(axes)].to_numpy()
     data.obs = cells.loc[data.obs_names, rest.columns]
     known = options.pixel_size_um
-    data = as_cells(data, counts, options, known or 1.0)
+    data = as_cells(data, counts, options)
     return _dataset("Counts", data, [counts, places], bool(known))

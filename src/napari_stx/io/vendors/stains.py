@@ -15,7 +15,8 @@ from napari_stx.io.raw.names import stain_files
 from napari_stx.io.stack import Stack
 from napari_stx.io.vendors.common import first_stack
 from napari_stx.model.raster import Raster, load
-from napari_stx.model.work import warn
+from napari_stx.model.work import put_right, warn
+from napari_stx.numerics.outliers import far_outliers
 from napari_stx.numerics.windows import central_window
 
 _COMPARED_PIXELS = 2**26
@@ -27,6 +28,8 @@ def read_stains(
 ) -> dict[str, Raster]:
     """Those that can be laid on the molecules, whose table's unit is `step`."""
     found = {}
+    if stain_files(files.names):
+        molecules = molecules[~far_outliers(molecules[["x", "y"]].to_numpy())]
     for key, names in stain_files(files.names).items() if len(molecules) else ():
         paths = [files.use(name) for name in natsorted(names)]
         stack, header = first_stack(paths), read_headers(paths[0])[0]
@@ -44,7 +47,11 @@ def read_stains(
             stack = replace(stack, projection="none") if deep else stack
             found[key] = Raster(stack.to_dask(), pixel, plane)
         elif crop := _as_crop(stack.to_dask(), molecules, low, high):
-            warn(f"{paths[0].name} has no stated place, and was laid over the molecules' extent.")
+            put_right(
+                "stain_placement",
+                f"{paths[0].name} has no stated place, and is laid over the molecules' extent, "
+                "where it is bright under them.",
+            )
             found[key] = crop
         else:
             warn(

@@ -12,24 +12,26 @@ from napari_stx.io import polygons, text
 from napari_stx.io.columns import in_micrometres
 from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
-from napari_stx.io.vendors.cells import Cells, cell_names
+from napari_stx.io.vendors.cells import Cells, cell_names, laid_on
 from napari_stx.io.vendors.common import dataset
 from napari_stx.io.vendors.merscope import PLANE_UM
 from napari_stx.io.vendors.molecules import read_molecules, scaled
 from napari_stx.io.vendors.stains import read_stains
+from napari_stx.io.vendors.units import micrometres_per_unit
 from napari_stx.model.dataset import Dataset
-from napari_stx.model.work import warn
+from napari_stx.model.work import put_right, warn
+from napari_stx.numerics.outliers import far_outliers
 
 _OUTLINES = r"(?!.*nucle).*(boundar|polygon|outline).*\.(csv|gz|parquet|tsv|geojson)|cells\.geojson"
 
 
 def read(path: Path, options: Options, files: Folder | None = None) -> Dataset:
     """The molecules, and their cells if the table has ids or its folder has outlines."""
-    molecules, columns = read_molecules(path, options)
+    molecules, columns = read_molecules(path, options, one_slide=False)
     notes = path.with_name("export.json")
     exported = notes.is_file() and text.read_json(notes).get("unit") == "um"
     known = exported or in_micrometres(columns["x"])
-    step = 1.0 if known else options.pixel_size_um or 1.0
+    step = micrometres_per_unit(molecules[["x", "y"]].to_numpy(), "molecules", known, options)
     planes = text.key(columns.get("z")) == "globalz"
     molecules = scaled(molecules, step, options.plane_um or (PLANE_UM if planes else step))
     if "cell" in molecules:
@@ -40,6 +42,7 @@ def read(path: Path, options: Options, files: Folder | None = None) -> Dataset:
         if sign := _facing(polygons.scaled(outlines, step), molecules, names[0]):
             cells.outlines = polygons.scaled(outlines, (step, sign * step))
             cells.nuclei = None if nuclei is None else polygons.scaled(nuclei, (step, sign * step))
+            laid_on(cells, molecules)
             # Outlines that the table's ids do not name take the molecules that they hold.
             if "cell" in molecules and outlines.index.isin(molecules["cell"].unique()).mean() < 0.5:
                 cells.molecules = molecules.drop(columns="cell")
@@ -54,8 +57,10 @@ def share_inside(outlines: pd.Series, box: np.ndarray) -> float:
 
 
 def box_of(molecules: pd.DataFrame) -> np.ndarray:
-    """Left, top, right and bottom."""
-    return np.r_[molecules[["x", "y"]].min(), molecules[["x", "y"]].max()]
+    """Left, top, right and bottom, without far outliers."""
+    xy = molecules[["x", "y"]]
+    xy = xy[~far_outliers(xy.to_numpy())]
+    return np.r_[xy.min(), xy.max()]
 
 
 def _facing(outlines: pd.Series, molecules: pd.DataFrame, name: str) -> int:
@@ -64,7 +69,9 @@ def _facing(outlines: pd.Series, molecules: pd.DataFrame, name: str) -> int:
         for sign in (1, -1):
             if share_inside(polygons.scaled(outlines, (1, sign)), box_of(molecules)) > 0.5:
                 if sign < 0:
-                    warn(f"The y of {name} runs against the molecules', and was mirrored.")
+                    put_right(
+                        "mask_placement", f"The y of {name} was mirrored, and is flipped back."
+                    )
                 return sign
     warn(f"{name} does not lie on the molecules, and is not used: give it as --masks to scale it.")
     return 0

@@ -1,4 +1,4 @@
-"""Keeping the samples of one table of molecules apart."""
+"""What every assignment shares: samples kept apart, outliers left out, and a check of the yield."""
 
 from __future__ import annotations
 
@@ -15,46 +15,107 @@ from scipy.spatial import KDTree
 
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.errors import InputError
+from napari_stx.model.labels import pixel_positions
 from napari_stx.model.molecules import as_molecules
-from napari_stx.model.work import record, warn
+from napari_stx.model.raster import as_masks
+from napari_stx.model.results import counted
+from napari_stx.model.work import not_measured, passed, record, stop, warn
+from napari_stx.numerics.outliers import far_outliers
 
 F = TypeVar("F", bound=Callable[..., Assignment])
 
 _MAX_PROBES = 100_000
 # Shares of a sample's molecules whose nearest is another sample's.
 _TOUCHING, _OVERLAID = 0.01, 0.1
+_FEWEST = 20  # molecules
+_LEAST_HELD = 0.03  # nuclei alone hold over a tenth of the molecules in real tissue
 
 
 def within_samples(function: F) -> F:
     """Make a method give each cell one ``obs["sample"]``, and only molecules of that sample.
 
     The method gets the table from `as_molecules`. Samples that share coordinates are fitted side by
-    side, so that they still share their types.
+    side, so that they still share their types. It stops if hardly any molecule has a cell.
     """
 
     @functools.wraps(function)
     def wrapper(molecules: pd.DataFrame, *data: Any, **keywords: Any) -> Assignment:
         molecules = as_molecules(molecules)
-        if "sample" not in molecules:
-            return function(molecules, *data, **keywords)
-        sample, names = pd.factorize(molecules["sample"], use_na_sentinel=False)
-        xy = molecules[["x", "y"]].to_numpy()
         given = inspect.signature(function).bind(molecules, *data, **keywords).arguments
-        masked = given.get("masks") is not None
-        if _overlap(xy, sample) <= (_OVERLAID if masked else _TOUCHING):
-            return _vote_samples(function(molecules, *data, **keywords), sample, names)
-        if masked:
-            raise InputError(
-                f"The samples, such as {names[0]} and {names[1]}, share coordinates, so one mask "
-                "cannot fit them all: run each sample with its own masks."
-            )
-        shifts = _side_by_side(xy, sample)
-        result = function(molecules.assign(x=xy[:, 0] + shifts[sample]), *data, **keywords)
-        record(map_shift_um=dict(zip(map(str, names), shifts.tolist(), strict=True)))
-        warn("The samples share coordinates, so maps show them side by side, and there is no mask.")
-        return _unshift(_vote_samples(result, sample, names), molecules["x"], shifts)
+        masks = given.get("masks")
+        masked = masks is not None
+
+        def assign(table: pd.DataFrame) -> Assignment:
+            return function(table, *data, **keywords)
+
+        near = _without_outliers(molecules, masks)
+        result = _by_sample(assign, near, masked) if "sample" in near else assign(near)
+        assert result.molecules is not None
+        _check_yield(result.molecules, masked)
+        if near is molecules:
+            return result
+        places = {axis: molecules[axis] for axis in "xyz"}
+        return replace(result, molecules=result.molecules.assign(**places))
 
     return cast(F, wrapper)
+
+
+def _without_outliers(molecules: pd.DataFrame, masks: Any) -> pd.DataFrame:
+    """Take their place from the few molecules that would stretch every map over empty space."""
+    xyz = molecules[["x", "y", "z"]].to_numpy()
+    far = np.zeros(len(xyz), bool)
+    if "sample" in molecules:
+        for rows in molecules.groupby("sample", observed=True).indices.values():
+            far[rows] = far_outliers(xyz[rows])
+    else:
+        far = far_outliers(xyz)
+    if masks is not None and far.any():  # The masks may hold a cell out there.
+        far[far] = pixel_positions(as_masks(masks).widest, molecules[far])[:, 0] < 0
+    if not far.any():
+        return molecules
+    x, y, _ = xyz[far.argmax()]
+    not_measured(
+        "far_molecules",
+        f"{counted(int(far.sum()), 'molecule')} far from the tissue, such as at x {x:.6g}, "
+        f"y {y:.6g}, got no cell.",
+    )
+    return molecules.assign(**{axis: molecules[axis].mask(far) for axis in "xyz"})
+
+
+def _check_yield(molecules: pd.DataFrame, masked: bool) -> None:
+    held = molecules["cell_id"].to_numpy()[(molecules["rejected"] == "").to_numpy()] > 0
+    if len(held) < _FEWEST:
+        return
+    found = f"Cells hold {held.sum():,} of the {len(held):,} molecules ({held.mean():.1%})"
+    if held.mean() >= _LEAST_HELD:
+        passed("molecules_in_cells", f"{found}.")
+    elif masked:
+        stop(
+            "molecules_in_cells",
+            f"{found}: check that the masks hold nuclei and lie on the molecules, or use baysor or "
+            "ssam, which need none.",
+        )
+    else:
+        stop("molecules_in_cells", f"{found}: raise the method's length, such as bandwidth_um.")
+
+
+def _by_sample(
+    assign: Callable[[pd.DataFrame], Assignment], molecules: pd.DataFrame, masked: bool
+) -> Assignment:
+    sample, names = pd.factorize(molecules["sample"], use_na_sentinel=False)
+    xy = molecules[["x", "y"]].to_numpy()
+    if _overlap(xy, sample) <= (_OVERLAID if masked else _TOUCHING):
+        return _vote_samples(assign(molecules), sample, names)
+    if masked:
+        raise InputError(
+            f"The samples, such as {names[0]} and {names[1]}, share coordinates, so one mask "
+            "cannot fit them all: run each sample with its own masks."
+        )
+    shifts = _side_by_side(xy, sample)
+    result = assign(molecules.assign(x=xy[:, 0] + shifts[sample]))
+    record(map_shift_um=dict(zip(map(str, names), shifts.tolist(), strict=True)))
+    warn("The samples share coordinates, so maps show them side by side, and there is no mask.")
+    return _unshift(_vote_samples(result, sample, names), molecules["x"], shifts)
 
 
 def _overlap(xy: np.ndarray, sample: np.ndarray) -> float:

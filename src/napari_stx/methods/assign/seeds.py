@@ -13,10 +13,10 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import crops, labels_at, map_chunks, survey
+from napari_stx.model.labels import check_labels, crops, labels_at, map_chunks, survey
 from napari_stx.model.raster import Array, Masks, Raster, as_masks, load
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.work import warn
+from napari_stx.numerics.mask_placement import misplacement
 
 ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
 RAYS = np.column_stack([np.sin(ANGLES), np.cos(ANGLES)])
@@ -96,7 +96,7 @@ class Seeds:
 
 
 def checked_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Masks:
-    """The masks, unless they are no labels, or clearly do not lie on the molecules."""
+    """The masks, laid on the molecules. Stops if they are no labels, or cannot be laid there."""
     plain, placed = not isinstance(masks, Masks | Raster), as_masks(masks)
     placed = Masks(*(raster and _as_labels(raster) for raster in (placed.nuclei, placed.cells)))
     labels = placed.widest
@@ -111,11 +111,9 @@ def checked_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Mas
             f"The molecules span {scale:.3g} times the label image: if that is its pixel size, "
             f"pass Raster(labels, pixel_um={scale:.3g}), or else Raster(labels)."
         )
-    if high.min() > 1.4 or (high.max() < 0.7 and high.min() > 0.9 * high.max()):
-        warn(
-            f"The molecules span {high.max():.3g} times the masks: unless one shows only a part of "
-            f"the other, the masks' pixel size is about {scale:.3g}, and not {labels.pixel_um:.3g}."
-        )
+    spanned = high.min() > 1.4 or (high.max() < 0.7 and high.min() > 0.9 * high.max())
+    if move := misplacement(labels, molecules, high.max() if spanned else None):
+        return Masks(*(raster and move.raster(raster) for raster in (placed.nuclei, placed.cells)))
     return placed
 
 
@@ -129,6 +127,7 @@ def _as_labels(raster: Raster) -> Raster:
         if ((data := load(data)) % 1 != 0).any():
             raise InputError("The masks are not labels: give 0 for background and a number a cell.")
         data = data.astype(np.int64)
+    check_labels(data, "The mask")
     return raster if data is raster.data else replace(raster, data=data, coarser=())
 
 

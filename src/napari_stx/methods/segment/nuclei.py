@@ -21,7 +21,7 @@ from napari_stx.methods.segment.splitting import WIDEST, basins, split_clumps
 from napari_stx.methods.segment.tiling import blank_like, segment_slide
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster, as_raster
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import record
 from napari_stx.numerics.blur import gaussian_blur
 
 _WORKING_WIDTH = 18  # pixels; wider nuclei are found in a shrunk image
@@ -69,7 +69,6 @@ def find_nuclei(
     stain = as_raster(nuclear_stain)
     samples = sample_stain(stain)
     if not samples and not (diameter_um and threshold):
-        warn("The nuclear stain shows nothing but noise: check that it is the right channel.")
         return Masks(nuclei=blank_like(stain))
     width = diameter_um / stain.pixel_um if diameter_um else nucleus_width(samples)
     backend = _Segmenter(

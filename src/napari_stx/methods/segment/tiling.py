@@ -19,8 +19,9 @@ from dask.tokenize import tokenize
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import crops, lazy, lazy_labels, survey
 from napari_stx.model.raster import Array, Raster, as_raster, load
+from napari_stx.model.results import counted
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
-from napari_stx.model.work import record, track
+from napari_stx.model.work import passed, record, stop, track
 from napari_stx.numerics.windows import Chunk, Window, windows, with_halo
 
 Backend = Callable[..., np.ndarray]
@@ -49,7 +50,7 @@ def segment_slide(
     order = kept[np.lexsort(np.roll(centre[kept], 2, 1).T[::-1])]
     ids = np.zeros(len(low), np.uint32)
     ids[order] = np.arange(1, len(order) + 1)
-    record(count=len(order))
+    _check_count(len(order), "Nothing was found in the stain")
     token = tokenize(backend, [raster.data for raster in rasters], side, halo)
     return _mosaic(rasters[0], side, outputs, np.split(ids, np.cumsum(counts)[:-1]), token)
 
@@ -85,9 +86,21 @@ def blank_like(raster: Raster) -> Raster:
     """The lazy label image of a slide in which nothing was found."""
     import dask.array as da
 
-    record(count=0)
+    _check_count(0, "The stain shows nothing but noise")
     chunks = (-1, 1024, 1024)[-raster.data.ndim :]
     return replace(raster, data=da.zeros(raster.data.shape, chunks=chunks, dtype=np.uint32))
+
+
+def _check_count(count: int, why_none: str) -> None:
+    record(count=count)
+    if count:
+        passed("nothing_segmented", f"The segmentation found {counted(count, 'object')}.")
+    else:
+        stop(
+            "nothing_segmented",
+            f"{why_none}: name the right channel with --channels 'NAME=nuclei', or set the "
+            "method's diameter and threshold.",
+        )
 
 
 def scattered(shape: Sequence[int], side: int) -> Iterator[Window]:
@@ -123,8 +136,8 @@ def _own_objects(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays
     offset = np.array((0, *chunk.corner)[-labels.ndim :])
     pixels = found["pixels"][:, None]
     centre = (found["sums"] + pixels * offset) / pixels
-    start, stop = np.array([(side.start, side.stop) for side in chunk.core]).T - 0.5
-    depth = np.minimum(centre[:, -2:] - start, stop - centre[:, -2:]).min(1)
+    start, end = np.array([(side.start, side.stop) for side in chunk.core]).T - 0.5
+    depth = np.minimum(centre[:, -2:] - start, end - centre[:, -2:]).min(1)
     # Two patches may put a centre on either side of their seam: both keep it, and one is dropped.
     mine = depth >= -(found["high"] - found["low"])[:, -2:].min(1) / 4
     found = {name: column[mine] for name, column in found.items()}

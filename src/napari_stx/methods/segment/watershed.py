@@ -20,7 +20,7 @@ from napari_stx.methods.segment.tiling import grow_slide, on_one_grid
 from napari_stx.model.labels import measure_labels
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import not_measured, record
 from napari_stx.numerics.blur import gaussian_blur
 
 _WORKING_RADIUS = 10  # pixels; the cells of wider nuclei are found in a shrunk image
@@ -81,8 +81,9 @@ def watershed_cells(
         return Masks(nuclei, nuclei)
     samples = sample_stain(cell_stain)
     if not samples:
-        warn(
-            "The cell stain shows nothing but noise, so only nuclei were found: check the channel."
+        not_measured(
+            "cell_stain",
+            "The cell stain shows nothing but noise, so cells are grown from their nuclei alone.",
         )
         return Masks(nuclei)
     pixel = nuclei.pixel_um

@@ -18,7 +18,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks
 from napari_stx.model.tasks import run_tasks
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import record
 
 _FARTHEST = 6  # nuclear radii
 _PATCH_MOLECULES = 500_000
@@ -76,9 +76,7 @@ def learn_cells(
         return expand(molecules, masks)
     points, seeds, nucleus = seeded_points(molecules, masks.widest)
     cell, probability = nucleus, np.ones(len(points), np.float32)
-    if not len(seeds):
-        warn("The masks hold no nuclei, so no molecule has a cell: baysor and ssam need none.")
-    elif len(points):
+    if len(seeds) and len(points):
         max_reach_um = max_reach_um or _FARTHEST * seeds.usual_radius
         cell, probability, radius = _fit(points, seeds, nucleus, max_reach_um)
         record(max_reach_um=max_reach_um, cell_radius_um=np.median(radius))

@@ -22,7 +22,7 @@ from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks
 from napari_stx.model.reference import label_column
 from napari_stx.model.results import CellValues, GeneTable, Result
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import put_right, record
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -94,9 +94,10 @@ def pciseq(
     panel = pd.Index(gene_names(molecules), dtype=object)
     found, means = match_genes(signatures, panel)
     if missing := list(panel.delete(found)):
-        warn(
+        put_right(
+            "reference_genes",
             f"The reference lacks {len(missing)} of the {len(panel)} genes, such as {missing[0]}: "
-            "their molecules are assigned by place alone."
+            "their molecules are assigned by place alone.",
         )
     # The model brings its own empty type.
     real = np.asarray(signatures.index != _EMPTY) | means.any(1)

@@ -21,7 +21,7 @@ from napari_stx.methods.segment.tiling import blank_like, grow_slide, on_one_gri
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced, Hint
 from napari_stx.model.raster import Masks, Raster, as_raster
-from napari_stx.model.work import check_cancelled, progress, record, warn
+from napari_stx.model.work import check_cancelled, progress, record
 
 _Model = Annotated[str | None, Hint.FILE]
 Logit = Annotated[float, Field(ge=-6, le=6)]
@@ -174,7 +174,6 @@ def _segment(
     check_weights(path)
     samples = [sample_stain(stain) for stain in stains]
     if not samples[0]:
-        warn("The stain shows nothing but noise: check that it is the right channel.")
         return blank_like(first)
     samples = [one for one in samples if one]
     width = (

@@ -33,7 +33,7 @@ from napari_stx.model.molecules import gene_names
 from napari_stx.model.parameters import Advanced, Seed
 from napari_stx.model.raster import Raster
 from napari_stx.model.results import CellValues, Map, Result, counted
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import record
 from napari_stx.numerics.graphs import leiden_clusters
 from napari_stx.numerics.neighbours import knn_graph
 from napari_stx.numerics.pca import randomized_pca
@@ -125,8 +125,6 @@ def ssam(
         profiles = profiles / (profiles.sum(1, keepdims=True) + 1e-12)
         dense = replace(grid, data=density.data >= min_density)
         types = type_map(used, dense, Classifier(vectors, profiles, min_correlation))
-    elif len(points):
-        warn("No place is dense enough to stand for a cell: raise bandwidth_um.")
     names = type_names(len(profiles)) if signatures is None else [str(n) for n in signatures.index]
     window_um = window_um or _WINDOW * bandwidth
     regions = domain_map(types, window_um, domains, seed)

@@ -1,0 +1,266 @@
+"""Whether masks lie on their molecules, by cross-correlation with the molecules' density.
+
+Both are band-passed to the size of a cell. Masks are moved only if another orientation or offset
+fits far better than chance, and far better than their own: molecules may shun nuclei, or ignore
+them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import shapely
+from scipy import ndimage, signal
+
+from napari_stx.model.labels import lazy, map_chunks
+from napari_stx.model.molecules import passing
+from napari_stx.model.raster import Array, Raster, load
+from napari_stx.model.tasks import Arrays
+from napari_stx.model.work import not_measured, passed, put_right, stop
+from napari_stx.numerics.windows import central_window
+
+_CHECK = "mask_placement"
+_SIDE = 512  # of the coarse copy
+_WINDOW = 4096  # pixels; a larger mask is read whole only if its middle does not fit
+_FEWEST_MOLECULES, _FEWEST_OBJECTS, _MANY_OBJECTS = 300, 8, 100
+# In standard deviations of the correlation over all offsets. The best of a million is about 5.
+_SEEN, _SURE = 4.0, 6.5
+_EXACT = 15.0  # below this, offsets on simulated tissue were wrong by half a nucleus
+
+
+@dataclass(frozen=True)
+class Move:
+    """Flips within the masks' own frame `like`, a swap of their axes, a scaling and a shift."""
+
+    like: Raster
+    flips: tuple[bool, bool]
+    transposed: bool
+    shift: np.ndarray
+    """(y, x)"""
+    scale: float = 1.0
+
+    def raster(self, raster: Raster) -> Raster:
+        """A raster on the masks' grid, moved."""
+        top, left = np.add(raster.origin_um, self.shift).tolist()
+        data = _oriented(lazy(raster), self.flips, self.transposed)
+        step = raster.pixel_um * self.scale
+        return replace(raster, data=data, pixel_um=step, origin_um=(top, left), coarser=())
+
+    def outlines(self, outlines: pd.Series) -> pd.Series:
+        """Polygons in (x, y), moved."""
+        size = (np.array(self.like.data.shape[-2:]) - 1) * self.like.pixel_um
+
+        def moved(xy: np.ndarray) -> np.ndarray:
+            yx = xy[:, ::-1] - self.like.origin_um
+            yx = np.where(self.flips, size - yx, yx)[:, :: -1 if self.transposed else 1]
+            return (yx * self.scale + self.like.origin_um + self.shift)[:, ::-1]
+
+        return pd.Series(
+            shapely.transform(outlines.to_numpy(object), moved), outlines.index, object
+        )
+
+    def __str__(self) -> str:
+        steps = [f"flipped in {axis}" for axis, flip in zip("yx", self.flips, strict=True) if flip]
+        steps += ["transposed"] * self.transposed
+        steps += [f"scaled by {self.scale:.4g}"] * (self.scale != 1)
+        steps += [f"moved by x {self.shift[1]:.4g}, y {self.shift[0]:.4g}"] * bool(self.shift.any())
+        return " and ".join(steps)
+
+
+def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = None) -> Move | None:
+    """The move that lays masks on their molecules, if they need one. Stops if none does.
+
+    `span` is how many times as far as the masks the molecules reach, if that is suspect.
+    """
+    yx = passing(molecules)[["y", "x"]].dropna().to_numpy()
+    shape = labels.data.shape[-2:]
+    if max(shape) > _WINDOW:
+        rows, columns = central_window(shape, _WINDOW)
+        corners = np.array([(rows.start, columns.start), (rows.stop, columns.stop)])
+        middle = labels.cropped((corners * labels.pixel_um + labels.origin_um).ravel())
+        if (score := _Overlay(middle, yx).in_place()) > _SURE:
+            return _fits(score)
+    overlay = _Overlay(labels, yx)
+    own = overlay.in_place()
+    score, move = overlay.best(own)
+    if overlay.usable and max(own, score) < _SURE:
+        scaled = overlay.best_scale()
+        score, move = scaled if scaled[0] > _SURE else (score, move)
+    # There are only seven other orientations, but a million offsets.
+    turned = move is not None and move.scale == 1 and not move.shift.any()
+    if move and score > max(_SEEN if turned else _SURE, 2 * own):
+        fit = f"{score:.0f} standard deviations, against {own:.0f}"
+        if score > (_SURE if turned else _EXACT):
+            put_right(_CHECK, f"The masks missed the molecules, and are {move}: they fit by {fit}.")
+            return move
+        stop(
+            _CHECK,
+            f"The masks miss the molecules, and fit them better if roughly {move} ({fit}): give "
+            "masks with the molecules' axes and origin, and their scale with --mask-pixel-um.",
+        )
+        return None
+    if own > (_SURE if span else _SEEN):
+        return _fits(own)
+    if span:
+        _check_span(overlay, span)
+    elif overlay.should_fit():
+        stop(
+            _CHECK,
+            "The molecules gather in cells, but not where the masks have them, in any orientation: "
+            "check that the masks are this tissue's, and give their scale with --mask-pixel-um.",
+        )
+    return None
+
+
+def _check_span(overlay: _Overlay, span: float) -> None:
+    """Tell masks at another scale from masks that show only a part of the tissue."""
+    step = overlay.labels.pixel_um
+    stretched = _Overlay(replace(overlay.labels, pixel_um=step * span), overlay.yx)
+    if stretched.usable and (span < 1 or stretched.best_scale()[0] > _SURE):
+        stop(
+            _CHECK,
+            f"The molecules span {span:.3g} times the masks, and do not fit them: the masks' pixel "
+            f"size (--mask-pixel-um) seems to be about {step * span:.3g}, and not {step:.3g}.",
+        )
+    elif span > 1:
+        not_measured(
+            _CHECK, f"The molecules span {span:.3g} times the masks; those beyond have no cell."
+        )
+
+
+def _fits(score: float) -> None:
+    passed(_CHECK, f"The masks fit the molecules by {score:.0f} standard deviations.")
+
+
+def _oriented(data: Array, flips: tuple[bool, ...], transposed: bool) -> Array:
+    data = data[..., :: -1 if flips[0] else 1, :: -1 if flips[1] else 1]
+    return data.swapaxes(-1, -2) if transposed else data
+
+
+def _vertex(scores: np.ndarray, peak: np.ndarray) -> np.ndarray:
+    """How far from `peak` a parabola through its neighbours has its top, along each axis."""
+    before, after = (
+        scores[*(peak + by * np.eye(2, dtype=int)).clip(0, np.subtract(scores.shape, 1)).T]
+        for by in (-1, 1)
+    )
+    return (after - before) / (2 * (2 * scores[*peak] - before - after) + 1e-9)
+
+
+def _coarse(block: Array, corner: tuple[int, int], *, factor: int) -> Arrays:
+    labels = load(block)
+    top, left = (-at % factor for at in corner)
+    picked = labels[..., top::factor, left::factor]
+    flat = picked.max(0) if picked.ndim == 3 else picked
+    return {"labels": flat, "at": -(-np.array(corner) // factor)}
+
+
+class _Overlay:
+    """Coarse copies of the masks and of the molecules' density, on one grid."""
+
+    def __init__(self, labels: Raster, yx: np.ndarray) -> None:
+        self.labels, self.yx, shape = labels, yx, np.array(labels.data.shape[-2:])
+        self.usable, self.objects = False, 0
+        if len(yx) < _FEWEST_MOLECULES:
+            return
+        self.factor = int(-(-shape.max() // _SIDE))
+        self.step = self.factor * labels.pixel_um
+        ids = np.zeros(-(-shape // self.factor), np.int64)
+        for part in map_chunks(partial(_coarse, factor=self.factor), labels, "Checking the masks"):
+            (top, left), (height, width) = part["at"], part["labels"].shape
+            ids[top : top + height, left : left + width] = part["labels"]
+        areas = np.unique(ids[ids > 0], return_counts=True)[1]
+        self.objects, self.inside = len(areas), np.argwhere(ids > 0)
+        # The molecules' own box, unless it is far wider than the masks.
+        at = np.rint((yx - labels.origin_um) / self.step)
+        low, high = np.quantile(at[:: len(at) // 10**5 + 1], [0.001, 0.999], axis=0).astype(int)
+        low, high = np.where(high - low > 2 * _SIDE, [(0, 0), ids.shape], [low, high])
+        at = (at[((at >= low) & (at <= high)).all(1)] - low).astype(int)
+        if self.objects < _FEWEST_OBJECTS or len(at) < _FEWEST_MOLECULES:
+            return
+        self.usable, self.low, size = True, low, high - low + 1
+        self.radius = max(float(np.sqrt(np.median(areas) / np.pi)), 1.0)
+        self.counts = np.bincount(at[:, 0] * size[1] + at[:, 1], minlength=size.prod()).reshape(
+            size
+        )
+        self.mask, self.density = self._band(ids > 0), self._band(self.counts, root=True)
+
+    def _band(self, image: np.ndarray, root: bool = False) -> np.ndarray:
+        fine = ndimage.gaussian_filter(image.astype(np.float32), self.radius / 3)
+        fine = np.sqrt(fine) if root else fine  # so that a few crowded cells do not decide
+        return fine - ndimage.gaussian_filter(fine, 1.5 * self.radius)
+
+    def _scores(self, flips: tuple[bool, ...], transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The correlation at each offset in standard deviations, and the index of no offset."""
+        mask = _oriented(self.mask, flips, transposed)
+        products = signal.correlate(self.density, mask, method="fft")
+        power = signal.correlate(self.density**2, mask**2, method="fft")
+        power = ndimage.uniform_filter(power, int(12 * self.radius))  # as at the offsets around
+        # Where the two barely overlap, one cell on another would seem a perfect fit.
+        scores = products / np.sqrt(power.clip(power.max() / 4 + 1e-30))
+        spread = 1.4826 * np.median(abs(scores[power >= power.max() / 4])) + 1e-30
+        return scores / spread, np.array(mask.shape) - 1 - self.low
+
+    def _near(self, scores: np.ndarray, zero: np.ndarray, radii: float) -> np.ndarray:
+        reach = int(np.ceil(radii * self.radius))
+        return scores[tuple(slice(max(at - reach, 0), max(at + reach + 1, 0)) for at in zero)]
+
+    def in_place(self) -> float:
+        """How well the masks fit as they lie, whether molecules seek them or shun them."""
+        if not self.usable:
+            return 0.0
+        self.upright = self._scores((False, False), False)
+        return float(abs(self._near(*self.upright, 0.5)).max(initial=0))
+
+    def best(self, own: float) -> tuple[float, Move | None]:
+        """The best fit over the eight orientations and all offsets."""
+        if not self.usable or own > max(_SURE, self.upright[0].max() / 2):
+            return own, None
+        found = []
+        for flip_y, flip_x, transposed in itertools.product((False, True), repeat=3):
+            scores, zero = self._scores((flip_y, flip_x), transposed)
+            turned = Move(self.labels, (flip_y, flip_x), transposed, np.zeros(2))
+            unshifted = abs(self._near(scores, zero, 0.5)).max(initial=0)
+            if unshifted > 0.9 * abs(scores).max() and (flip_y or flip_x or transposed):
+                found.append((unshifted, turned))
+                continue
+            peak = np.array(np.unravel_index(scores.argmax(), scores.shape))
+            peak = peak + _vertex(scores, peak)
+            # The coarse copy ends short of the masks' last pixel, which a flip brings to the front.
+            short = (np.array(self.labels.data.shape[-2:]) - 1) % self.factor * (flip_y, flip_x)
+            shift = (peak - zero) * self.step - short[
+                :: -1 if transposed else 1
+            ] * self.labels.pixel_um
+            shift = np.where(abs(shift) < max(self.radius / 3, 1) * self.step, 0, shift)
+            found.append((scores.max(), replace(turned, shift=shift)))
+        score, move = max(found, key=lambda one: one[0])
+        # Molecules may well lie on one side of their nuclei, as in an epithelium.
+        slight = np.hypot(*move.shift) < 2 * self.radius * self.step
+        return float(score), None if slight and not any([*move.flips, move.transposed]) else move
+
+    def best_scale(self) -> tuple[float, Move | None]:
+        """The best fit of the masks, magnified from their corner by a third to three times."""
+        some = self.inside[np.random.default_rng(0).permutation(len(self.inside))[:4000]]
+        step = self.radius / 4 / max(self.mask.shape)
+        scales, padded = np.exp(np.arange(-1.1, 1.1, step)), np.pad(self.density, 1)
+        scores = np.zeros(len(scales))
+        for i, scale in enumerate(scales):
+            at = np.rint(some * scale - self.low + 1).astype(int)
+            under = padded[*at.clip(0, np.subtract(padded.shape, 1)).T]
+            scores[i] = under.sum() / np.sqrt(max(np.count_nonzero(under), len(some) / 2))
+        scores /= 1.4826 * np.median(abs(scores[scores != 0]).tolist() or [np.inf])
+        scale = float(scales[scores.argmax()])
+        move = Move(self.labels, (False, False), False, np.zeros(2), scale)
+        return float(scores.max()), move if abs(np.log(scale)) > 8 * step else None
+
+    def should_fit(self) -> bool:
+        """Whether there are many objects, and the molecules clearly gather at their scale."""
+        if not self.usable or self.objects < _MANY_OBJECTS:
+            return False
+        smooth = ndimage.gaussian_filter(self.counts.astype(float), 1.5 * self.radius)
+        chance = self._band(np.random.default_rng(0).poisson(smooth))
+        unrelated = abs(self._near(*self.upright, 2)).max(initial=0) < _SEEN
+        return bool(unrelated and self._band(self.counts).var() > 3 * chance.var())
