@@ -140,6 +140,8 @@ class _Search:
         judged: dict[tuple[str, ...], Evidence] = {}
         for name in self.candidates:
             codes = self.codes([name], self.rows)
+            if self.gene is not None and combined(self.gene, codes).max() < len(set(self.gene)):
+                continue  # a barcode, or a class of genes
             if combined(sample, codes).max() >= count:
                 judged[name,] = points.judge(codes, ordered=True)
         if self.gene is None and not any(one.verdict == "tissues" for one in judged.values()):
