@@ -162,6 +162,9 @@ class Superposition:
                 if within > _GATHERED:
                     contrasts.append(between / within)
                     scales.append((own, radius))
+        by_gene = self._gene_contrast(sample, group)
+        if by_gene > 0.5:
+            return "one tissue", 1.0
         if not contrasts:
             return "unknown", 1.0
         contrast = float(np.median(contrasts))
@@ -170,6 +173,25 @@ class Superposition:
         if -0.2 < contrast < 0.5:
             if 2 * sum(gathered) <= len(scales):
                 return "unlikely", abs(contrast)
-            return ("tissues" if contrast < 0.33 else "likely"), abs(contrast)
+            return ("tissues" if by_gene < 0.33 else "likely"), abs(contrast)
         # Molecules of two cell types, or of nucleus and cytoplasm, shun each other.
         return ("unknown" if -0.2 < contrast < 0.7 else "one tissue"), abs(contrast)
+
+    def _gene_contrast(self, sample: np.ndarray, group: np.ndarray) -> float:
+        """How far close molecules agree in gene across groups, over within; NaN if they do not.
+
+        It is 1 for a nucleus and its cytoplasm, which seen from above are independent in density.
+        """
+        assert self.gene is not None
+        sets = (group, sample, combined(group, self.gene), combined(sample, self.gene))
+        own, pooled, own_gene, pooled_gene = map(self._groups, sets)
+        far = np.ptp(self.places) / 6
+        radii = min(own.spacing() * 8, far / 4), far
+        same, same_gene = own.pairs(*radii), own_gene.pairs(*radii)
+        across, across_gene = pooled.pairs(*radii) - same, pooled_gene.pairs(*radii) - same_gene
+        if min(same_gene.min(), across_gene.min()) < 100:
+            return np.nan
+        within, between = (
+            np.divide(*share) - 1 for share in (same_gene / same, across_gene / across)
+        )
+        return float(between / within) if within > 0.1 else np.nan

@@ -91,6 +91,15 @@ def test_labels_of_molecules_in_one_tissue_are_not_samples(tmp_path):
         assert "sample" not in stx.open_data(tmp_path / "m.csv").molecules
 
 
+def test_the_nuclear_molecules_of_a_thick_sample_are_no_tissue(tmp_path):
+    owner = np.repeat(np.arange(150), 200)
+    offset = RNG.normal(0, 3, (len(owner), 3))
+    x, y = (RNG.uniform(0, 150, (150, 2))[owner] + offset[:, :2]).T
+    table = {"x": x, "y": y, "gene": owner % 5 * 3 + RNG.integers(6, size=len(x))}
+    pd.DataFrame(table).assign(a=np.linalg.norm(offset, axis=1) < 4).to_csv(tmp_path / "m.csv")
+    assert "sample" not in stx.open_data(tmp_path / "m.csv").molecules
+
+
 def test_real_mice_under_another_name(tmp_path, real_data):
     data = anndata.read_h5ad(real_data / "tables/starmap-mpfc/starmap_mpfc.h5ad")
     obs = {f"v{i}": values.to_numpy() for i, (_, values) in enumerate(data.obs.items())}

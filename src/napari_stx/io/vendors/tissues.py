@@ -177,11 +177,9 @@ class _Search:
         if found.verdict == "unknown":
             return None if blocks and not label and not self._distinct(key) else False
         if found.verdict == "likely":
-            return False if label else None
+            return None if blocks and not label else False
         # Seen from above, the cell types of a thick sample lie on one another too.
-        if (label or self.gene is not None) and self._distinct(key):
-            return False if label else True if blocks else None
-        return True
+        return not (label and self._distinct(key))
 
     def _in_blocks(self, columns: list[str]) -> bool:
         codes = self.codes(columns)
