@@ -75,6 +75,7 @@ def test_its_table_reaches_the_cells(data, tmp_path):
         ("data,sample\n,a\n", "Line 2 .* has no data"),
         ("data,x,X\na,1,2\n", "two columns"),
         ("data,group\na,KO\nb,ko\n", "both 'KO' and 'ko'"),
+        ("data,dose\na,0.5\nb,1.5\nc,about 2\n", "Row 4 .* 'about 2' for dose"),
         ("data,sample\na,s\nb,S\n", "Two samples have the name"),
         ("data,sample\na,s\na,t\n", "Two samples have the data"),
     ],

@@ -128,7 +128,7 @@ def _join_cells(cells: dict[str, Any], members: Mapping[str, Member]) -> Any:
         parts = {name: one.obs[column] for name, one in cells.items() if column in one.obs}
         values = [part.set_axis(part.index + f"-{name}") for name, part in parts.items()]
         joined.obs[column] = pd.concat(values)
-    table = pd.DataFrame([members[name].sample.columns for name in cells]).replace("", None)
+    table = pd.DataFrame([members[name].sample.columns for name in cells], dtype=object)
     rows = np.repeat(np.arange(len(cells)), [one.n_obs for one in cells.values()])
     for column in table:
         keep_aside(joined.obs, column)
@@ -138,9 +138,8 @@ def _join_cells(cells: dict[str, Any], members: Mapping[str, Member]) -> Any:
 
 def _typed(values: pd.Series) -> pd.Series:
     """Numbers if some have decimals, as doses do. Whole ones may number animals, and are labels."""
-    numbers = pd.to_numeric(values.astype(str).str.replace(",", "."), errors="coerce")
-    if numbers.count() == values.count() and (numbers.dropna() % 1).any():
-        return numbers
+    if pd.api.types.infer_dtype(values.dropna()) in ("floating", "mixed-integer-float"):
+        return values.astype(float)
     labels = values.map(str, na_action="ignore")
     return labels.astype(pd.CategoricalDtype(pd.Index(labels.dropna().unique(), dtype=object)))
 
