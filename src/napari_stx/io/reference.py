@@ -173,7 +173,8 @@ def _by_cell(path: Path, names: list[str], known: set[str]) -> pd.DataFrame | No
 def _refuse_empty_labels(tables: list[Path]) -> None:
     """Without its labels, a table of cells would be taken for one of types."""
     for path in tables:
-        if _LABEL_WORDS.search(path.name) or text.find(_header(path), LABELS):
+        named = _LABEL_WORDS.search(path.name) or text.find(_header(path), LABELS)
+        if named and path.suffix.lower() != ".parquet":
             body = text.layout_of(path)[1]
             if not any(len(row.cells) > (len(_header(path)) > 1) for row in body):
                 raise InputError(f"{path} holds no labels: give each cell's name and its type.")

@@ -83,7 +83,8 @@ def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = N
         corners = np.array([(rows.start, columns.start), (rows.stop, columns.stop)])
         middle = labels.cropped((corners * labels.pixel_um + labels.origin_um).ravel())
         if (score := _Overlay(middle, yx).in_place()) > _SURE:
-            return _fits(score)
+            _fits(score)
+            return None
     overlay = _Overlay(labels, yx)
     own = overlay.in_place()
     score, move = overlay.best(own)
@@ -104,8 +105,8 @@ def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = N
         )
         return None
     if own > (_SURE if span else _SEEN):
-        return _fits(own)
-    if span:
+        _fits(own)
+    elif span:
         _check_span(overlay, span)
     elif overlay.should_fit():
         stop(
@@ -219,7 +220,7 @@ class _Overlay:
         """The best fit over the eight orientations and all offsets."""
         if not self.usable or own > max(_SURE, self.upright[0].max() / 2):
             return own, None
-        found = []
+        found: list[tuple[float, Move]] = []
         for flip_y, flip_x, transposed in itertools.product((False, True), repeat=3):
             scores, zero = self._scores((flip_y, flip_x), transposed)
             turned = Move(self.labels, (flip_y, flip_x), transposed, np.zeros(2))
@@ -250,11 +251,14 @@ class _Overlay:
         for i, scale in enumerate(scales):
             at = np.rint(some * scale - self.low + 1).astype(int)
             under = padded[*at.clip(0, np.subtract(padded.shape, 1)).T]
-            scores[i] = under.sum() / np.sqrt(max(np.count_nonzero(under), len(some) / 2))
-        scores /= 1.4826 * np.median(abs(scores[scores != 0]).tolist() or [np.inf])
+            scores[i] = under.sum() / np.sqrt(max(float(np.count_nonzero(under)), len(some) / 2))
+        if scores.any():
+            scores /= 1.4826 * np.median(np.abs(scores[scores != 0]))
         scale = float(scales[scores.argmax()])
         move = Move(self.labels, (False, False), False, np.zeros(2), scale)
-        return float(scores.max()), move if abs(np.log(scale)) > 8 * step else None
+        unscaled = abs(scores[abs(np.log(scales)) < 2 * step]).max()
+        wrong = abs(np.log(scale)) > 8 * step and scores.max() > 2 * unscaled
+        return float(scores.max()), move if wrong else None
 
     def should_fit(self) -> bool:
         """Whether there are many objects, and the molecules clearly gather at their scale."""

@@ -145,7 +145,7 @@ def test_missing_counts_stay_missing(tmp_path):
         opened(tmp_path, cells(1, side=2)[0], {}, counts=counts).X, counts
     )
     (folder := tmp_path / "tables").mkdir()
-    (folder / "counts.csv").write_text("cell,A,B,C\na,1,NA,1\nb,2,,1\nc,0,NaN,\n")
+    (folder / "counts.csv").write_text("cell,A,B,C\na,1,NA,1\nb,2,,1\nc,0,NaN,\nA remark\n")
     (folder / "places.csv").write_text("cell,x,y\na,0,0\nb,1,1\nc,2,0\n")
     with stx.Work().active() as work:
         found = stx.open_data(folder).assignment.cells.to_df()

@@ -70,6 +70,9 @@ def read_matrix(path: Path, labels: Sequence[str] = ()) -> tuple[pd.DataFrame, A
         raise InputError(f"{path} has two columns called {twice}: rename or delete one.")
     rows, blocks = [], []
     for table in text.read_chunks(path, max(2 * 10**7 // len(names), 1), text=named):
+        if len(rest) > 1 and (bare := table[rest].isna().all(axis=1)).any():
+            not_measured("missing_counts", f"Rows of {path.name} without any value are left out.")
+            table = table[~bare]
         values = table[rest]
         numeric = all(dtype.kind in "iuf" for dtype in values.dtypes)
         if not numeric or np.isinf(values).any(axis=None):
