@@ -13,6 +13,7 @@ from napari_stx.gui.panels.genes import GenesPanel
 from napari_stx.gui.panels.molecule import MoleculePanel
 from napari_stx.gui.panels.registration import RegistrationPanel
 from napari_stx.gui.panels.results import ResultsPanel
+from napari_stx.gui.panels.summary import SummaryPanel
 from napari_stx.gui.scene.cells import NAME as CELLS
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.scene.updater import SceneUpdater
@@ -42,7 +43,8 @@ class Dock(QWidget):
         self.cells, self.results = CellsPanel(self.scene), ResultsPanel(self.scene)
         self.decoding, self.registration = DecodingPanel(self.scene), RegistrationPanel(self.scene)
         self.corrections = CorrectionsPanel(self.scene)
-        self.quality = QTabWidget()
+        self.summary, self.quality = SummaryPanel(self.scene), QTabWidget()
+        self.quality.addTab(self.summary, "Summary")
         self.quality.addTab(self.decoding, "Decoding")
         self.quality.addTab(self.registration, "Registration")
         panels = self.genes, self.molecule, self.cells, self.results, self.quality, self.corrections

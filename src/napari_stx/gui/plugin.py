@@ -71,7 +71,7 @@ def _plain_layers(path: Path) -> list[LayerData]:
     else:
         shown = snapshot.of_dataset(open_data(path))
     layers = []
-    for picture in (*shown.pictures, *shown.maps):
+    for picture in (*shown.pictures, *shown.maps, *shown.coverage):
         options = picture.options | {"name": picture.name}
         layers.append((options.pop("data"), options, picture.kind))
     return layers or _HANDLED

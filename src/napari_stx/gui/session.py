@@ -13,16 +13,20 @@ import pandas as pd
 from psygnal import Signal
 
 from napari_stx.gui import folders
-from napari_stx.gui.loader import Loader, catalogue, shown_sample, throttled
+from napari_stx.gui.loader import Loader, Status, catalogue, shown_sample, throttled
+from napari_stx.gui.recipes import RecipeEdits
 from napari_stx.gui.snapshot import Snapshot
 from napari_stx.gui.worker import SerialWorker, explain
-from napari_stx.methods.registry import Method
+from napari_stx.methods.registry import STAGES, Method
+from napari_stx.model.checks import Check, CheckFailed
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import Cancelled, InputError
 from napari_stx.model.work import Work
+from napari_stx.pipeline import api
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe, Step
+from napari_stx.pipeline.store import NAMES, RECIPE, SAMPLES
 
 Task = Callable[[Project], Any]
 
@@ -62,7 +66,9 @@ class Session:
         """What was made of the files, even if they could not be opened."""
         self._steps: dict[str, Planned] = {}
         self._failures: dict[str, Planned] = {}
-        self._preview: Planned | None = None
+        self.status = Status()
+        self._edits = RecipeEdits()
+        self._until: str | None = None
         self._loader = Loader()
         self._last_edit: tuple[Edit, Snapshot] | None = None
 
@@ -81,13 +87,11 @@ class Session:
 
     @property
     def sample_names(self) -> list[str]:
-        return list(Project(self.folder, self.recipe).samples) if self.folder else []
+        return list(self.status.samples)
 
     def step(self, name: str) -> Planned | None:
         """A step's state as the user should see it; None until it is known."""
-        step = self._failures.get(name) or self._steps.get(name)
-        unwritten = name == "open" and step and step.state == "waiting"
-        return self._preview or step if unwritten else step
+        return self._failures.get(name) or self._steps.get(name)
 
     def method(self, stage: str, name: str) -> Method | None:
         """The method of this name, once the methods have been imported."""
@@ -108,29 +112,79 @@ class Session:
         except (InputError, OSError) as error:
             self.fail(error)
 
-    def open(self, paths: Sequence[str | Path], recipe: Recipe | None = None) -> None:
-        """Open a project, or data (one path for each sample). Nothing is written before a run."""
+    def open(self, paths: Sequence[str | Path]) -> None:
+        """Open a project, or data (one path for each sample). No project is made before a run."""
         data = [Path(path).expanduser().resolve() for path in paths]
         with self.reporting_errors():
             if len(data) == 1 and (folder := folders.project_at(data[0])):
-                project = Project(folder)
+                self.adopt(Project(folder))
+                return
+            project = folders.default_project(data)
+            is_new = len(data) == 1 and folders.project_at(project.folder) is None
+            if strays := is_new and folders.strays(data[0]):
+                self.create(lambda: folders.reunited(data[0], strays) or project)
             else:
-                project = folders.default_project(data)
-                project.recipe = (recipe or project.recipe).for_data(data)
-            self.adopt(project)
+                self.adopt(project)
+
+    def add_sample(self, data: Path) -> None:
+        """Make the project a study, or a larger one. Its samples keep their corrections."""
+
+        def add(project: Project) -> None:
+            before, new = project.recipe, folders.with_corrections(data.resolve())
+            project.recipe = api.with_data(project, before, [*before.data, new])
+            try:
+                if folders.project_at(project.folder) or folders.project_at(new):
+                    project.run("open", on_step=lambda _: None)
+            except InputError as error:
+                if Project(project.folder).recipe.data != project.recipe.data:
+                    project.recipe = project.recipe if isinstance(error, CheckFailed) else before
+                raise
+
+        if self._project is None:
+            self.open([data])
+        else:
+            self._until = "open"
+            self.call(add, lambda _: self.notify(f"{data.name} is added. Run all takes it in."))
+
+    def relink(self, place: Path, sample: str = "") -> None:
+        """Say where the raw data has moved to."""
+
+        def relink(project: Project) -> Project:
+            project.relink(place, sample)
+            return Project(project.folder)
+
+        self.call(relink, lambda project: self.adopt(project, "The data is relinked."))
 
     def move_to(self, folder: Path) -> None:
-        """Keep the results of this data and recipe in another folder from now on."""
+        """Keep the results, corrections and names in another folder from now on."""
         with self.reporting_errors():
-            project = folders.chosen_project(folder, self.recipe.data)
-            project.recipe = self.recipe
-            self.adopt(project)
+            target, old = folders.chosen_project(folder, self.recipe.data), self.folder
+            left = f" {old} is left as it was." * self.is_saved
+            if folders.project_at(target.folder):
+                self.adopt(target, f"That folder has its own results and corrections.{left}")
+            elif self.is_saved:
+                self.call(
+                    lambda project: folders.copied(project, target.folder),
+                    lambda copy: self.adopt(copy, f"The project is copied.{left}"),
+                )
+            else:
+                target.recipe = self.recipe
+                self.adopt(target)
 
-    def adopt(self, project: Project) -> None:
+    def check_writable(self, path: Path) -> None:
+        """Refuse to save a file among the raw data, or over one that the project reads."""
+        folder, path = self.folder, path.resolve()
+        own = [folder / name for name in (RECIPE, NAMES, SAMPLES, "steps", "inputs") if folder]
+        if any(map(path.is_relative_to, (*self.recipe.data, *self.status.files, *own))):
+            raise InputError(f"{path} is among the files that this project reads: choose another.")
+
+    def adopt(self, project: Project, notice: str = "") -> None:
         """Leave the current project, stopping its run, and show this one."""
         self.close()
         self._reset(project)
         self.opened.emit()
+        if notice:
+            self.notify(notice)
         self._reload()
 
     def create(self, make: Callable[[], Project]) -> None:
@@ -161,6 +215,7 @@ class Session:
         before, self.recipe = self.recipe, recipe
         if recipe == before:
             return
+        self._edits.add(before, recipe)
         for name in [k for k in self._failures if recipe.step(k) != before.step(k)]:
             del self._failures[name]
         self.planned.emit()
@@ -183,8 +238,29 @@ class Session:
 
     def run(self, until: str | None = None) -> None:
         """Bring the steps up to date, as far as a stage or an analysis."""
-        loader = self._loader
+        loader, self._until = self._loader, until
         self.call(lambda project: project.run(until, on_step=loader.on_step))
+
+    def apply(self, method: str, name: str, **parameters: Any) -> None:
+        """Add an analysis and run it on the results that are on show."""
+        loader = self._loader
+        self.call(lambda project: project.apply(method, name, on_step=loader.on_step, **parameters))
+
+    def remedy(self, name: str, *, accept: bool = False) -> None:
+        """Take the remedy of the check that stopped a step, or accept the check, and go on."""
+        check: Check | None = getattr(self.step(name), "stopped", None)
+        if check is None:
+            return
+        loader, was_run = self._loader, name in self._failures
+        is_preview = not (was_run or self.is_saved)
+        until = self._until = self._until if was_run else None if name in STAGES else name
+
+        def mend(project: Project) -> None:
+            project.remedy(check, accept=accept)
+            if not is_preview:
+                project.run(until, on_step=loader.on_step)
+
+        self.call(mend)
 
     def edit(self, edit: Edit) -> None:
         """Make a correction at the places where it is drawn."""
@@ -202,20 +278,18 @@ class Session:
             return
 
         def job(project: Project) -> None:
-            own = project.samples.get(sample, project)
             with Work().active():
                 # Data that has only been looked at has no project yet to keep a correction in.
-                if own.status("open").record is None:
-                    project.save()
-                    own.run("open")
-                change(own)
+                if project.samples.get(sample, project).status("open").record is None:
+                    project.run("open", on_step=lambda _: None)
+                change(project.samples.get(sample, project))
 
         def done(_: None) -> None:
             self.notify()
             if not self.running:
                 self._reload()
 
-        self._last_edit = None
+        self._last_edit, self.sample = None, sample
         self.notify("The correction waits for the run." if self.running else "Saving…")
         self._submit(job, done, must_run=True)
 
@@ -255,37 +329,52 @@ class Session:
         self._submit(query, done, key=key)
 
     def _submit(self, task: Task, done: Callable[[Any], Any], **options: Any) -> None:
-        """Queue a task for the project, with the recipe as it is now."""
-        project, recipe = self._project, self.recipe
+        """Queue a task for the project. It gets the user's edits, and its recipe comes back."""
+        project, edits = self._project, self._edits
         if project is None:
             return
+        take_back = self._worker.on_gui_thread(self._take_back)
 
         def job() -> Any:
-            project.recipe = recipe
-            return task(project)
+            project.recipe = edits.hand_to(project.recipe)
+            try:
+                return task(project)
+            finally:
+                take_back(project.recipe, edits.handed)
 
         self._worker.submit(job, done, **options)
 
+    def _take_back(self, recipe: Recipe, edits_had: int) -> None:
+        with self.reporting_errors():
+            before, self.recipe = self.recipe, self._edits.replayed(recipe, edits_had)
+            if self.recipe != before:
+                self.planned.emit()
+
     def _reload(self, *, finishing: bool = False) -> None:
         recipe, sample, loader = self.recipe, self.sample, self._loader
-        loaded = self._worker.on_gui_thread(self._on_snapshot)
-        previewed = self._worker.on_gui_thread(self._on_preview)
+        report = self._worker.on_gui_thread
+        loaded, previewed, fail = map(report, (self._on_snapshot, self._on_preview, self.fail))
 
-        def job(project: Project) -> tuple[dict[str, tuple[Method, ...]], list[Planned]]:
+        def job(project: Project) -> tuple[dict[str, tuple[Method, ...]], Status]:
+            project.refresh()
             name = shown_sample(project, sample)
             own = project.samples.get(name, project)
             if own.status("open").record:
-                loaded(loader.of_project(project, name))
+                try:
+                    loaded(loader.of_project(project, name))
+                except InputError as error:  # a damaged result, which its step then shows
+                    fail(error)
             elif preview := loader.of_data(own.recipe, name):
                 previewed(*preview)
-            return catalogue(), loader.steps(project)
+            return catalogue(), loader.status(project, name)
 
         def done(answer: Any) -> None:
             if finishing:
                 self.running = False
             if answer:
                 self.methods.update(answer[0])
-                self._steps = {step.name: step for step in answer[1]}
+                self.status = answer[1]
+                self._steps = {step.name: step for step in self.status.steps}
             self.planned.emit()
             if self.recipe != recipe or self.sample != sample:
                 self._reload()
@@ -307,17 +396,21 @@ class Session:
             self.snapshot, self.layout = snapshot, snapshot.layout
             self.loaded.emit(snapshot)
             if snapshot.problem:
-                self.notified.emit(f"The raw images cannot be shown. {snapshot.problem}", True)
+                self.fail(InputError(f"The raw images cannot be shown. {snapshot.problem}"))
 
     def _on_preview(self, step: Planned, snapshot: Snapshot) -> None:
-        self._preview = step
+        self._steps["open"] = step
         self._on_snapshot(snapshot)
         self.layout = snapshot.layout
         self.planned.emit()
 
     def _on_failure(self, error: BaseException) -> None:
         message = explain(error)
-        self._failures = {k: replace(v, message=message) for k, v in self._failures.items()}
+        cards = (*STAGES, *self.recipe.analyses)
+        failures = {k: replace(v, message=message) for k, v in self._failures.items() if k in cards}
+        if isinstance(error, CheckFailed) and error.check.sample:
+            failures["open"] = replace(self._steps["open"], state="failed", stopped=error.check)
+        self._failures = failures
         self.layout = getattr(error, "layout", self.layout)
         if not self._failures:
             self.notified.emit(message, not isinstance(error, Cancelled))

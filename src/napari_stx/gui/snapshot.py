@@ -23,6 +23,7 @@ from napari_stx.model.results import CellValues, Graph, Map, Result
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.result_kinds import with_results
+from napari_stx.report.missing import Coverage, worth_showing
 from napari_stx.report.spread import Spread
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class Snapshot:
     shapes: CellShapes | None = None
     results: Mapping[str, Result] = field(default_factory=dict)
     maps: tuple[Picture, ...] = ()
+    coverage: tuple[Picture, ...] = ()
+    """Where genes were not measured. Unlike the maps, it stays on show under coloured cells."""
     edits: tuple[Edit, ...] = ()
     unmatched: tuple[Edit, ...] = ()
     can_redo: bool = False
@@ -67,8 +70,9 @@ def of_project(project: Project, before: Snapshot, sample: str = "") -> Snapshot
     own = project.samples.get(sample, project)
     stamps: dict[str, Any] = {name: (own.folder, own.stamp(name)) for name in _PARTS}
     stamps["results"] = (own.folder, project.stamp("results"), project.stamp("cells"))
-    opened = own.status("open").record
-    stamps["data"] = (own.folder, opened and opened.key)
+    step = own.status("open")
+    opened = step.record
+    stamps["data"] = (own.folder, opened and opened.key, bool(step.files.missing))
     changed = {name for name, stamp in stamps.items() if before.stamps.get(name) != stamp}
     if not changed:
         return before
@@ -80,7 +84,7 @@ def of_project(project: Project, before: Snapshot, sample: str = "") -> Snapshot
         try:
             parts |= _raw(own.dataset if pictured else None, own.images)
         except InputError as error:
-            parts |= _raw(None, None) | {"problem": str(error)}
+            parts |= _raw(None, None) | {"problem": "" if step.files.missing else str(error)}
     calls, spread = own.calls, before.spread
     if changed & {"molecules", "cells"} and not parts.get("pictures", before.pictures):
         shifts = getattr(own.status("assign").record, "measured", {}).get("map_shift_um", {})
@@ -154,8 +158,10 @@ def _shapes(
 
 
 def _results(results: Mapping[str, Result]) -> dict[str, Any]:
-    maps = (map_picture(name, one) for name, one in results.items() if isinstance(one, Map))
-    return {"results": results, "maps": tuple(maps)}
+    results = worth_showing(results)
+    maps = {name: map_picture(name, one) for name, one in results.items() if isinstance(one, Map)}
+    coverage = tuple(maps.pop(name) for name, one in results.items() if isinstance(one, Coverage))
+    return {"results": results, "maps": tuple(maps.values()), "coverage": coverage}
 
 
 def _of_sample(results: Mapping[str, Result], names: pd.Index, sample: str) -> dict[str, Result]:

@@ -126,6 +126,8 @@ class TableView(QTableView):
     ) -> None:
         """Show a table, with a colour beside each row or coloured text for some."""
         model = self._model
+        if named := [name for name in frame.index.names if name is not None and name not in frame]:
+            frame = frame.reset_index(named)
         if list(frame.columns) != list(model.frame.columns):
             self.horizontalHeader().setSortIndicator(-1, Qt.SortOrder.AscendingOrder)
         model.beginResetModel()

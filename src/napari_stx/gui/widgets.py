@@ -221,4 +221,8 @@ def ask_new_file(parent: QWidget, title: str, name: str, kinds: str) -> Path | N
     chosen, kind = QFileDialog.getSaveFileName(parent, title, name, kinds)
     if not chosen:
         return None
-    return Path(chosen if Path(chosen).suffix else chosen + kind.rpartition("*")[2].rstrip(")"))
+    whole = chosen if Path(chosen).suffix else chosen + kind.rpartition("*")[2].rstrip(")")
+    if whole != chosen and Path(whole).exists():
+        # The dialog has confirmed no replacing of a file of this name.
+        return ask_new_file(parent, title, whole, kinds) if whole != name else None
+    return Path(whole)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import io
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,17 +24,21 @@ from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import passing
 from napari_stx.model.results import CellValues, Curves, FittedModel, Table, families
 from napari_stx.model.work import progress
+from napari_stx.pipeline.opening import absent
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
-from napari_stx.pipeline.store import plain_disk_errors
+from napari_stx.pipeline.store import INDEX, plain_disk_errors
 from napari_stx.pipeline.summaries import error_rate_text
 from napari_stx.report.figures import quality
 from napari_stx.report.figures.canvas import number
 from napari_stx.report.figures.overview import overview_figure
 from napari_stx.report.figures.results import result_figure
+from napari_stx.report.missing import worth_showing
+from napari_stx.report.summary import by_sample, state_of
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "numba", "dask", "scikit-image", "anndata", "scanpy")
 _ROWS = 12
+_SEAL = b"\n<!-- napari-stx replaces this page only while its digest is "
 
 
 @dataclass(frozen=True)
@@ -49,62 +56,112 @@ class Section:
 
 
 def write_report(project: Project) -> Path:
-    """Write ``report.html`` into the project, and each sample's into its own, and return it."""
-    project.follow_edits()
-    steps = list(project.steps())
-    if steps[0].record is None:
+    """Write ``report.html`` into the project, and each sample's into its own, and return it.
+
+    If a page of that name is the user's, or has been changed, it is ``report-2.html`` and so on.
+    """
+    if not _has_run(project):
         raise InputError(f"{project.folder} has no results to report yet: run it first.")
-    for sample in project.samples.values():
-        write_report(sample)
-    warnings = list(_warnings(project, steps))
-    try:
-        images = project.images
-    except InputError as error:
-        images = None
-        warnings.append(f"The raw images could not be read, so their figures are left out. {error}")
+    stale = project.follow_edits()
+    samples = {name: write_report(own) for name, own in project.samples.items() if _has_run(own)}
+    notes: list[str] = []
+    sections = _sections(project, stale, notes)
+    steps = list(project.steps())
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters |= {"png": _png, "brief": _brief}
     page = environment.get_template("page.html").render(
         name=project.folder.name,
-        steps=steps,
-        warnings=warnings,
-        samples=list(project.samples),
-        sections=[*_quality(project, images), *_analyses(project, steps)],
+        summary=by_sample(project.qc),
+        steps=[(step, state_of(step)) for step in steps],
+        warnings=list(dict.fromkeys(notes)),
+        samples={k: path.relative_to(project.folder).as_posix() for k, path in samples.items()},
+        sections=sections,
         recipe=project.recipe.to_yaml(),
         versions={"napari-stx": __version__} | {name: version(name) for name in _LIBRARIES},
         citations={s.method.name: s.method.references for s in steps if s.record and s.method},
     )
-    path = project.folder / "report.html"
-    with plain_disk_errors(project.folder), replacing(path) as target:
-        target.write_text(page, "utf-8")
+    with plain_disk_errors(project.folder):
+        names = (f"report{f'-{n}' * (n > 1)}.html" for n in itertools.count(1))
+        path = next(filter(_is_replaceable, map(project.folder.joinpath, names)))
+        with replacing(path) as target:
+            target.write_bytes(_sealed(page.encode()))
     return path
 
 
-def _warnings(project: Project, steps: list[Planned]) -> Iterator[str]:
+def _has_run(project: Project) -> bool:
+    exists = (project.folder / INDEX).is_file()
+    return exists and (project.status("open").record is not None or not project.qc.empty)
+
+
+def _sealed(page: bytes) -> bytes:
+    return page + _SEAL + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether there is nothing there, or a report as it was written."""
+    if not path.is_file():
+        return not path.exists()
+    content = path.read_bytes()
+    return content == _sealed(content.rpartition(_SEAL)[0])
+
+
+def _sections(project: Project, stale: list[str], notes: list[str]) -> list[Section]:
+    """All that can be drawn. `notes` gets what could not, and what else a reader should know."""
+    steps = list(project.steps())
+    if steps[0].record is None:
+        return []
     if project.unit == "px":
-        yield "The pixel size is unknown, so all lengths are in pixels."
+        notes.append("The pixel size is unknown, so all lengths are in pixels.")
     if project.recipe.region:
-        yield "Only a region of the slide was worked on."
-    for step in steps:
-        if step.state == "out of date":
-            yield f"The step {step.name} is out of date: its settings, inputs or code have changed."
-        for warning in step.record.warnings if step.record else ():
-            yield f"{step.name}: {warning}" if step.stage == "analyse" else warning
-    for edit in project.unmatched_edits:
-        yield f"The correction '{edit}' now finds nothing. It is kept; check that place."
+        notes.append("Only a region of the slide was worked on.")
+    if stale:
+        what = "the joined samples" if "open" in stale else ", ".join(stale)
+        notes.append(f"Left out, for want of a run with the latest corrections: {what}.")
+    if "open" in stale:
+        return []
+    left_out = {*stale, *(step.name for step in steps if "damage" in step.changes)}
+    if left_out & project.recipe.analyses.keys():
+        analyses = {k: v for k, v in project.recipe.analyses.items() if k not in left_out}
+        project = Project(project.folder, replace(project.recipe, analyses=analyses))
 
+    @contextmanager
+    def noting(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, OSError) as error:
+            notes.append(f"{what} could not be read, so their figures are left out. {error}")
 
-def _quality(project: Project, images: Experiment | None) -> Iterator[Section]:
+    images, sections = None, list[Section]()
+    with noting("The raw images"):
+        if steps[0].files.missing and "images" in steps[0].record.outputs:
+            raise InputError(f"{absent(steps[0].files)}.")
+        images = project.images
     progress("Drawing")
-    calls, cells = project.calls, project.cells
+    for part in (_tissue(project, images), _quality(project, images), _cells(project)):
+        with noting("Some results"):
+            sections.extend(part)
+    with noting("Some results"):
+        sections.extend(_analyses(project, steps))
+        notes.extend(
+            f"The correction '{edit}' now finds nothing. It is kept; check that place."
+            for edit in project.unmatched_edits
+        )
+    return sections
+
+
+def _tissue(project: Project, images: Experiment | None) -> Iterator[Section]:
+    calls = project.calls
     if (images or calls is not None) and not project.samples:
         overview = overview_figure(images, calls, project.outlines, project.unit)
         yield Section("Tissue", figures={"": overview})
+
+
+def _quality(project: Project, images: Experiment | None) -> Iterator[Section]:
     if images and (record := project.status("register").record):
         caption = "What remains after alignment. Under half a pixel is good."
         yield Section("Registration", record.summary, {caption: quality.residuals_figure(images)})
-    if calls is not None:
+    if (calls := project.calls) is not None:
         figures = {"Calls by gene. Controls should trail.": quality.gene_counts_figure(calls)}
         record = project.status("decode").record
         if record and "error_rate" in record.parameters:
@@ -121,14 +178,17 @@ def _quality(project: Project, images: Experiment | None) -> Iterator[Section]:
         counts = passing(calls)["gene"].value_counts().reset_index(name="calls")
         text = error_rate_text(record.measured) if record else ""
         yield Section("Molecules", text, figures, table, {"Calls of each gene": counts})
-    if cells is not None:
+
+
+def _cells(project: Project) -> Iterator[Section]:
+    if (cells := project.cells) is not None:
         text = f"{cells.n_obs:,} cells and {cells.n_vars:,} genes."
         text += f" Corrections by the user: {len(project.edits)}." if project.edits else ""
         yield Section("Cells", text, {"": quality.cell_histograms(cells, project.unit)})
 
 
 def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
-    cells, results = project.cells, project.results
+    cells, results = project.cells, worth_showing(project.results)
     records = {step.name: step.record for step in steps if step.stage == "analyse"}
     for head, names in families(results).items():
         for name in names:
@@ -142,7 +202,8 @@ def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
                     text += f". The table shows {len(table)} of {count:,} rows."
             plotted = not isinstance(result, FittedModel)
             figures = {"": result_figure(result, cells, project.unit)} if plotted else {}
-            warnings = record.warnings if record else ()
+            checks = [str(c) for c in record.checks if c.outcome != "passed"] if record else []
+            warnings = [*checks, *record.warnings] if record else ()
             yield Section(name, text, figures, table, warnings=warnings, is_extra=name != head)
 
 

@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 
+from napari_stx.model.results import counted
 from napari_stx.report import palette
 
 if TYPE_CHECKING:
@@ -38,6 +39,12 @@ class Legend:
     classes: tuple[str, ...] = ()
     low: float = 0.0
     high: float = 1.0
+    missing: int = 0
+    """How many cells have no value."""
+
+    @property
+    def note(self) -> str:
+        return f"Grey: {counted(self.missing, 'cell')} not measured" * bool(self.missing)
 
 
 def label_columns(cells: AnnData) -> list[str]:
@@ -80,13 +87,14 @@ def values_of(cells: AnnData, source: ColourBy) -> pd.Series | None:
 def colour(values: pd.Series, title: str, diverging: bool = False) -> tuple[np.ndarray, Legend]:
     """RGBA from 0 to 1 for each value."""
     missing = matplotlib.colors.to_rgba(palette.MISSING)
+    count = int(values.isna().sum())
     if not pd.api.types.is_numeric_dtype(values):
         classes = pd.Categorical(values)
         colours = palette.colours(len(classes.categories))
-        legend = Legend(title, colours, tuple(map(str, classes.categories)))
+        legend = Legend(title, colours, tuple(map(str, classes.categories)), missing=count)
         return np.vstack([colours, missing])[classes.codes], legend
     numbers = values.to_numpy(float, na_value=np.nan)
     low, high = palette.limits(numbers, diverging)
     scale = matplotlib.colormaps[palette.DIVERGING if diverging else palette.SEQUENTIAL]
     colours = scale.with_extremes(bad=missing)((numbers - low) / (high - low))
-    return colours, Legend(title, scale(np.linspace(0, 1, 16)), (), low, high)
+    return colours, Legend(title, scale(np.linspace(0, 1, 16)), (), low, high, count)

@@ -19,6 +19,7 @@ from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.results import Map
 from napari_stx.numerics.windows import central_window
 from napari_stx.report import palette
+from napari_stx.report.missing import class_colours
 
 _COLORMAPS = ("green", "magenta", "cyan", "yellow", "bop orange", "red", "bop purple")
 _STAIN_COLORMAPS = {"nuclei": "gray", "cells": "bop blue"}
@@ -126,7 +127,7 @@ def labels_picture(name: str, raster: Raster, **options: Any) -> Picture:
 def map_picture(name: str, result: Map) -> Picture:
     """A map of numbers, classes or colours."""
     if result.classes:
-        colours: dict[Any, Any] = dict(enumerate(palette.colours(len(result.classes)), 1))
+        colours: dict[Any, Any] = dict(enumerate(class_colours(result), 1))
         colormap = {None: np.zeros(4), 0: np.zeros(4), **colours}
         features = {"index": list(colours), "class": list(result.classes)}
         picture = labels_picture(name, result.raster, colormap=colormap, features=features)

@@ -53,7 +53,8 @@ class CellFilters(QWidget):
                 grid.addWidget(widget, line, place)
         self._kept = Label(tone="quiet", wrap=False)
         self.delete = button("Delete the hidden", self._delete, "As a correction: Undo reverts it")
-        fill(self, holder, row(self._kept, None, self.delete), self.plot, margin=0)
+        self.missing = Label(tone="quiet")
+        fill(self, holder, row(self._kept, None, self.delete), self.missing, self.plot, margin=0)
 
     def refresh(self) -> None:
         layer = self._scene.cells
@@ -78,7 +79,7 @@ class CellFilters(QWidget):
         for name, slider in self.sliders.items():
             slider.setValue((0, _STEPS))
             for widget in (slider, *self._rows[name]):
-                widget.setVisible(name in measures)
+                widget.setVisible(name in measures and bool(measures[name].notna().any()))
         self._measures = measures
         self._filter()
 
@@ -96,6 +97,9 @@ class CellFilters(QWidget):
             kept &= ~((values < low) | (values > high)).to_numpy()
             self._rows[name][1].set_text(f"{np.ceil(low):,.0f} to {np.floor(high):,.0f}")
         self._kept.set_text(f"{kept.sum():,} of {len(kept):,} cells shown")
+        lacking = self._measures["counts"].isna().sum()
+        note = f"{lacking:,} cells were not fully measured, so Counts and Genes never hide them."
+        self.missing.set_text(note * bool(lacking))
         self.delete.setEnabled(not kept.all())
         if not kept.all() or self._scene.cells.kept is not None:
             self._scene.cells.keep(None if kept.all() else kept)
@@ -129,6 +133,6 @@ class CellFilters(QWidget):
             if selected is not None and selected.sum() == 1:
                 self._marks.append(axes.axvline(values[selected].iloc[0], color=DISTINCT[1]))
             for limit, end in zip(self._limits(name), (values.min(), values.max()), strict=True):
-                if limit != end:
+                if limit != end and np.isfinite(end):
                     self._marks.append(axes.axvspan(end, limit, color="grey", alpha=0.5, lw=0))
         self.plot.canvas.draw_idle()

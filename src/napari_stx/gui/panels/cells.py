@@ -16,6 +16,7 @@ from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
 from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, row, scrolling
 from napari_stx.report.figures.canvas import length
+from napari_stx.report.missing import gene_totals
 
 
 class CellsPanel(Panel):
@@ -83,14 +84,18 @@ class CellsPanel(Panel):
             self.facts.set_text("Click a cell or a group, or drag in a histogram.", "quiet")
             return
         rows = np.flatnonzero(selected)
-        counts = np.asarray(cells.X[rows].sum(0)).ravel()
-        present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 0)]
-        genes = cells.var_names[present]
-        frame = pd.DataFrame({"Gene": genes, "Count": counts[present]})
+        frame = gene_totals(cells, rows)
+        lacking = frame.iloc[:, 2:].any(axis=1)
+        frame = frame[(frame["Count"] > 0) | lacking]
+        frame = frame.sort_values("Count", ascending=False, kind="stable")
+        genes, counts = frame["Gene"], frame["Count"]
         index = self.snapshot.index
         swatches = index.colours[pd.Index(index.genes).get_indexer(genes)] if index else None
         self.counts.show_frame(frame, swatches=swatches)
-        total = f"{counts.sum():,.0f} counts of {len(present):,} genes"
+        total = f"{counts.sum():,.0f} counts of {(counts > 0).sum():,} genes"
+        if lacking.any():
+            total = f"{total}, and " * bool(counts.sum()) + f"{lacking.sum():,} genes not measured"
+            total += " in some" * (len(rows) > 1)
         if len(rows) > 1:
             self.facts.set_text(f"{len(rows):,} cells  ·  {total}", "")
             return

@@ -17,6 +17,8 @@ from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, column, debounce, labelled, row, scrolling
+from napari_stx.gui.wording import for_dock
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import passing
 from napari_stx.model.mosaic import bounds
@@ -101,9 +103,11 @@ class DecodingPanel(Panel):
         if index is None or calls is None or refine is None:
             return
         self._rate.set_text(f"{100 * rate:g}%")
+        accepted = [one.name for one in self._record.checks if one.outcome == "accepted"]
+        accepted += self.session.recipe.accept
 
         def select() -> tuple[Any, ...]:
-            with Work().active() as work:
+            with Work(accepted=accepted).active() as work:
                 selected = refine(calls, rate)
             return selected, index.passing(selected), work.measured
 
@@ -116,7 +120,17 @@ class DecodingPanel(Panel):
                 self._summarise(answer[2])
                 self._replot.start()
 
-        self.session.side_worker.submit(select, show, key="error rate")
+        def failed(error: BaseException) -> None:
+            if not isinstance(error, CheckFailed):
+                self.session.fail(error)
+            elif index is self.snapshot.index:
+                self.on_leave()
+                self._stale = True
+                self.keep.setEnabled(False)
+                self.summary.set_text(for_dock(error.check.message), "error")
+                self._replot.start()
+
+        self.session.side_worker.submit(select, show, key="error rate", failed=failed)
 
     def keep_rate(self) -> None:
         session, record = self.session, self._record
@@ -162,7 +176,7 @@ class DecodingPanel(Panel):
         assert index is not None
         genes, controls = (index.counts[one].sum() for one in (~index.is_control, index.is_control))
         parts = f"{genes:,} calls of genes, {controls:,} of controls", error_rate_text(measured)
-        self.summary.set_text(" ".join(f"{part}." for part in parts if part))
+        self.summary.set_text(" ".join(f"{part}." for part in parts if part), "")
 
     def _plot_calls(self) -> None:
         calls = self._trial[1] if self._trial else self.snapshot.calls

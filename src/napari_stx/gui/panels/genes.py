@@ -12,7 +12,10 @@ from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
 from napari_stx.gui.widgets import Label, button, column, labelled, row
+from napari_stx.methods.decode.coverage import COVERAGE
 from napari_stx.model.codebook import kind_of
+from napari_stx.model.results import Table, extra_name
+from napari_stx.report.missing import gene_totals
 
 
 class GenesPanel(Panel):
@@ -60,6 +63,10 @@ class GenesPanel(Panel):
             ]
             order = np.lexsort((-index.counts, index.is_control))
             frame = pd.DataFrame({"Gene": index.genes, "Calls": index.counts, "Kind": kinds})
+            lacking = self.snapshot.results.get(extra_name(COVERAGE, "missing_genes"))
+            if isinstance(lacking, Table):
+                in_part = frame["Gene"].isin(lacking.table["gene"])
+                frame["Measured"] = np.where(in_part, "not everywhere", "")
             self.table.show_frame(frame.iloc[order])
             self.table.filter(self.search.text())
         self.table.set_swatches(index.colours[self.table.frame.index])
@@ -76,7 +83,7 @@ class GenesPanel(Panel):
         cells = self.snapshot.cells
         if cells is not None and self.snapshot.shapes is not self._counts:
             self._counts = self.snapshot.shapes
-            frame = pd.DataFrame({"Gene": cells.var_names, "Counts": np.ravel(cells.X.sum(0))})
+            frame = gene_totals(cells).rename(columns={"Count": "Counts"})
             self.table.show_frame(frame.sort_values("Counts", ascending=False, kind="stable"))
             self.table.filter(self.search.text())
             self._summary.set_text(f"{cells.n_vars:,} genes. Click one to colour the cells by it.")

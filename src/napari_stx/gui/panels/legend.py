@@ -12,7 +12,6 @@ from napari_stx.gui.layers import colouring
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
 from napari_stx.gui.widgets import Label, button, column, fill, row
-from napari_stx.pipeline.recipe import Step
 
 _NEW = "New name (double-click)"
 
@@ -31,7 +30,8 @@ class LegendView(QWidget):
         self._bar.setFixedHeight(12)
         self._low, self._high = Label(wrap=False), Label(wrap=False)
         self._scale = column(self._bar, row(self._low, None, self._high), spacing=0)
-        fill(self, self.table, self.rename, self._scale, margin=0)
+        self.missing = Label(tone="quiet")
+        fill(self, self.table, self.rename, self._scale, self.missing, margin=0)
         for part in (self.table, self.rename, self._scale):
             part.hide()
 
@@ -42,6 +42,7 @@ class LegendView(QWidget):
             return
         self._legend = legend
         self.rename.hide()
+        self.missing.set_text(legend.note if legend else "")
         self.table.setVisible(bool(legend and legend.classes))
         self._scale.setVisible(bool(legend and not legend.classes))
         if legend is None or layer.source is None:
@@ -70,5 +71,4 @@ class LegendView(QWidget):
             return
         name = session.free_name("cell_types", source.name)
         names = dict(zip(typed["Group"], typed[_NEW].str.strip(), strict=True))
-        session.set_step(name, Step("rename_labels", {"labels": source.name, "names": names}))
-        session.run(name)
+        session.apply("rename_labels", name, labels=source.name, names=names)

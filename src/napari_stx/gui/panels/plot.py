@@ -92,7 +92,9 @@ def save_figure(scene: Scene, make: Callable[[], Figure], path: Path) -> None:
         with replacing(path) as target:
             make().savefig(target, format=path.suffix[1:], dpi=200)
 
-    scene.session.side_worker.submit(write, lambda _: scene.session.notify(f"Saved {path}."))
+    with scene.session.reporting_errors():
+        scene.session.check_writable(path)
+        scene.session.side_worker.submit(write, lambda _: scene.session.notify(f"Saved {path}."))
 
 
 def _themed(figure: Figure, colours: dict[str, str]) -> Figure:

@@ -18,6 +18,7 @@ from napari_stx.gui.scene import links
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.tables import TableView
 from napari_stx.gui.widgets import ComboBox, Label, button, column, labelled, scrolling
+from napari_stx.gui.wording import troubles
 from napari_stx.model.results import CellValues, Curves, FittedModel, Result, Table, families
 from napari_stx.report.figures.canvas import MOST_MARKS, NameFormatter
 from napari_stx.report.figures.results import result_figure
@@ -127,8 +128,8 @@ class ResultsPanel(Panel):
         name = self.picker.analyses.currentText()
         step = self.session.step(name) if name in self.session.recipe.analyses else None
         record = step.record if step else None
-        lines = [f"⚠ {warning}" for warning in record.warnings] if record else []
-        if step and step.state == "out of date":
+        lines = troubles(record)
+        if step and step.state in ("out of date", "failed"):
             lines.insert(0, "↻ Out of date: run it again to take in the latest changes.")
         self.warnings.set_text("\n".join(lines))
         stored = record.summary if record and name == self.picker.current else ""

@@ -15,7 +15,7 @@ from napari_stx.gui.scene import cells, molecules
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.results import Map
 from napari_stx.report.figures.canvas import figure
-from napari_stx.report.palette import colours
+from napari_stx.report.missing import class_colours
 
 _MOST_ENTRIES = 16
 
@@ -41,7 +41,7 @@ def legends_of(scene: Scene) -> list[Legend]:
         legends.append(Legend("genes", index.colours[shown], tuple(index.genes[i] for i in shown)))
     for name, result in scene.session.snapshot.results.items():
         if isinstance(result, Map) and name in visible and result.classes:
-            legends.append(Legend(name, colours(len(result.classes)), result.classes))
+            legends.append(Legend(name, class_colours(result), result.classes))
         elif isinstance(result, Map) and name in visible and not result.raster.rgb:
             layer = scene.manager.layers()[name]
             legends.append(Legend(name, layer.colormap.colors, (), *layer.contrast_limits))
@@ -59,6 +59,7 @@ def _compose(picture: np.ndarray, legends: list[Legend]) -> Figure:
     axes.set_axis_off()
     for place, legend in enumerate(legends):
         start = left + share * place
+        fig.text(start + 0.1 * share, 0.03, legend.note.replace(" not", "\nnot"), size=8)
         if legend.classes:
             shown = min(len(legend.classes), _MOST_ENTRIES)
             names, more = legend.classes[:shown], len(legend.classes) - shown

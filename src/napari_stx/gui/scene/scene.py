@@ -17,6 +17,7 @@ from napari_stx.gui.scene.manager import LayerManager
 from napari_stx.gui.scene.shape_tool import ShapeTool
 from napari_stx.gui.session import Session
 from napari_stx.gui.widgets import debounce
+from napari_stx.methods.decode.coverage import COVERAGE
 from napari_stx.model.experiment import Region
 
 _LAYER_CHANGES = ("visible", "inserted", "removed", "opacity", "contrast_limits", "colormap")
@@ -104,7 +105,7 @@ class Scene:
         """Show one map. Cells lose their fill, which would blend with it into a false colour."""
         if self.cells.source is not None:
             self.cells.colour_by(None)
-        for other in self.pictures.names("maps"):
+        for other in (name, *self.pictures.names("maps")):
             self.manager.set_visible(other, other == name)
 
     def follow_plane(self, event: Any = None) -> None:
@@ -160,7 +161,9 @@ class Scene:
         dims, now = self.viewer.dims, self.session.snapshot
         lines = [self.shape_tool.prompt, self._points_caption or self.molecules.caption(self.view)]
         if self.cells.legend and self.manager.is_visible(cells.NAME):
-            lines.append(f"Cells by {self.cells.legend.title}")
+            lines += [f"Cells by {self.cells.legend.title}", self.cells.legend.note]
+        if self.manager.is_visible(COVERAGE):
+            lines.append("Shaded: genes not measured")
         lines.append(self.graph.caption(self.view))
         channels = (self.manager.is_visible(p.name) for p in now.pictures if p.role == "signal")
         if now.images and dims.axis_labels[0] == "round" and any(channels):

@@ -72,6 +72,8 @@ class SceneUpdater:
             scene.pictures.show("masks", _mask_pictures(now))
         if now.maps is not before.maps:
             scene.pictures.show("maps", now.maps)
+        if now.coverage is not before.coverage:
+            scene.pictures.show("coverage", now.coverage)
         if now.cells is not before.cells:
             if not self._saved:
                 self._choose_colours(before, now)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from qtpy.QtCore import Qt, Signal
@@ -14,6 +12,7 @@ from qtpy.QtWidgets import QFrame, QLineEdit, QMenu, QPushButton, QSizePolicy, Q
 
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, column, discard, fill, labelled, row, tooltip
+from napari_stx.gui.wording import for_dock, troubles
 from napari_stx.gui.workflow.dialogs import LAYOUT
 from napari_stx.gui.workflow.form import MethodForm
 from napari_stx.methods.registry import STAGES, Method
@@ -21,10 +20,11 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint
 from napari_stx.pipeline.recipe import Step
 from napari_stx.pipeline.steps import OPEN
+from napari_stx.report.summary import state_of
 
-_TONES = {"done": "good", "running": "busy", "out of date": "warning", "failed": "error"}
 _MESSAGE_TONES = {"running": "warning", "failed": "error"}
 _MARKS = {"done": "✓", "running": "▶", "out of date": "↻", "failed": "✕", "skipped": "—"}
+_MARKS |= {"waiting": "○", "stopped": "■"}
 _MOST_WARNINGS = 4
 _FLAT_MENU = 14
 _WIDEST_SUMMARY = 90
@@ -53,17 +53,6 @@ def method_menu(menu: QMenu, methods: Iterable[Method], choose: Callable[[Method
                 target.addSeparator()
             action.setToolTip(tooltip(method.summary))
             action.triggered.connect(lambda _=False, method=method: choose(method))
-
-
-def _without_flags(message: str) -> str:
-    """A message that names the Open step's fields where it named the command's flags."""
-
-    def field(flag: re.Match[str]) -> str:
-        name = flag[1].replace("-", "_")
-        known = name in OPEN.parameters or f"{name}_um" in OPEN.parameters
-        return f"“{name.removesuffix('_um').replace('_', ' ').capitalize()}”" if known else flag[0]
-
-    return re.sub(r"(?<!\S)--([a-z][a-z-]+)", field, message)
 
 
 class StepCard(QFrame):
@@ -102,9 +91,18 @@ class StepCard(QFrame):
         self.view = button("Show", lambda: self.result_wanted.emit(name), "See its plot and table")
         header = row(self.title, self.state, self.view, self.run)
         header.box.setStretch(0, 1)
-        fill(self, header, self.message, self.warnings, self.body, spacing=1)
+        remedy = self._session.remedy
+        self.remedy = button("", lambda: remedy(name), name="main")
+        self.remedy.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+        about = "Accept this check. The QC summary, the report and the export will say so"
+        self.go_on = button("Go on anyway", lambda: remedy(name, accept=True), about)
+        self._ways_on = row(self.remedy, None, self.go_on)
+        self._ways_on.box.setStretch(0, 1000)
+        self._ways_on.box.setContentsMargins(0, 4, 0, 2)
+        fill(self, header, self.message, self._ways_on, self.warnings, self.body, spacing=1)
         self.body.box.setContentsMargins(0, 5, 0, 2)
         self.body.hide()
+        self._ways_on.hide()
 
     @property
     def is_open(self) -> bool:
@@ -129,15 +127,24 @@ class StepCard(QFrame):
         title = self.name if self.stage == "analyse" else self.name.capitalize()
         self.title.setText(f"{'▾' if self.is_open else '▸'}  {title}")
         per_sample = state == "skipped" and self.stage != "analyse" and bool(session.sample_names)
-        status = "for each sample" if per_sample else state
-        self.state.set_text(f"{_MARKS.get(state, '○')} {status} ", _TONES.get(state, "quiet"))
+        status, tone = state_of(planned) if planned else (state, "quiet")
+        mark = _MARKS.get(status, "⚠")
+        self.state.set_text(f"{mark} {'for each sample' if per_sample else status} ", tone)
         self.run.setEnabled(session.folder is not None and not session.running)
         self.view.setVisible(self.stage == "analyse" and self.name in session.snapshot.results)
         message = planned.message.removeprefix("Skipped: ") if planned and not per_sample else ""
         message = message[:1].upper() + message[1:] if state == "skipped" else message
-        self.message.set_text(_without_flags(message), _MESSAGE_TONES.get(state, "quiet"))
+        if check := planned.stopped if planned else None:
+            message = f"{check.sample}: " * bool(check.sample) + check.message
+            label = check.remedy.label if check.remedy else ""
+            self.remedy.setText(label.replace("&", "&&"))
+            self.remedy.setToolTip(tooltip(f"{label}, and run again"))
+            self.remedy.setVisible(bool(label))
+        self._ways_on.setVisible(check is not None)
+        self._ways_on.setEnabled(not session.running)
+        self.message.set_text(for_dock(message), _MESSAGE_TONES.get(state, "quiet"))
         record = planned.record if planned and state in ("done", "out of date") else None
-        warnings = [f"⚠ {_without_flags(one)}" for one in record.warnings] if record else []
+        warnings = troubles(record)
         if len(warnings) > _MOST_WARNINGS and not self.is_open:
             warnings[_MOST_WARNINGS - 1 :] = [f"… and {len(warnings) - _MOST_WARNINGS + 1} more"]
         self.warnings.set_text("\n".join(warnings))
@@ -215,8 +222,7 @@ class StepCard(QFrame):
         try:
             if new in recipe.analyses:
                 raise InputError(f"Another result is named {new!r}: choose another name.")
-            renamed = {new if k == self.name else k: v for k, v in recipe.analyses.items()}
-            self._session.set_recipe(replace(recipe, analyses=renamed))
+            self._session.set_recipe(recipe.renamed(self.name, new))
         except InputError as error:
             self.message.set_text(str(error), "error")
             self.rename.setText(self.name)

@@ -77,7 +77,8 @@ class WorkflowPage(QWidget):
             card.refresh(self._names)
         self._fold_skipped()
         opened = session.step("open")
-        if opened and opened.state == "failed" and not any(c.is_open for c in self.cards.values()):
+        needs_form = opened and opened.state == "failed" and not opened.stopped
+        if needs_form and not any(card.is_open for card in self.cards.values()):
             self.cards["open"].set_open(True)
         ready = session.folder is not None and not session.running
         self.run_all.setEnabled(ready)

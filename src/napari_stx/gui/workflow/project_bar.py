@@ -8,14 +8,17 @@ from typing import Any
 from napari.layers import Image, Labels, Shapes
 from qtpy.QtWidgets import QApplication, QDialog, QMenu, QWidget
 
-from napari_stx.gui import inputs, widgets
+from napari_stx.gui import folders, inputs, widgets
 from napari_stx.gui.panels import plot
 from napari_stx.gui.panels.view_figure import view_figure
+from napari_stx.gui.recipes import with_methods_of
 from napari_stx.gui.scene.manager import METADATA_KEY
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, fill, menu_button, row, tooltip
 from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_of
+from napari_stx.model.work import current
 from napari_stx.pipeline.demo import demo_project
+from napari_stx.pipeline.opening import absent
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe
 from napari_stx.pipeline.script import as_python
@@ -47,6 +50,7 @@ class ProjectBar(QWidget):
             "File…": lambda: self._open(widgets.ask_file(self, "Open an image or a table")),
             "Layers that are open…": self.use_layers,
             "Add a sample…": self.add_sample,
+            "Table of samples…": self.open_samples,
             "Demo": lambda: self._session.create(demo),
         }
         commands = {
@@ -58,6 +62,7 @@ class ProjectBar(QWidget):
             "Load recipe…": self.load_recipe,
             "Copy as Python": self.copy_script,
             "Keep results in…": self.move_results,
+            "Relink the data…": self.relink,
         }
         self.open_menu = menu_button("Open", opening)
         self.project_menu = menu_button("Project", commands)
@@ -66,7 +71,11 @@ class ProjectBar(QWidget):
         self.masks_button.menu().aboutToShow.connect(self._offer_masks)
         header = row(self.title, self.open_menu, self.project_menu)
         header.box.setStretch(0, 1)
-        fill(self, header, self.where, margin=0, spacing=2)
+        self.missing = Label(tone="warning")
+        self.relink_button = button("Relink…", self.relink, "Say where the raw data is now")
+        self._relinking = row(self.missing, self.relink_button)
+        self._relinking.box.setStretch(0, 1)
+        fill(self, header, self.where, self._relinking, margin=0, spacing=2)
 
     def refresh(self) -> None:
         session = self._session
@@ -78,6 +87,13 @@ class ProjectBar(QWidget):
         self.where.setToolTip(tooltip(str(folder or "")))
         self.project_menu.setEnabled(folder is not None)
         self.masks_button.setEnabled(len(data) == 1)
+        missing = session.status.missing
+        self._relinking.setVisible(bool(missing))
+        self.relink_button.setEnabled(not session.running)
+        if missing:
+            whose = f" of {', '.join(missing[:5])}{', …' * bool(missing[5:])}" * bool(missing[0])
+            self.missing.set_text(f"Raw data{whose} is missing. The results are kept.")
+            self.missing.setToolTip(tooltip(absent(session.status.opened[missing[0]].files)))
         known = session.layout is not None and len(session.layout) > 0
         self.layout_button.setEnabled(known)
         self.layout_button.setText(f"{summary_of(session.layout)}…" if known else "Files…")
@@ -104,20 +120,44 @@ class ProjectBar(QWidget):
             session.call(inputs.MaskImport(layer, self._scene.manager.offset).write, use)
 
     def add_sample(self) -> None:
-        recipe = self._session.recipe
-        if folder := widgets.ask_folder(self, "Add a sample's folder"):
-            self._session.open([*recipe.data, folder], recipe)
+        data, title = self._session.recipe.data, "Add a sample's data or project"
+        ask = widgets.ask_file if data and data[-1].is_file() else widgets.ask_folder
+        if path := ask(self, title):
+            self._session.add_sample(folders.project_at(path) or path)
+
+    def open_samples(self) -> None:
+        if table := widgets.ask_file(self, "Open a table of samples", "Table (*.csv *.tsv *.txt)"):
+            self._session.create(lambda: folders.study_project(table.resolve()))
+
+    def relink(self) -> None:
+        """Ask for one sample's data, or if several are missing, for the folder that holds them."""
+        session = self._session
+        opened = {name: step.record for name, step in session.status.opened.items() if step.record}
+        names = session.status.missing or [n for n in opened if session.sample in ("", n)]
+        if not names:
+            session.notify("There are no results to relink yet: open the data where it now is.")
+        elif len(names) > 1:
+            if place := widgets.ask_folder(self, "Choose the folder that the samples are now in"):
+                session.relink(place)
+        else:
+            record = opened[names[0]]
+            old = Path(record.parameters["data"][0])
+            was_file = str(old) in record.files and old.suffix not in ("", ".zarr")
+            ask = widgets.ask_file if was_file else widgets.ask_folder
+            if place := ask(self, f"Where is {old.name} now?"):
+                session.relink(place, names[0])
 
     def move_results(self) -> None:
         if folder := widgets.ask_folder(self, "Choose an empty folder for the results"):
             self._session.move_to(folder)
 
     def export(self, *, spatialdata: bool = False) -> None:
+        def export(project: Project, folder: Path) -> str:
+            files = project.export(folder, spatialdata=spatialdata)
+            return " ".join([f"Exported {len(files)} files to {folder}.", *current().warnings])
+
         if folder := widgets.ask_folder(self, "Export to", self._session.folder):
-            self._session.call(
-                lambda project: project.export(folder, spatialdata=spatialdata),
-                lambda files: self._session.notify(f"Exported {len(files)} files to {folder}."),
-            )
+            self._session.call(lambda project: export(project, folder), self._session.notify)
 
     def report(self) -> None:
         self._session.call(write_report, lambda at: self._session.notify(f"The report is {at}."))
@@ -129,6 +169,7 @@ class ProjectBar(QWidget):
     def save_recipe(self) -> None:
         if path := widgets.ask_new_file(self, "Save the recipe", "recipe.yaml", _RECIPES):
             with self._session.reporting_errors():
+                self._session.check_writable(path)
                 self._session.recipe.save(path)
                 self._session.notify(f"Saved {path}.")
 
@@ -136,9 +177,12 @@ class ProjectBar(QWidget):
         """Take a recipe's methods and parameters for the data that is open."""
         if path := widgets.ask_file(self, "Load a recipe", "Recipe (*.yaml *.yml)"):
             with self._session.reporting_errors():
-                recipe = Recipe.load(path).for_data(self._session.recipe.data)
+                loaded = Recipe.load(path)
+                recipe = with_methods_of(self._session.recipe, loaded)
                 self._session.set_recipe(recipe)
-                self._session.notify(f"Loaded {path.name}.")
+                kept = [k for k, step in recipe.analyses.items() if loaded.analyses.get(k) != step]
+                note = f" Your names for cells are kept, with {', '.join(kept)}." * bool(kept)
+                self._session.notify(f"Loaded {path.name}.{note}")
 
     def copy_script(self) -> None:
         def copy(script: str) -> None:

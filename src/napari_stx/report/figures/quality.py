@@ -16,6 +16,7 @@ from napari_stx.model.molecules import gene_names, passing
 from napari_stx.model.mosaic import boxes, owner
 from napari_stx.report.figures import canvas
 from napari_stx.report.figures.canvas import MAIN, MUTED, SECOND, figure, message, new_axes
+from napari_stx.report.missing import cell_totals
 from napari_stx.report.palette import SEQUENTIAL
 
 if TYPE_CHECKING:
@@ -165,9 +166,7 @@ def seams_figure(calls: pd.DataFrame, images: Experiment) -> Figure:
 
 def cell_measures(cells: AnnData) -> pd.DataFrame:
     """Counts, genes and, where it is known, area for each cell."""
-    table = pd.DataFrame(index=cells.obs_names)
-    table["counts"] = np.asarray(cells.X.sum(1)).ravel()
-    table["genes"] = np.asarray((cells.X > 0).sum(1)).ravel()
+    table = cell_totals(cells)
     if "area" in cells.obs:
         table["area"] = cells.obs["area"]
     return table
@@ -192,4 +191,6 @@ def cell_histograms(cells: AnnData, unit: str = "um") -> Figure:
         axes.set(
             xlabel=f"area ({canvas.length(unit)}²)" if name == "area" else name, ylabel="cells"
         )
+    if lacking := table["counts"].isna().sum():
+        panels[0].set_title(f"Without {lacking:,} cells that were not fully measured")
     return fig

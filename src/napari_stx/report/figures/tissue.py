@@ -15,6 +15,7 @@ from napari_stx.model.raster import load
 from napari_stx.model.results import CellValues, Graph, Map
 from napari_stx.report.figures import canvas
 from napari_stx.report.figures.canvas import MAIN, legend, new_axes, short, thinned
+from napari_stx.report.missing import class_colours
 from napari_stx.report.palette import DIVERGING, MISSING, SEQUENTIAL, colours, limits
 from napari_stx.report.spread import Spread
 
@@ -98,6 +99,8 @@ def _scatter(
     style: dict[str, Any] = {"s": size, "lw": 0, "rasterized": True}
     missing = values.isna().to_numpy()
     axes.scatter(*places[missing].T, color=MISSING, alpha=0.4, **style)
+    if missing.any():
+        axes.annotate("grey: not measured", (1, 0), xycoords="axes fraction", ha="right", size=7)
     (x, y), values = places[~missing].T, values[~missing]
     if pd.api.types.is_numeric_dtype(values):
         numbers = values.to_numpy(float)
@@ -137,7 +140,7 @@ def map_figure(result: Map, unit: str) -> Figure:
     extent = (left, left + pixel * pixels.shape[1], top + pixel * pixels.shape[0], top)
     fig, (axes,) = new_axes(height=3.6)
     if result.classes:
-        palette = colours(len(result.classes))
+        palette = class_colours(result)[:, :3]
         classes, shades = np.ma.masked_equal(pixels, 0), ListedColormap(palette)
         picture = axes.imshow(classes, shades, extent=extent, interpolation="nearest")
         picture.set_clim(0.5, len(palette) + 0.5)
