@@ -70,6 +70,7 @@ def main(folder):
     scene.molecules.choose(None)
     scene.cells.colour_by(None)
     scene.go_to(100, 100, width=70)
+    dock.quality.setCurrentWidget(dock.decoding)
     show(dock.quality)
     photograph("decoding")
     viewer.theme = "dark"
