@@ -56,6 +56,8 @@ nav:
       - how-to/neighbours.md
       - how-to/reference-data.md
       - how-to/slides.md
+      - how-to/studies.md
+      - how-to/checks.md
   - Models:
       - models/registration.md
       - models/decoding.md
