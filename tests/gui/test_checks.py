@@ -55,6 +55,10 @@ def test_swapped_channels_are_mended_by_one_click_even_after_reopening(user, raw
     assert user.states()["decode"] == "stopped" and summary(user)[""][0] == "Stopped"
     user.press(card.remedy)
     assert "put right" in user.states().values() and not card.go_on.isVisible()
+    mended = user.session.recipe
+    for _ in range(2):
+        user.press(user.cards["open"].title)
+    assert user.session.recipe == mended
     assert truth.score(stx.open_project(user.session.folder).molecules).f1 > 0.9
 
 
@@ -74,6 +78,7 @@ def test_a_stop_in_one_sample_is_accepted_for_that_sample_alone(user, doubted, t
     user.open(*tables(tmp_path))
     user.press(user.cards["leiden"].run)
     assert user.cards["open"].message.text().startswith("b: ")
+    assert summary(user)["b"] == ["Stopped"]
     user.press(user.cards["open"].go_on)
     assert [one.accept for one in user.session.recipe.samples] == [(), ("scale",)]
     assert (user.states()["open"], user.states()["leiden"]) == ("check accepted", "done")

@@ -98,6 +98,17 @@ def test_moved_images_are_relinked_or_found_beside_their_project(user, raw, firs
     assert stored(user).recipe.data == (tmp_path / "copy" / "moved",)
 
 
+def test_images_that_are_given_a_sample_keep_their_results(user, project, raw, tmp_path):
+    count = project.cells.n_obs
+    user.session.edit(stx.Edit("delete", user.session.snapshot.shapes.inner_points([0])))
+    user.wait()
+    user.menu(user.dock.workflow.project_bar.open_menu, "Add a sample…", raw)
+    first = user.session.sample_names[0]
+    user.dock.sample.textActivated.emit(first)
+    user.wait()
+    assert user.session.snapshot.cells.n_obs == count - 1
+
+
 def test_a_table_of_samples_is_opened(user, tmp_path):
     table(tmp_path / "a.h5ad"), table(tmp_path / "b.h5ad", 1)
     (tmp_path / "mice.csv").write_text("data,sample,diet\na.h5ad,m1,fat\nb.h5ad,m2,lean\n")

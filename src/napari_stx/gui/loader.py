@@ -116,6 +116,14 @@ def shown_sample(project: Project, wanted: str) -> str:
     return wanted or ("" if joined else next(iter(project.samples), ""))
 
 
+def opened_sample(project: Project, sample: str) -> Project:
+    """A sample's own project. Data that has only been looked at gets one first."""
+    if project.samples.get(sample, project).status("open").record is None:
+        # Only the study knows which corrections a new sample brings with it.
+        project.run("open", on_step=lambda _: None)
+    return project.samples.get(sample, project)
+
+
 def catalogue() -> dict[str, tuple[Method, ...]]:
     """Each stage's methods. The first call imports them all."""
     return {stage: methods_of(stage) for stage in STAGES[1:]}

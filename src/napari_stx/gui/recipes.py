@@ -49,7 +49,7 @@ def with_methods_of(recipe: Recipe, loaded: Recipe) -> Recipe:
         }
         new = new.with_parameters("open", **own | dict(new.step("open").parameters))
         new = replace(new, samples=recipe.samples, accept=(*recipe.accept, *new.accept))
-    analyses, kept = dict(new.analyses), []
+    analyses, kept = dict(new.analyses), list[str]()
     for name, step in reversed(list(recipe.analyses.items())):
         if step.is_by_hand or any(recipe.analyses[other].takes([name]) for other in kept):
             kept.insert(0, name)

@@ -13,7 +13,7 @@ import pandas as pd
 from psygnal import Signal
 
 from napari_stx.gui import folders
-from napari_stx.gui.loader import Loader, Status, catalogue, shown_sample, throttled
+from napari_stx.gui.loader import Loader, Status, catalogue, opened_sample, shown_sample, throttled
 from napari_stx.gui.recipes import RecipeEdits
 from napari_stx.gui.snapshot import Snapshot
 from napari_stx.gui.worker import SerialWorker, explain
@@ -88,6 +88,17 @@ class Session:
     @property
     def sample_names(self) -> list[str]:
         return list(self.status.samples)
+
+    @property
+    def qc(self) -> pd.DataFrame:
+        """The QC summary, with any stop that came before there was a project to keep it in."""
+        qc = self.status.qc
+        stops = [
+            [check.sample, name, check.name, check.outcome, check.message]
+            for name, step in self._failures.items()
+            if (check := step.stopped) and check.message not in set(qc["message"])
+        ]
+        return pd.DataFrame([*qc.to_numpy().tolist(), *stops], columns=qc.columns) if stops else qc
 
     def step(self, name: str) -> Planned | None:
         """A step's state as the user should see it; None until it is known."""
@@ -279,10 +290,7 @@ class Session:
 
         def job(project: Project) -> None:
             with Work().active():
-                # Data that has only been looked at has no project yet to keep a correction in.
-                if project.samples.get(sample, project).status("open").record is None:
-                    project.run("open", on_step=lambda _: None)
-                change(project.samples.get(sample, project))
+                change(opened_sample(project, sample))
 
         def done(_: None) -> None:
             self.notify()
@@ -353,7 +361,8 @@ class Session:
     def _reload(self, *, finishing: bool = False) -> None:
         recipe, sample, loader = self.recipe, self.sample, self._loader
         report = self._worker.on_gui_thread
-        loaded, previewed, fail = map(report, (self._on_snapshot, self._on_preview, self.fail))
+        loaded, previewed = report(self._on_snapshot), report(self._on_preview)
+        fail = report(self.fail)
 
         def job(project: Project) -> tuple[dict[str, tuple[Method, ...]], Status]:
             project.refresh()

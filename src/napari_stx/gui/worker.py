@@ -11,7 +11,6 @@ from typing import Any
 from qtpy.QtCore import QObject, Qt, Signal, Slot
 
 from napari_stx.gui.wording import for_dock
-from napari_stx.model.checks import CheckFailed
 from napari_stx.model.errors import Cancelled, InputError
 
 _log = logging.getLogger(__name__)
@@ -37,8 +36,6 @@ def explain(error: BaseException) -> str:
     """A sentence for the user. The traceback of a fault of ours goes to the log."""
     if isinstance(error, Cancelled):
         return "Cancelled. Finished work is kept, and Run resumes."
-    if isinstance(error, CheckFailed):
-        return for_dock(f"{error.check} Run the step, and it offers the ways to go on.")
     if isinstance(error, InputError | OSError):
         return for_dock(str(error))
     _log.error("napari-stx failed", exc_info=error)

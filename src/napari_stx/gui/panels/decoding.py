@@ -13,6 +13,7 @@ from qtpy.QtCore import QSignalBlocker, Qt
 from qtpy.QtWidgets import QSlider
 
 from napari_stx.gui.layers.molecule_index import MoleculeIndex
+from napari_stx.gui.loader import opened_sample
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
@@ -125,7 +126,6 @@ class DecodingPanel(Panel):
                 self.session.fail(error)
             elif index is self.snapshot.index:
                 self.on_leave()
-                self._stale = True
                 self.keep.setEnabled(False)
                 self.summary.set_text(for_dock(error.check.message), "error")
                 self._replot.start()
@@ -148,7 +148,7 @@ class DecodingPanel(Panel):
             sides = bounds(replace(images, region=view)) if images else ()
             if not 0 < math.prod(max(0, s.stop - s.start) for s in sides) <= _MOST_PREVIEW_PIXELS:
                 raise InputError("Zoom in on a part of the tissue, up to 2,048 pixels across.")
-            calls = passing(project.samples.get(sample, project).preview("decode", view))
+            calls = passing(opened_sample(project, sample).preview("decode", view))
             return calls[~calls["is_control"]]
 
         self.session.call(decode, lambda calls: self._show_preview(calls, view))

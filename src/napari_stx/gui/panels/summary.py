@@ -5,6 +5,7 @@ from __future__ import annotations
 from napari_stx.gui.panels.panel import Panel
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Box, Disclosure, Label, column, scrolling
+from napari_stx.gui.wording import for_dock
 from napari_stx.report.summary import Findings, by_sample
 
 
@@ -17,10 +18,10 @@ class SummaryPanel(Panel):
         self.session.planned.connect(self._invalidate)
 
     def placeholder(self) -> str:
-        return "What each step checked is listed here." * self.session.status.qc.empty
+        return "What each step checked is listed here." * self.session.qc.empty
 
     def refresh(self) -> None:
-        findings = by_sample(self.session.status.qc)
+        findings = by_sample(self.session.qc)
         if findings != self.findings:
             self.findings = findings
             samples = (
@@ -31,7 +32,7 @@ class SummaryPanel(Panel):
 
 
 def _listed(findings: Findings) -> Box:
-    lines = column(*map(Label, findings.lines))
+    lines = column(*(Label(for_dock(line)) for line in findings.lines))
     lines.box.setContentsMargins(12, 0, 0, 0)
     if findings.tone == "good":
         return column(Disclosure(findings.title, lines), lines, spacing=2)

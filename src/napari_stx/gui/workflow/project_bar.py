@@ -15,6 +15,7 @@ from napari_stx.gui.recipes import with_methods_of
 from napari_stx.gui.scene.manager import METADATA_KEY
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import Label, button, fill, menu_button, row, tooltip
+from napari_stx.gui.wording import for_dock
 from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_of
 from napari_stx.model.work import current
 from napari_stx.pipeline.demo import demo_project
@@ -154,7 +155,8 @@ class ProjectBar(QWidget):
     def export(self, *, spatialdata: bool = False) -> None:
         def export(project: Project, folder: Path) -> str:
             files = project.export(folder, spatialdata=spatialdata)
-            return " ".join([f"Exported {len(files)} files to {folder}.", *current().warnings])
+            said = f"Exported {len(files)} files to {folder}.", *current().warnings
+            return for_dock(" ".join(said))
 
         if folder := widgets.ask_folder(self, "Export to", self._session.folder):
             self._session.call(lambda project: export(project, folder), self._session.notify)
