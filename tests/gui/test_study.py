@@ -19,7 +19,7 @@ def test_domains_of_a_study_are_compared_and_traced_back_to_the_tissue(user, tmp
     for name, text in {"n_domains": "4", "iterations": "40", "covariates": "group"}.items():
         user.type("maple", name, text)
     user.press(user.cards["maple"].run)
-    assert user.states()["maple"] == "done" and layer.source == ColourBy("obs", "maple")
+    assert user.session.step("maple").state == "done" and layer.source == ColourBy("obs", "maple")
     user.press(user.cards["maple"].view)
     panel = user.dock.results
     user.press(panel.picker.buttons["maple_uncertainty"])
