@@ -6,6 +6,7 @@ from planted_moves import errors, flags, photograph, register, repaint, turn, wo
 
 from napari_stx import simulate
 from napari_stx.methods.register.align import register_spots
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Image
 from napari_stx.model.work import Work
@@ -169,12 +170,12 @@ def test_images_with_nothing_in_them_stay_and_are_flagged(fill, planes):
     """starfish 1262."""
     shape = (3, 2, planes, 96, 96)
     noise = np.random.default_rng(0).poisson(100, shape)
-    found, work = register(noise if fill == "noise" else np.full(shape, fill))
+    found, _ = register(noise if fill == "noise" else np.full(shape, fill))
     for warp in found.tiles[0].warps.values():
         assert np.array_equal(warp.matrix, np.eye(2, 3))
         assert warp.dz == 0
     assert flags(found) == {("1", "2"), ("1", "3")}
-    assert "Round 2 could not be aligned" in work.warnings[0]
+    assert bool(found.tiles[0].unmeasured) == (fill != "noise")
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -187,7 +188,10 @@ def test_unrelated_spots_in_the_same_clumps_are_not_matched_by_chance(seed):
         v, u = (clumps.repeat(20, 0) + rng.normal(0, 12, (400, 2))).T
         light = np.exp(-((y - v) ** 2) / 3)[:, 0] @ np.exp(-((x - u) ** 2) / 3)[:, 0].T
         pixels.append(rng.poisson(100 + 300 * light))
-    found, _ = register(np.reshape(pixels, (3, 2, 256, 256)))
+    work = Work(workers=1, accepted=["registration"])
+    found, _ = register(np.reshape(pixels, (3, 2, 256, 256)), work=work)
+    assert "accepted" in [check.outcome for check in work.checks]
+    assert not found.tiles[0].unmeasured
     for warp in found.tiles[0].warps.values():
         assert np.array_equal(warp.matrix, np.eye(2, 3))
 
@@ -212,10 +216,9 @@ def test_a_wrong_codebook_does_no_harm():
 def test_a_channel_that_matches_no_other_is_named():
     sample = simulate.experiment(**MERFISH)
     last = sample.images.channels[-1]
-    raw = repaint(sample.images, lambda _, i, p: p[:, ::-1] if i.channel == last else p)
-    assert any(
-        f"colour shift of {last}" in text for text in register(raw, sample.codebook)[1].warnings
-    )
+    raw = repaint(sample.images, lambda _, i, p: np.roll(p, 70, 1) if i.channel == last else p)
+    with pytest.raises(CheckFailed, match=f"spots of {last} match none"):
+        register(raw, sample.codebook)
 
 
 @pytest.mark.parametrize(
@@ -254,9 +257,8 @@ def test_a_field_larger_than_memory_is_read_in_chunks():
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 64, 64), (1, 2, 64, 64), (2, 1, 3, 5), (2, 2, 1, 1), (2, 1, 4, 900)]
+    "shape", [(1, 1, 64, 64), (1, 2, 64, 64), (2, 1, 3, 5), (2, 2, 1, 9), (2, 1, 4, 900)]
 )
-@pytest.mark.filterwarnings("ignore:Round")
 def test_plain_arrays_of_any_size(shape):
     pixels = np.random.default_rng(0).poisson(100, shape)
     found = register_spots(pixels)

@@ -41,7 +41,7 @@ def test_an_empty_first_tile_and_a_round_that_has_moved_far():
     assert [bool(tile.flag) for tile in found.tiles] == [True, False, False, False]
     assert flags(found) == {("1", "3")} | {(name, "2") for name in "1234"}
     assert any("tile 1" in text and "stage position" in text for text in work.warnings)
-    assert any("Round 2 of tiles 2, 3, 4 has moved" in text for text in work.warnings)
+    assert not any(tile.unmeasured for tile in found.tiles)
     seen = np.isfinite(found.tiles[1].read(Image("2", raw.channels[0]))[0, 80])
     assert seen[1:95].all()
     assert not seen[97:].any()

@@ -12,6 +12,8 @@ from pydantic import Field
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.consensus import fill_rounds, pool_chromatic, with_chromatic
 from napari_stx.methods.register.features import extraction_bytes, measure_sigma
+from napari_stx.methods.register.image_quality import ENOUGH_SPOTS, find_unmeasured
+from napari_stx.methods.register.orientation import find_mirrored, onto_raw, upright_tile
 from napari_stx.methods.register.stitch import UNPLACED, Outline, stitch_outlines
 from napari_stx.methods.register.summary import report_colours, report_placement, report_warps
 from napari_stx.methods.register.tile import Settings, align_tile, outline_tile
@@ -80,7 +82,14 @@ def register_spots(
     codes = _codes(experiment, order, codebook)
     settings = Settings(order, sigma, float(np.radians(max_rotation_deg)), deform, codes)
     fits = _each_tile(align_tile, experiment, settings, "Aligning tiles")
+    model = AffineModel(order, tiles[0].shape)
+    for kind in ("round", "channel"):
+        if mirrored := find_mirrored(fits, model, kind):
+            tiles = tuple(upright_tile(tile, mirrored) for tile in tiles)
+            experiment = replace(experiment, tiles=tiles)
+            fits = _each_tile(align_tile, experiment, settings, "Aligning tiles again")
     record(spot_sigma_px=sigma)
+    unmeasured = find_unmeasured(tiles, fits, model, barcoded=codes is not None)
     maps = _pooled(experiment, fits, settings)
     origins = np.array([tile.origin for tile in tiles], float)
     if stitch:
@@ -90,12 +99,14 @@ def register_spots(
         ]
         experiment, origins = _stitched(experiment, outlines, settings.unit)
     tiles = tuple(
-        replace(tile, warps=one.warps(tile, origin - tile.origin, settings.unit))
-        for tile, one, origin in zip(experiment.tiles, maps, origins, strict=True)
+        replace(tile, warps=one.warps(tile, origin - tile.origin, settings.unit), unmeasured=masks)
+        for tile, one, origin, masks in zip(
+            experiment.tiles, maps, origins, unmeasured, strict=True
+        )
     )
     experiment = _settled(replace(experiment, tiles=tiles))
     report_warps(experiment)
-    return experiment
+    return replace(experiment, tiles=tuple(map(onto_raw, experiment.tiles)))
 
 
 @method
@@ -168,7 +179,9 @@ def _pooled(
     models = {tile.shape: AffineModel(settings.images, tile.shape) for tile in tiles}
     model = models[tiles[0].shape]
     chromatic, errors = pool_chromatic(fits, model, settings.unit)
-    report_colours(model, -chromatic[::3], errors[::3] < 0.5 * settings.unit, settings.codes)
+    spots = np.nanmax([np.nan_to_num(fit["spot_count"]) for fit in fits], axis=0)
+    codes = None if settings.codes is None else settings.codes * (spots >= ENOUGH_SPOTS)
+    report_colours(model, -chromatic[::3], errors[::3] < 0.5 * settings.unit, codes)
     values = np.array([with_chromatic(fit, model, chromatic) for fit in fits])
     rounds = values[:, : model.own.start].reshape(len(tiles), -1, 3, 2)
     aligned = np.array([fit["aligned"] for fit in fits])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import cv2
@@ -15,6 +16,8 @@ from napari_stx.numerics.windows import Chunk, Window, central_window, even_wind
 
 SPOTTED = ("signal", "anchor", "beads")
 """The roles of images that show spots."""
+CLEAR = 7
+"""The strength of a spot that is surely not noise."""
 
 _USUAL_SIGMA = 1.3
 _CROSS = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1))
@@ -31,6 +34,25 @@ class Features:
     """The projection, shrunk by `shrinkage`; NaN over padding."""
     focus: np.ndarray
     """The contrast of each plane."""
+    spot_sigma: float
+    """The width of the sharper spots, as debris is wide; NaN if they are too few to tell."""
+
+    @property
+    def constant(self) -> bool:
+        """Whether all pixels are the same, as when the camera gave no frame or was saturated."""
+        pixels = self.thumbnail[np.isfinite(self.thumbnail)]
+        return not (self.focus.any() or len(self.spots) or (pixels != pixels[:1]).any())
+
+    @cached_property
+    def haze(self) -> np.ndarray:
+        """The thumbnail without its spots, at most 256 pixels across."""
+        step = -(-max(self.thumbnail.shape) // 256)
+        size = [-(-side // step) for side in self.thumbnail.shape[::-1]]
+        small = cv2.resize(self.thumbnail, size, interpolation=cv2.INTER_AREA)
+        known = np.isfinite(small)
+        small[~known] = small.max(where=known, initial=0)
+        opened = cv2.morphologyEx(small, cv2.MORPH_OPEN, np.ones((5, 5), np.uint8))
+        return np.where(known, opened, np.nan)
 
 
 def shrinkage(shape: tuple[int, int]) -> int:
@@ -71,7 +93,9 @@ def extract_features(tile: Tile, sigma: float) -> dict[Image, Features]:
         spots, small, focus = ([part[k] for part in parts] for k in ("spots", "thumbnail", "focus"))
         thumbnail = np.block([small[i : i + across] for i in range(0, len(small), across)])
         brightest = _brightest(np.concatenate(spots), most)
-        found[image] = Features(brightest, thumbnail, np.sum(focus, axis=0))
+        widths = np.concatenate([part["widths"] for part in parts])
+        width = float(np.quantile(widths, 0.3)) if len(widths) >= 25 else np.nan
+        found[image] = Features(brightest, thumbnail, np.sum(focus, axis=0), width)
     return found
 
 
@@ -107,16 +131,17 @@ def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, most: int) -> A
     planes = load(stack[(slice(None), *chunk.window)])
     flat = _project(planes)
     filled = _filled(flat)
-    spots = np.zeros((0, 4))
+    spots, widths = np.zeros((0, 4)), np.zeros(0)
     if most:
         spots = _peaks(flat[filled], sigma)
         spots[:, :2] += [side.start for side in filled]
         spots = _brightest(spots[chunk.holds(*(np.rint(spots[:, :2]) + chunk.corner).T)], most)
         spots[:, 2] = _depths(planes, spots)
+        widths = _clear_widths(flat, spots, sigma)
         spots[:, :2] += chunk.corner
     focus = [np.var(_project(plane[None, ::4, ::4]), dtype=float) for plane in planes]
     thumbnail = _shrink(flat, chunk.inner, filled, factor)
-    return {"spots": spots, "thumbnail": thumbnail, "focus": np.array(focus)}
+    return {"spots": spots, "thumbnail": thumbnail, "focus": np.array(focus), "widths": widths}
 
 
 def _project(planes: np.ndarray) -> np.ndarray:
@@ -155,7 +180,7 @@ def _peaks(flat: np.ndarray, sigma: float) -> np.ndarray:
         return np.zeros((0, 4))
     blur = max(0.85 * sigma, 0.9)
     size = (2 * int(2.5 * blur + 0.5) + 1,) * 2
-    background = flat.astype(np.float32)
+    background = flat.astype(np.float32, order="C")
     band: np.ndarray = cv2.GaussianBlur(background, size, blur)
     band -= cv2.blur(band, size, dst=background)
     noise = _noise(flat, band, blur)
@@ -203,6 +228,31 @@ def _brightest(spots: np.ndarray, most: int) -> np.ndarray:
     order = np.argsort(block, kind="stable")
     rank = np.arange(len(spots)) - np.searchsorted(block[order], block[order])
     return spots[np.sort(order[np.argsort(rank, kind="stable")[:most]])]
+
+
+def _clear_widths(flat: np.ndarray, spots: np.ndarray, sigma: float) -> np.ndarray:
+    """The sigmas of the clear spots. If they are few, blurred ones are looked for as well."""
+    clear = spots[spots[:, 3] > CLEAR]
+    if len(clear) < 200 and min(flat.shape) > 16:
+        binned = cv2.resize(flat, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        wide = _peaks(binned, sigma)
+        if np.count_nonzero(kept := wide[:, 3] > CLEAR) > 1.5 * len(clear):
+            return 2 * _widths(binned, wide[kept], sigma)
+    return _widths(flat, clear, sigma)
+
+
+def _widths(flat: np.ndarray, spots: np.ndarray, sigma: float) -> np.ndarray:
+    """The sigmas of some spots, from how Laplacians of Gaussian of two scales answer to them."""
+    scale, reach = max(0.7 * sigma, 0.8), int(5 * sigma) + 2
+    y, x = np.rint(spots[:: len(spots) // 100 + 1, :2]).astype(int).T[..., None]
+    dy, dx = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
+    patches = flat[(y + dy).clip(0, flat.shape[0] - 1), (x + dx).clip(0, flat.shape[1] - 1)]
+    squares = (dy**2 + dx**2)[:, None] / (2 * np.square([scale, 2 * scale]))
+    kernels = (1 - squares) * np.exp(-squares) / [1, 16]
+    narrow, wide = np.maximum(patches @ (kernels - kernels.mean(0)), 1e-30).T
+    # For a Gaussian spot this is (sigma^2 + scale^2) / (sigma^2 + 4 scale^2).
+    ratio = np.sqrt(wide / narrow).clip(0.26, 0.95)
+    return scale * np.sqrt((4 * ratio - 1) / (1 - ratio))
 
 
 def _depths(planes: np.ndarray, spots: np.ndarray) -> np.ndarray:

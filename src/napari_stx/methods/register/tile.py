@@ -11,8 +11,12 @@ from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pairs
 from napari_stx.methods.register.coarse import CoarseSearch, copies
 from napari_stx.methods.register.features import Features, extract_features, shrinkage
+from napari_stx.methods.register.image_quality import image_statistics
 from napari_stx.methods.register.intensity import normalise
+from napari_stx.methods.register.orientation import orientation_evidence
 from napari_stx.methods.register.point_sets import distinct, poisson_llr, without_dirt
+from napari_stx.methods.register.tissue_loss import find_losses
+from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 
@@ -67,20 +71,29 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     spots = spots[np.isin(fit.round[spots], [model.rounds.index(r) for r in start.rounds])]
     precision = fit.normal[chromatic, chromatic] + fit.normal[chromatic, rest] @ sensitivity
     deformed = np.array([field.length > 0 for field in fit.deformations])
-    return {
+    found = {
         "values": fit.values,
         "chromatic_precision": precision,
         "sensitivity": sensitivity,  # how the other rows change with the channels'
         "aligned": np.array([name in start.rounds for name in model.rounds]),
         "original": np.array([model.images.index(repeats.get(i, i)) for i in model.images]),
         "deformed": deformed,
-        "patchy": _patchy(fit, pairs),
         "deformations": np.array([field.shifts for field in fit.deformations], "f4")[deformed],
         "dz": _focus_drift(fit, pairs, features),
         "arrows": arrows,
         "residuals": residuals,
         "spots": fit.placed[spots[:_SEAM_SPOTS]].astype(np.float32),
         "thumbnail": _thumbnail(features, next(iter(start.rounds))),
+    }
+    maps = TileTransforms(found, model, fit.values)
+    sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
+    matched = np.isin(np.arange(fit.spots), np.r_[pairs.a[sure], pairs.b[sure]])
+    hits = np.bincount(fit.round[: fit.spots], matched, len(model.rounds))
+    return {
+        **found,
+        **orientation_evidence(features, model, start, hits > max(20, 0.3 * hits.max()), unit),
+        **image_statistics(features, model),
+        **find_losses(features, fit, matched, maps, settings.codes),
     }
 
 
@@ -116,23 +129,6 @@ def _unconfirmed(fit: BundleAdjustment) -> set[tuple[str, str]]:
         sure = dict(zip(names, poisson_llr(close, expected + 0.3) > needed, strict=True))
         found |= {(kind, name) for name in matched if not sure[name]}
     return found
-
-
-def _patchy(fit: BundleAdjustment, pairs: Pairs) -> np.ndarray:
-    """Whether each round has a part where the others' spots match and its own do not."""
-    side, rounds = 5, len(fit.model.rounds)
-    sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
-    matched = np.isin(np.arange(fit.spots), np.r_[pairs.a[sure], pairs.b[sure]])
-    block = (fit.placed[: fit.spots] * side // fit.model.shape).clip(0, side - 1) @ (side, 1)
-    key = fit.round[: fit.spots] * side**2 + block.astype(int)
-    hits, spots = (
-        np.bincount(k, minlength=rounds * side**2).reshape(rounds, -1) for k in (key[matched], key)
-    )
-    # A block may be poor in a round's genes, or rich in spots that only it shows, but not both.
-    by_count = np.outer(hits.sum(1), hits.sum(0)) / max(hits.sum(), 1)
-    by_rate = spots * (hits.sum(1) / (spots.sum(1) + 1))[:, None]
-    expected = np.minimum(by_count, by_rate)
-    return ((expected > 20) & (hits < 0.35 * expected)).any(1)
 
 
 def _residuals(fit: BundleAdjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:

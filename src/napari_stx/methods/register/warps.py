@@ -16,6 +16,7 @@ from napari_stx.model.warp import Warp, interpolate
 
 UNMATCHED = "nothing in it matches the other rounds"
 FAR = "it covers less than three quarters of the field"
+LOST = "part of its tissue is lost, folded or hidden"
 LOOSE = "some of its spots still lie apart from their partners"
 
 
@@ -36,6 +37,10 @@ class TileTransforms:
             raw = move(inverse, points - self._deformation(index, raw))
         return raw
 
+    def to_fitted(self, points: np.ndarray) -> np.ndarray:
+        """Where points of the tile's own frame lie in the fitted one."""
+        return move(self.matrices[0], points) + self._deformation(0, points)
+
     def warps(self, tile: Tile, fraction: np.ndarray, unit: float) -> dict[Image, Warp]:
         """The warps of a tile that starts `fraction` of a pixel after its origin."""
         found = {}
@@ -54,8 +59,7 @@ class TileTransforms:
         deformation = None
         if self._fields:
             nodes = np.indices(self.nodes).reshape(2, -1).T * self.step
-            frame = nodes - fraction
-            raw = self.to_raw(index, move(self.matrices[0], frame) + self._deformation(0, frame))
+            raw = self.to_raw(index, self.to_fitted(nodes - fraction))
             matrix[:2] = np.linalg.lstsq(np.c_[nodes, np.ones(len(nodes))], raw)[0].T
             rest = raw - move(matrix, nodes)
             if np.sqrt(2 * np.mean(rest**2)) > WORTHWHILE_PX:
@@ -81,7 +85,8 @@ class TileTransforms:
         shift = warp.matrix @ (*centre, 1) - centre
         if np.prod(np.clip(1 - np.abs(shift) / self.model.shape, 0, 1)) < 0.75:
             return FAR
-        patchy = self.fit["patchy"][self.model.round_of[index]]
+        if self.fit["lost"][self.model.round_of[index]].any():
+            return LOST
         # Nuclei change shape from round to round, and need not be as exact as spots.
         limit = unit * (0.5 if self.model.images[index].role in SPOTTED else 2)
-        return LOOSE if patchy or warp.residual_px > limit else ""
+        return LOOSE if warp.residual_px > limit else ""

@@ -12,6 +12,7 @@ from pydantic import Field
 from napari_stx.methods.decode.chunks import find_in_chunks
 from napari_stx.methods.decode.smfish.calibration import ENOUGH, calibrate, on_sample
 from napari_stx.methods.decode.smfish.detection import LOWEST_SNR, Detector, bytes_per_pixel, detect
+from napari_stx.methods.decode.smfish.stains import find_stains
 from napari_stx.methods.decode.smfish.thresholds import Threshold, choose_threshold
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
@@ -82,7 +83,8 @@ def find_spots(
     True
     """
     experiment = as_experiment(images)
-    names, gene_of = _genes(experiment, codebook)
+    names, gene_of = genes_of_images(experiment, codebook)
+    experiment, names, gene_of = _without_stains(experiment, names, gene_of)
     detector = calibrate(experiment, spot_sigma_px, spot_sigma_planes, remove_crosstalk)
     detector = replace(detector, lowest_snr=min(min_snr or LOWEST_SNR, LOWEST_SNR))
     trial = on_sample(experiment, _trial, "Choosing thresholds", replace(detector, passes=2))
@@ -128,7 +130,9 @@ def _trial(tile: Tile, window: Window, detector: Detector) -> Arrays:
     return {**detect(tile, window, detector), "voxels": np.array([voxels])}
 
 
-def _genes(experiment: Experiment, codebook: Codebook | None) -> tuple[list[str], np.ndarray]:
+def genes_of_images(
+    experiment: Experiment, codebook: Codebook | None
+) -> tuple[list[str], np.ndarray]:
     """The genes' names, and each image's index among them: -1 if it shows none."""
     images = experiment.signal
     if not images:
@@ -158,6 +162,24 @@ def _genes(experiment: Experiment, codebook: Codebook | None) -> tuple[list[str]
             )
         gene_of[image] = names.index(codebook.names[row])
     return names, gene_of
+
+
+def _without_stains(
+    experiment: Experiment, names: list[str], gene_of: np.ndarray
+) -> tuple[Experiment, list[str], np.ndarray]:
+    """The same, without the images that turn out to show a stain, and without their genes."""
+    if not (stains := find_stains(experiment)):
+        return experiment, names, gene_of
+    tiles = tuple(
+        replace(
+            tile, stacks={i: s for i, s in tile.stacks.items() if i not in stains} or tile.stacks
+        )
+        for tile in experiment.tiles
+    )
+    stained = np.array([image in stains for image in experiment.signal])
+    kept = np.setdiff1d(range(len(names)), np.setdiff1d(gene_of[stained], gene_of[~stained]))
+    gene_of = np.where(stained | (gene_of < 0), -1, np.searchsorted(kept, gene_of))
+    return replace(experiment, tiles=tiles), [names[i] for i in kept], gene_of
 
 
 def _shows_autofluorescence(trial: Arrays, images: int) -> np.ndarray:

@@ -1,0 +1,170 @@
+"""The verdict on each tile's images: which failed, wholly or in part, and are not measured."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import cv2
+import numpy as np
+
+from napari_stx.methods.register.affine_model import AffineModel
+from napari_stx.methods.register.features import CLEAR, Features
+from napari_stx.methods.register.summary import listed
+from napari_stx.model.experiment import Image, Tile
+from napari_stx.model.tasks import Arrays
+from napari_stx.model.work import not_measured, passed, stop
+
+ENOUGH_SPOTS = 40
+"""With fewer clear spots, an image may show nothing but debris."""
+
+_BLURRED = 1.5  # times the width of spots elsewhere, which leaves under half their height
+_HOPELESS = 2.2  # the same, for one image alone, or for barcodes if all tiles share the blur
+_SHARP_STAIN, _BLURRED_STAIN = 0.9, 0.6  # what blurs of about 1.5 and 4 px leave of its detail
+_FAULTS = {
+    "blank_image": ("are blank", "No image is blank where others show tissue."),
+    "focus": ("are out of focus", "No image's spots are much wider than elsewhere."),
+    "registration": (
+        "could not be aligned with the other rounds",
+        "Every round of spots was aligned wherever there is tissue.",
+    ),
+    "lost_tissue": (
+        "lack what the other rounds show, as where tissue is lost, folded or under a bubble",
+        "No round lacks tissue that the others show.",
+    ),
+}
+"""By the check's name: what is wrong with such images, and that none is."""
+
+
+def image_statistics(features: Mapping[Image, Features], model: AffineModel) -> Arrays:
+    """Each image's clear spots and their width, and its haze; NaN if it is absent.
+
+    Of the haze, that is the contrast, and the best correlation with that of another image.
+    """
+    table, details = np.full((4, len(model.images)), np.nan), []
+    index = [model.images.index(image) for image in features]
+    for at, found in zip(index, features.values(), strict=True):
+        known = np.isfinite(found.haze)
+        haze = np.where(known, found.haze, np.median(found.haze[known]) if known.any() else 0)
+        detail = (cv2.blur(haze, (3, 3)) - cv2.blur(haze, (15, 15)))[::2, ::2]
+        contrast = np.quantile(abs(detail[known[::2, ::2]]), 0.75) if known[::2, ::2].any() else 0
+        table[:3, at] = np.count_nonzero(found.spots[:, 3] > CLEAR), found.spot_sigma, contrast
+        details.append(detail.ravel() / (np.linalg.norm(detail) + 1e-30))
+    table[3, index] = (np.inner(details, details) - np.eye(len(index))).max(1)
+    constant = [image in features and features[image].constant for image in model.images]
+    names = "spot_count", "spot_sigma", "contrast", "correlation", "constant"
+    return dict(zip(names, [*table, np.array(constant)], strict=True))
+
+
+def find_unmeasured(
+    tiles: Sequence[Tile], fits: Sequence[Arrays], model: AffineModel, barcoded: bool
+) -> list[dict[Image, np.ndarray]]:
+    """Each tile's masks of what failed. It reports them, and stops if most cannot be aligned."""
+
+    def table(name: str) -> np.ndarray:
+        return np.array([fit[name] for fit in fits])
+
+    signal = np.array([image.role == "signal" for image in model.images])
+    present = np.array([[image in tile.stacks for image in model.images] for tile in tiles])
+    spots, aligned = table("spot_count"), table("aligned")
+    # An empty field has nothing to align, and loses nothing by it.
+    filled = (aligned.sum(1) > 1) | (np.nan_to_num(spots) >= ENOUGH_SPOTS).any(1)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # medians of nothing
+        blank = _blank(np.where(signal, table("contrast"), np.nan), spots, model)
+        blank &= filled[:, None] & (table("correlation") < 0.3)
+        widths = np.where(signal, table("spot_sigma"), np.nan)
+        blurred = _blurred(widths, table("stain_sharpness"), model, barcoded)
+    # A stain that has a round to itself may share nothing with the spots, and stays as it lies.
+    spotted = np.isin(model.round_of, model.round_of[signal])
+    unaligned = ~np.take_along_axis(aligned, model.round_of[table("original")], 1)
+    wholly = {
+        "blank_image": (blank | table("constant")) & signal,
+        "focus": blurred & signal,
+        "registration": unaligned & filled[:, None] & spotted,
+    }
+    masks: list[dict[Image, np.ndarray]] = [{} for _ in tiles]
+    counted = present & signal & filled[:, None]
+    for name, (trouble, none) in _FAULTS.items():
+        found = {}
+        for t, i in np.argwhere(present).tolist():
+            lost = fits[t]["lost" if signal[i] else "lost_stain"]
+            lost = lost[model.round_of[fits[t]["original"][i]]]
+            mask = wholly[name][t, i].reshape(1, 1) if name in wholly else lost
+            if mask.any() and model.images[i] not in masks[t]:
+                found[t, i] = mask
+        if not found:
+            passed(name, none)
+            continue
+        where = _where(found, tiles, model, present & signal)
+        if name == "registration" and _mostly(wholly[name], counted, aligned):
+            stop(
+                name,
+                f"The images of {where} {trouble}. Check that the rounds show the same fields or, "
+                "if they are aligned already, use --register place_tiles.",
+            )
+            continue
+        area = np.mean([mask.mean() for mask in found.values()])
+        part = "They count" if area == 1 else f"That part, {area:.0%} of their area, counts"
+        not_measured(name, f"The images of {where} {trouble}. {part} as not measured.")
+        for (t, i), mask in found.items():
+            masks[t][model.images[i]] = mask
+    return masks
+
+
+def _mostly(unaligned: np.ndarray, counted: np.ndarray, aligned: np.ndarray) -> bool:
+    """Whether over half of the `counted` images are unaligned, or no two rounds match anywhere."""
+    return bool(2 * (unaligned & counted).sum() > counted.sum() or aligned.sum(1).max() < 2)
+
+
+def _by_channel(
+    values: np.ndarray, model: AffineModel, method: Literal["lower", "higher"]
+) -> np.ndarray:
+    """For each image, the median of (tile, image) values over its whole channel."""
+    groups = (values[:, model.channel_of == c] for c in range(len(model.channels)))
+    medians = [np.nanquantile(group, 0.5, method=method) for group in groups]
+    return np.take(medians, model.channel_of)
+
+
+def _blank(contrast: np.ndarray, spots: np.ndarray, model: AffineModel) -> np.ndarray:
+    """Images with no spots and none of their channel's usual haze, which a rare gene still has."""
+    relative = contrast / np.nanmedian(contrast, axis=1, keepdims=True)
+    return (relative < 0.25 * _by_channel(relative, model, "higher")) & (spots < 3)
+
+
+def _blurred(
+    widths: np.ndarray, sharpness: np.ndarray, model: AffineModel, barcoded: bool
+) -> np.ndarray:
+    """Images whose spots are far too wide, and whole rounds where most are or the stain is."""
+    usual = _by_channel(widths, model, "lower")
+    blurred = widths > _HOPELESS * usual
+    if barcoded:
+        usual = np.nanquantile(widths, 0.5, axis=0, method="lower")
+    wide = blurred | (widths > _BLURRED * usual)
+    signal = np.array([image.role == "signal" for image in model.images])
+    for index, stain in enumerate(sharpness.T):
+        mine = (model.round_of == index) & signal
+        known, count = np.isfinite(widths[:, mine]).sum(1), wide[:, mine].sum(1)
+        # Beside a sharp stain, a few images of wide blobs are only rare genes among debris.
+        voters = np.where(stain > _SHARP_STAIN, mine.sum(), known)
+        most = np.where(known > 0, 2 * count > voters, stain < _BLURRED_STAIN)
+        blurred[:, mine] |= most[:, None]
+    return blurred
+
+
+def _where(
+    found: Mapping[tuple[int, int], np.ndarray],
+    tiles: Sequence[Tile],
+    model: AffineModel,
+    signal: np.ndarray,
+) -> str:
+    """Such as "round 2 (Cy5), round 4 in tiles 3, 7"."""
+    images = sorted({i for _, i in found})
+    parts = []
+    for index in dict.fromkeys(model.round_of[images]):
+        whole = np.flatnonzero(signal.any(0) & (model.round_of == index))
+        channels = [model.images[i].channel for i in whole if i in images]
+        some = f" ({', '.join(channels)})" * (0 < len(channels) < len(whole))
+        parts.append(f"round {model.rounds[index]}{some}")
+    names = listed("tile", (tiles[t].name for t, _ in found))
+    return ", ".join(parts) + f" in {names}" * (len(tiles) > 1)

@@ -1,0 +1,139 @@
+"""Mirrored, blank, blurred and damaged images, and sound ones that only look odd."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from planted_moves import register, repaint
+from scipy import ndimage
+
+from napari_stx import simulate
+from napari_stx.model.experiment import Image
+from napari_stx.pipeline.formats import load_alignment, save_alignment
+
+made = cache(simulate.experiment)
+Y, X = np.indices((256, 256))
+TURNS = [
+    lambda p: p[:, :, ::-1],
+    lambda p: p[:, ::-1],
+    lambda p: p[:, ::-1, ::-1],
+    lambda p: p.swapaxes(1, 2),
+    lambda p: np.rot90(p, axes=(1, 2)),
+]
+
+
+def dark(pixels):
+    return np.random.default_rng(0).normal(100, 3, pixels.shape).astype(pixels.dtype)
+
+
+def blurred(pixels):
+    return (ndimage.gaussian_filter(pixels * 1.0, (0, 2.5, 2.5)) + dark(pixels) - 100).astype("u2")
+
+
+def trouble(work):
+    return {check.name for check in work.checks if check.outcome != "passed"}
+
+
+def failed(experiment):
+    return {(t.name, i) for t in experiment.tiles for i in t.unmeasured if i.role == "signal"}
+
+
+@pytest.mark.parametrize(
+    ("turn", "kind", "index"),
+    [(0, "channel", 1), (1, "channel", 0), (4, "channel", 3), (2, "round", 0), (3, "round", 2)],
+)
+def test_a_mirrored_channel_or_round_is_read_upright(turn, kind, index):
+    sample = made(256, bend_px=2)
+    name = getattr(sample.images, f"{kind}s")[index]
+    raw = repaint(sample.images, lambda _, i, p: TURNS[turn](p) if getattr(i, kind) == name else p)
+    found, work = register(raw, sample.codebook)
+    sound, _ = register(sample.images, sample.codebook)
+    assert trouble(work) == {"mirrored"}
+    assert any(f"{kind} {name} is" in check.message for check in work.checks)
+    for image, stack in raw.tiles[0].stacks.items():
+        assert found.tiles[0].stacks[image] is stack
+        mine, true = (one.tiles[0].read(image) for one in (found, sound))
+        assert np.nanmean(abs(mine - true)) < 0.05 * np.nanstd(true)
+
+
+@pytest.mark.parametrize(
+    ("options", "damage"),
+    [
+        ({}, "loss"),
+        ({}, "bubble"),
+        ({}, "fold"),
+        ({"code": "smfish"}, "loss"),
+        ({"code": "smfish"}, "fold"),
+        ({"code": "merfish", "nuclei": False, "molecules_per_cell": 200}, "loss"),
+        ({"planes": 3}, "bubble"),
+    ],
+)
+def test_damaged_tissue_is_not_measured(options, damage, tmp_path):
+    sample = made(256, **options)
+    distance = np.hypot(Y - 128, X - 128) - 60 if damage == "bubble" else 175 - X
+
+    def paint(_, image, pixels):
+        instead = np.roll(pixels, (37, 45), (1, 2)) if damage == "fold" else dark(pixels)
+        return np.where((distance < 0) & (image.round == "2"), instead, pixels)
+
+    raw = repaint(sample.images, paint)
+    found, work = register(raw, sample.codebook)
+    assert trouble(work) == {"lost_tissue"}
+    assert {image.round for _, image in failed(found)} == {"2"}
+    save_alignment(tmp_path, found)
+    missing = np.isnan(
+        load_alignment(tmp_path, raw).tiles[0].read(Image("2", raw.channels[0]))[-2:]
+    ).all(0)
+    assert missing[distance < -8].mean() > 0.85
+    assert missing[distance > 40].mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "spoil", "channels"),
+    [
+        ("iss", "focus", blurred, slice(None)),
+        ("smfish", "focus", blurred, slice(None)),
+        ("smfish", "blank_image", dark, slice(1)),
+        ("iss", "blank_image", np.zeros_like, slice(1)),
+    ],
+)
+def test_what_fails_in_one_tile_is_not_measured_there(code, name, spoil, channels):
+    sample = made(192, code=code, tiles=(1, 2), molecules_per_cell=150, background=100)
+    spoilt = {("2", Image("2", channel)) for channel in sample.images.channels[channels]}
+    raw = repaint(sample.images, lambda t, i, p: spoil(p) if (t, i) in spoilt else p)
+    found, work = register(raw, sample.codebook)
+    assert name in trouble(work)
+    assert failed(found) == spoilt
+    assert all(np.isnan(found.tiles[1].read(image)).all() for _, image in spoilt)
+
+
+def test_a_round_of_another_field_is_not_measured():
+    sample, other = made(256, code="smfish", rounds=3), made(256, code="smfish", rounds=3, seed=5)
+    raw = repaint(
+        sample.images, lambda _, i, p: other.images.tiles[0].raw(i) if i.round == "2" else p
+    )
+    found, _ = register(raw, sample.codebook)
+    assert {image.round for _, image in failed(found)} == {"2"}
+    assert np.isnan(found.tiles[0].read(Image("2", raw.channels[0]))).mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "paint"),
+    [
+        ({}, lambda _, i, p: dark(p) if i.channel == "T" else p),
+        ({}, lambda _, i, p: 100 + (p - 100.0) * 0.65 ** int(i.round)),
+        ({}, lambda _, i, p: np.where(np.hypot(Y - 90, X - 90) < 50, p, dark(p))),
+        ({"tiles": (1, 2)}, lambda t, _, p: dark(p) if t == "1" else p),
+        ({"code": "smfish", "molecules_per_cell": 2}, None),
+        ({"code": "smfish", "molecules_per_cell": 3000}, None),
+        ({"code": "merfish", "genes": 3, "molecules_per_cell": 200}, None),
+    ],
+    ids=["dark channel", "bleaching", "sparse", "empty tile", "rare", "crowded", "few genes"],
+)
+def test_sound_images_that_look_odd_are_left_alone(options, paint):
+    sample = made(256, **options)
+    found, work = register(
+        repaint(sample.images, paint) if paint else sample.images, sample.codebook
+    )
+    assert not trouble(work)
+    assert not failed(found)
