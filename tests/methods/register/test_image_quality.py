@@ -63,7 +63,7 @@ def test_a_mirrored_channel_or_round_is_read_upright(turn, kind, index):
         ({}, "bubble"),
         ({}, "fold"),
         ({"code": "smfish"}, "loss"),
-        ({"code": "smfish"}, "fold"),
+        ({"code": "smfish", "drift_px": 10}, "fold"),
         ({"code": "merfish", "nuclei": False, "molecules_per_cell": 200}, "loss"),
         ({"planes": 3}, "bubble"),
     ],

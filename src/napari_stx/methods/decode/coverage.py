@@ -119,7 +119,7 @@ def with_missing_counts(
     cells.X = sparse.csr_matrix(cells.X, dtype=np.float32) + missing.astype("f4") * np.float32(
         "nan"
     )
-    cells.obs["measured_share"] = 1 - np.clip(area[:, 1:].sum(1).A1, 0, 1)
+    cells.obs["measured_share"] = (1 - np.clip(area[:, 1:].sum(1).A1, 0, 1)).round(3)
     return cells
 
 
