@@ -21,7 +21,7 @@ from napari_stx.io import export
 from napari_stx.io.export import Writer
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
-from napari_stx.model.experiment import Experiment, Region, Role
+from napari_stx.model.experiment import Experiment, Image, Region, Role
 from napari_stx.model.mosaic import bounds, mosaic
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.pipeline import formats, result_kinds
@@ -95,14 +95,17 @@ def _with_role(role: Role, dataset: Dataset) -> Experiment | None:
     return dataset.images if dataset.images and dataset.images.with_role(role) else None
 
 
+def _tiles_lacking(images: Experiment, image: Image) -> float:
+    return sum(np.mean(t.unmeasured.get(image, image not in t.stacks)) for t in images.tiles)
+
+
 def _stain(name: str, role: Role) -> Kind:
     def load(origin: Origin) -> Raster:
         images = origin.sibling("images")
         if not (images and images.with_role(role)):
             return getattr(origin.dataset(), name).cropped(origin.region)
-        # The earliest round is the least bleached, unless some tiles lack it.
-        stains = images.with_role(role)
-        return mosaic(images, max(stains, key=lambda s: sum(s in t.stacks for t in images.tiles)))
+        # The earliest round is the least bleached, unless some tiles lack it or a part of it.
+        return mosaic(images, min(images.with_role(role), key=partial(_tiles_lacking, images)))
 
     return Kind(
         f"there is no {name.replace('_', ' ')}",

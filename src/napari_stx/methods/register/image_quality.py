@@ -101,7 +101,7 @@ def find_unmeasured(
             stop(
                 name,
                 f"The images of {where} {trouble}. Check that the rounds show the same fields or, "
-                "if they are aligned already, use --register place_tiles.",
+                "if they are aligned already, apply the method place_tiles.",
             )
             continue
         area = np.mean([mask.mean() for mask in found.values()])
