@@ -44,7 +44,8 @@ class Legend:
 
     @property
     def note(self) -> str:
-        return f"Grey: {counted(self.missing, 'cell')} not measured" * bool(self.missing)
+        why = "with no label" if self.classes else "not measured"
+        return f"Grey: {counted(self.missing, 'cell')} {why}" * bool(self.missing)
 
 
 def label_columns(cells: AnnData) -> list[str]:

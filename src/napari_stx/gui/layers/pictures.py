@@ -19,7 +19,7 @@ from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.results import Map
 from napari_stx.numerics.windows import central_window
 from napari_stx.report import palette
-from napari_stx.report.missing import class_colours
+from napari_stx.report.missing import Coverage, class_colours
 
 _COLORMAPS = ("green", "magenta", "cyan", "yellow", "bop orange", "red", "bop purple")
 _STAIN_COLORMAPS = {"nuclei": "gray", "cells": "bop blue"}
@@ -131,7 +131,8 @@ def map_picture(name: str, result: Map) -> Picture:
         colormap = {None: np.zeros(4), 0: np.zeros(4), **colours}
         features = {"index": list(colours), "class": list(result.classes)}
         picture = labels_picture(name, result.raster, colormap=colormap, features=features)
-        return replace(picture, role="map")
+        faint = {"opacity": 0.4} if isinstance(result, Coverage) else {}
+        return replace(picture, role="map", options=picture.options | faint)
     style = {} if result.raster.rgb else {"colormap": palette.SEQUENTIAL}
     return _raster_picture(name, result.raster, "map", blending="translucent", opacity=0.8, **style)
 

@@ -101,7 +101,9 @@ class CellsPanel(Panel):
             return
         cell = cells.obs.iloc[rows[0]]
         # Later columns are the results of analyses, which matter more than what the data gave.
-        groups = [f"{name}: {cell[name]}" for name in colouring.label_columns(cells)[-6:]]
+        groups = [
+            f"{k}: {v}" for k, v in cell[colouring.label_columns(cells)[-6:]].dropna().items()
+        ]
         unit = length(self.snapshot.unit)
         size = [f"{cell['area']:,.0f} {unit}²"] if "area" in cell else []
         self.facts.set_text("  ·  ".join([f"Cell {cell.name}", total, *size, *groups]), "")

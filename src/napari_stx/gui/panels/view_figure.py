@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable
 
 import numpy as np
@@ -59,7 +60,7 @@ def _compose(picture: np.ndarray, legends: list[Legend]) -> Figure:
     axes.set_axis_off()
     for place, legend in enumerate(legends):
         start = left + share * place
-        fig.text(start + 0.1 * share, 0.03, legend.note.replace(" not", "\nnot"), size=8)
+        fig.text(start + 0.1 * share, 0.03, textwrap.fill(legend.note, 18), size=8)
         if legend.classes:
             shown = min(len(legend.classes), _MOST_ENTRIES)
             names, more = legend.classes[:shown], len(legend.classes) - shown

@@ -100,7 +100,7 @@ def _scatter(
     missing = values.isna().to_numpy()
     axes.scatter(*places[missing].T, color=MISSING, alpha=0.4, **style)
     if missing.any():
-        axes.annotate("grey: not measured", (1, 0), xycoords="axes fraction", ha="right", size=7)
+        axes.annotate("grey: no value", (1, 0), xycoords="axes fraction", ha="right", size=7)
     (x, y), values = places[~missing].T, values[~missing]
     if pd.api.types.is_numeric_dtype(values):
         numbers = values.to_numpy(float)
