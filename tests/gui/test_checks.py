@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tifffile
 from scipy import sparse
 
 import napari_stx as stx
@@ -93,6 +94,20 @@ def test_the_slider_shows_the_evidence_of_a_check(user, project, monkeypatch):
     user.wait()
     assert panel.summary.text() == "Too many blanks." and not panel.keep.isEnabled()
     assert user.scene.molecules.index.counts.sum() == counts and not user.dock.notice.text()
+
+
+def test_lost_tissue_is_shaded(user, raw, project):
+    assert "coverage" not in user.viewer.layers
+    for file in [*raw.glob("tile1_round2_*"), *raw.glob("tile1_round3_*")]:
+        pixels = tifffile.memmap(file)
+        pixels[..., :128, :128] = np.median(pixels) / 2
+        pixels.flush()
+    user.open(raw)
+    user.press(user.dock.workflow.run_all)
+    assert user.states()["decode"] == "part left out" and "Left out" in summary(user)[""]
+    assert user.viewer.layers["coverage"].visible and user.scene.cells.legend
+    assert "not everywhere" in set(user.tab(user.dock.genes).table.frame["Measured"])
+    assert "not fully measured" in user.tab(user.dock.cells).filters.missing.text()
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_matrix])
