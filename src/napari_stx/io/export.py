@@ -202,13 +202,17 @@ def write_ome_tiff(raster: Raster, path: Path, *, unit: str) -> None:
     data, rgb = raster.data, raster.rgb
     stack = data[None] if rgb or data.ndim == 2 else data
     planes, rows, columns = stack.shape[:3]
+    occupied = raster.occupied(_TILE)
+    # Not every reader takes a file that leaves tiles out, so only one of nearly all glass does.
+    occupied |= occupied.mean() > 0.1
 
-    def tiles() -> Iterator[np.ndarray]:
+    def tiles() -> Iterator[np.ndarray | None]:
         for z, y in track(
             [(z, y) for z in range(planes) for y in range(0, rows, _TILE)], "Writing"
         ):
             for x in range(0, columns, _TILE):
-                yield load(stack[z, y : y + _TILE, x : x + _TILE])
+                held = occupied[y // _TILE, x // _TILE]
+                yield load(stack[z, y : y + _TILE, x : x + _TILE]) if held else None
 
     metadata: dict[str, Any] = {"axes": "YXS" if rgb else "ZYX"[-data.ndim :]}
     length = "µm" if unit == "um" else "pixel"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,26 @@ def windows(shape: Sequence[int], side: int) -> list[Window]:
     return [(y, x) for y in rows for x in columns]
 
 
+def window_at(place: Sequence[int], shape: Sequence[int], side: int) -> Window:
+    """The one of `windows` in this row and column."""
+    corner = (int(at) * side for at in place)
+    y, x = (slice(at, min(at + side, n)) for at, n in zip(corner, shape[-2:], strict=True))
+    return y, x
+
+
+def occupied_windows(raster: Raster, side: int, halo: int = 0) -> list[Window]:
+    """Those of `windows` that may have anything within `halo` pixels, or else the first."""
+    occupied = raster.occupied(side, halo)
+    occupied[:1, :1] |= not occupied.any()
+    return [window_at(place, raster.data.shape, side) for place in np.argwhere(occupied)]
+
+
+def windows_touching(boxes: np.ndarray, shape: Sequence[int], side: int) -> list[Window]:
+    """Those of `windows` near any box of top, left, bottom and right, in fractional pixels."""
+    grid = Raster(np.broadcast_to(False, tuple(shape[-2:])))
+    return occupied_windows(grid.within(np.floor(boxes) + np.array([-1, -1, 2, 2])), side)
+
+
 def lazy(raster: Raster) -> Array:
     """A raster's pixels as an array of which a slice reads nothing."""
     if isinstance(raster.data, np.ndarray) or hasattr(raster.data, "dask"):
@@ -39,27 +60,49 @@ def lazy(raster: Raster) -> Array:
 
 
 def lazy_labels(
-    blocks: Sequence[Callable[[], np.ndarray]],
+    blocks: Mapping[tuple[int, int], Callable[[], np.ndarray]],
     shape: Sequence[int],
     side: int,
     token: str,
     dtype: Any = np.uint32,
 ) -> Array:
-    """A dask array whose chunks, in the order of `windows`, are what the `blocks` return."""
+    """A dask array of what the `blocks` return, by their chunks' top and left, and 0 elsewhere."""
     import dask.array as da
 
-    name, planes = f"labels-{token}", (0,) * (len(shape) - 2)
-    graph: Any = {
-        (name, *planes, y.start // side, x.start // side): (block,)
-        for (y, x), block in zip(windows(shape, side), blocks, strict=True)
-    }
-    chunks = da.core.normalize_chunks((-1, side, side)[-len(shape) :], tuple(shape))
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(shape), dtype))
+    return da.from_array(
+        _Blocks(blocks, tuple(shape), np.dtype(dtype)),
+        (-1, side, side)[-len(shape) :],
+        name=f"labels-{token}",
+        getitem=_Blocks.chunk,
+        meta=np.empty((0,) * len(shape), dtype),
+    )
+
+
+def boxes_of(corners: Iterable[tuple[int, int]], side: int) -> np.ndarray:
+    """The boxes of the chunks that have these tops and lefts."""
+    return np.array([(top, left, top + side, left + side) for top, left in corners], np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class _Blocks:
+    """What dask reads, so that its graph has no entry for each chunk of empty glass."""
+
+    blocks: Mapping[tuple[int, int], Callable[[], np.ndarray]]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def chunk(self, key: tuple[slice, ...]) -> np.ndarray:
+        block = self.blocks.get((key[-2].start, key[-1].start))
+        return block() if block else np.zeros([s.stop - s.start for s in key], self.dtype)
 
 
 def map_chunks(function: Callable[..., Arrays], labels: Raster, label: str) -> Outputs:
     """Run ``function(block, (top, left))`` on each lazy chunk, as tasks called `label`."""
-    data, parts = lazy(labels), windows(labels.data.shape, _side(labels))
+    data, parts = lazy(labels), occupied_windows(labels, _side(labels))
     jobs = [(data[..., y, x], (y.start, x.start)) for y, x in parts]
     return run_tasks(function, jobs, label, checkpoint=False)
 
@@ -149,14 +192,17 @@ def labels_at(labels: Raster, molecules: pd.DataFrame) -> np.ndarray:
     A flat mask holds for every z. Molecules without z see a volume from above.
     """
     side, index = _side(labels), pixel_positions(labels, molecules)
-    chunk = index[:, -2] // side * -(-labels.data.shape[-1] // side) + index[:, -1] // side
+    shape, across = labels.data.shape, -(-labels.data.shape[-1] // side)
+    chunk = index[:, -2] // side * across + index[:, -1] // side
     order = np.argsort(chunk, kind="stable")
-    parts = windows(labels.data.shape, side)
-    edges = np.searchsorted(chunk[order], np.arange(len(parts) + 1))
+    edges = np.searchsorted(chunk[order], np.arange(chunk.max(initial=0) + 2))
     rows = {i: order[edges[i] : edges[i + 1]] for i in np.flatnonzero(np.diff(edges))}
     index[:, -2:] %= side
     data = lazy(labels)
-    jobs = [(data[..., *parts[i]], index[inside]) for i, inside in rows.items()]
+    jobs = [
+        (data[..., *window_at(divmod(i, across), shape, side)], index[inside])
+        for i, inside in rows.items()
+    ]
     found = run_tasks(_look_up, jobs, "Placing molecules", checkpoint=False)
     out = np.zeros(len(molecules), np.int64)
     for inside, result in zip(rows.values(), found, strict=True):
@@ -218,13 +264,13 @@ def paint_outlines(outlines: pd.Series, like: Raster | None = None) -> Raster:
     origin = np.array(like.origin_um[::-1])
     shapes = shapely.transform(shapes, lambda xy: (xy - origin) / step)
     dtype = np.uint32 if ids.max(initial=0) < 2**32 else np.int64
-    tree, blocks = shapely.STRtree(shapes), []
-    for y, x in windows(shape, side):
+    tree, blocks = shapely.STRtree(shapes), {}
+    for y, x in windows_touching(shapely.bounds(shapes)[:, [1, 0, 3, 2]], shape, side):
         near = np.sort(tree.query(shapely.box(x.start, y.start, x.stop, y.stop)))
-        blocks.append(partial(_paint, shapes[near], ids[near].astype(dtype), (y, x)))
+        blocks[y.start, x.start] = partial(_paint, shapes[near], ids[near].astype(dtype), (y, x))
     token = tokenize(ids, shapely.get_coordinates(shapes), shape, side)
     data = lazy_labels(blocks, shape, side, token, dtype)
-    return Raster(data, step, like.plane_um, like.origin_um)
+    return Raster(data, step, like.plane_um, like.origin_um).within(boxes_of(blocks, side))
 
 
 def _side(labels: Raster) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,6 +35,30 @@ class Raster:
     """The z of a volume's first plane."""
     rgb: bool = False
     """Whether the array is (y, x, 3), with colours on its last axis."""
+    boxes: np.ndarray | None = field(default=None, init=False, repr=False)
+    """Rows of top, left, bottom and right in pixels, beyond which all is 0 or NaN; None if unknown.
+
+    `within` sets them, and `dataclasses.replace` drops them, so they never describe other data.
+    """
+
+    def within(self, boxes: Any) -> Raster:
+        """The same raster, known to hold nothing beyond these boxes."""
+        raster = replace(self)
+        if boxes is not None:
+            shape = self.data.shape[: self.data.ndim - self.rgb][-2:]
+            boxes = np.reshape(boxes, (-1, 4)).clip(0, shape * 2).astype(np.int64)
+            object.__setattr__(raster, "boxes", boxes[(boxes[:, :2] < boxes[:, 2:]).all(1)])
+        return raster
+
+    def occupied(self, side: int, halo: int = 0) -> np.ndarray:
+        """Which squares of `side` pixels may have anything within `halo` pixels of them."""
+        shape = self.data.shape[: self.data.ndim - self.rgb][-2:]
+        out = np.full([-(-n // side) for n in shape], self.boxes is None)
+        if self.boxes is not None:
+            first, last = (self.boxes[:, :2] - halo).clip(0), self.boxes[:, 2:] + halo - 1
+            for low, high in zip(first // side, last // side + 1, strict=True):
+                out[low[0] : high[0], low[1] : high[1]] = True
+        return out
 
     @property
     def scale(self) -> tuple[float, ...]:
@@ -56,7 +80,8 @@ class Raster:
         (top, left), (bottom, right) = np.clip(np.ceil(corners), 0, shape).astype(int)
         y, x = np.add(self.origin_um, np.multiply((top, left), self.pixel_um)).tolist()
         data = self.data[(..., slice(top, bottom), slice(left, right), *colours)]
-        return replace(self, data=data, origin_um=(y, x), coarser=())
+        boxes = None if self.boxes is None else self.boxes - (top, left, top, left)
+        return replace(self, data=data, origin_um=(y, x), coarser=()).within(boxes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(load(self.data), dtype, copy=copy)

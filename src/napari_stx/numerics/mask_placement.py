@@ -81,6 +81,11 @@ def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = N
     if max(shape) > _WINDOW:
         rows, columns = central_window(shape, _WINDOW)
         corners = np.array([(rows.start, columns.start), (rows.stop, columns.stop)])
+        if labels.boxes is not None and len(labels.boxes):
+            # Between wells there is only glass, so the window goes to the nearest tissue.
+            centres = (labels.boxes[:, :2] + labels.boxes[:, 2:]) // 2 - corners.sum(0) // 2
+            nearest = centres[abs(centres).max(1).argmin()]
+            corners += nearest * (abs(nearest).max() > _WINDOW // 4)
         middle = labels.cropped((corners * labels.pixel_um + labels.origin_um).ravel())
         if (score := _Overlay(middle, yx).in_place()) > _SURE:
             _fits(score)

@@ -30,7 +30,7 @@ def write_raster(path: Path, raster: Raster, unit: str) -> None:
         level = group.create_array(
             str(len(datasets)), shape=shape, chunks=chunks, dtype=data.dtype, dimension_names=names
         )
-        _copy(source, level, step)
+        _copy(source, level, step, np.argwhere(raster.occupied(_CHUNK * 2 ** len(datasets))))
         pixel = raster.pixel_um * 2 ** len(datasets)
         scale = [1.0 if rgb else raster.plane_um, pixel, pixel][-data.ndim :]
         transforms = [
@@ -48,6 +48,8 @@ def write_raster(path: Path, raster: Raster, unit: str) -> None:
     axes = [{"name": n} | ({"type": "channel"} if n == "c" else space) for n in names]
     multiscale: Any = {"name": path.name.split(".")[0], "axes": axes, "datasets": datasets}
     group.attrs["ome"] = {"version": "0.5", "multiscales": [multiscale]}
+    if raster.boxes is not None:
+        group.attrs["occupied_boxes"] = raster.boxes.tolist()
 
 
 def read_raster(path: Path) -> Raster:
@@ -64,12 +66,12 @@ def read_raster(path: Path) -> Raster:
     scale, translation = multiscale["datasets"][0]["coordinateTransformations"]
     plane_um, _, pixel_um = [1.0, *scale["scale"]][-3:]
     floor, top, left = [0.0, *translation["translation"]][-3:]
-    return Raster(levels[0], pixel_um, plane_um, (top, left), tuple(levels[1:]), floor, rgb)
+    raster = Raster(levels[0], pixel_um, plane_um, (top, left), tuple(levels[1:]), floor, rgb)
+    return raster.within(attributes.get("occupied_boxes"))
 
 
-def _copy(source: Array, target: Array, step: int) -> None:
-    rows, columns = (range(0, n, _CHUNK) for n in target.shape[-2:])
-    jobs = [(source, target, y, x, step) for y in rows for x in columns]
+def _copy(source: Array, target: Array, step: int, chunks: np.ndarray) -> None:
+    jobs = [(source, target, y, x, step) for y, x in (chunks * _CHUNK).tolist()]
     task_bytes = 40 * np.prod(source.shape[:-2]) * (_CHUNK * step) ** 2
     with replace(current(), scheduler=None).active():
         run_tasks(_copy_chunk, jobs, "Saving", task_bytes=task_bytes, checkpoint=False)

@@ -103,6 +103,15 @@ def _estimate_distance(molecules: pd.DataFrame, nuclei: Raster) -> float:
     return max(float(reach), radius) * nuclei.pixel_um
 
 
+def _imaged(nuclei: Raster, rows: slice, columns: slice) -> np.ndarray:
+    """The pixels of a window that tiles cover: the glass between them would dilute the strays."""
+    out = np.full((rows.stop - rows.start, columns.stop - columns.start), nuclei.boxes is None)
+    if nuclei.boxes is not None:
+        for top, left, bottom, right in (nuclei.boxes - (rows.start, columns.start) * 2).clip(0):
+            out[top:bottom, left:right] = True
+    return out
+
+
 def _distance_histogram(molecules: pd.DataFrame, nuclei: Raster, farthest: int) -> np.ndarray:
     """Molecules and pixels of a sample, by pixels from a nucleus; the last bin is all beyond."""
     y, x = pixel_positions(nuclei, molecules[["y", "x"]]).T
@@ -110,18 +119,20 @@ def _distance_histogram(molecules: pd.DataFrame, nuclei: Raster, farthest: int) 
     out, used = np.zeros((2, farthest + 2)), 0
     occupied = np.zeros([n // side + 2 for n in shape[-2:]], bool)
     occupied[y // side, x // side] = True
-    for rows, columns in scattered(shape, side):
-        if not occupied[(rows.stop - 1) // side, (columns.stop - 1) // side]:
+    for rows, columns in scattered(nuclei, side):
+        chunk = with_halo((rows, columns), farthest, shape)
+        near = (slice(s.start // side, (s.stop - 1) // side + 1) for s in (rows, columns))
+        if not occupied[*near].any() or not (here := chunk.holds(y, x)).any():
             continue
         progress("Measuring how far cells reach", used, _SAMPLE_WINDOWS)
-        chunk = with_halo((rows, columns), farthest, shape)
         labels = load(nuclei.data[..., *chunk.window])
         free = (flatten(labels) if labels.ndim == 3 else labels) == 0
         if free.all():
             continue
         ring = np.ceil(ndimage.distance_transform_edt(free)).astype(int).clip(0, farthest + 1)
-        core, here = ring[chunk.inner], chunk.holds(y, x)
+        core = ring[chunk.inner]
         hit = core[y[here] - rows.start, x[here] - columns.start]
+        core = core[_imaged(nuclei, rows, columns)]
         out += [np.bincount(values.ravel(), minlength=farthest + 2) for values in (hit, core)]
         used += 1
         if used == _SAMPLE_WINDOWS:

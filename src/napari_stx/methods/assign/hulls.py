@@ -18,7 +18,7 @@ from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.seeds import ANGLES, RAYS, Points, Seeds
 from napari_stx.model.cells import Assignment, count_cells
-from napari_stx.model.labels import Window, lazy_labels, windows
+from napari_stx.model.labels import Window, boxes_of, lazy_labels, windows_touching
 from napari_stx.model.raster import Array, Masks, Raster, load
 from napari_stx.model.tasks import chunk_side
 from napari_stx.model.work import progress, track
@@ -146,14 +146,20 @@ def _lazy_mask(
     ids = ids.astype(np.uint32 if ids.max(initial=0) < 2**32 else np.int64)
     polygons[:, :4] -= (*grid.origin_um, grid.floor_um, grid.floor_um)
     polygons /= [step, step, grid.plane_um, grid.plane_um, *[step] * len(RAYS)]
-    blocks, (top, left) = [], grid.origin_um
-    for y, x in windows(shape, side):
+    blocks, (top, left) = {}, grid.origin_um
+    boxes = np.nan_to_num((shapely.bounds(outlines)[:, [1, 0, 3, 2]] - (top, left) * 2) / step)
+    if keep:
+        boxes = np.r_[boxes, [(0, 0, *shape[-2:])] if grid.boxes is None else grid.boxes]
+    for y, x in windows_touching(boxes, shape, side):
         box = np.array([x.start, y.start, x.stop, y.stop]) * step + (left, top, left, top)
         near = np.sort(tree.query(shapely.box(*box)))
         seen = grid.data[..., y, x] if keep else None
-        blocks.append(partial(_paint, polygons[near], ids[near], shape[:-2], (y, x), seen))
+        blocks[y.start, x.start] = partial(
+            _paint, polygons[near], ids[near], shape[:-2], (y, x), seen
+        )
     data = lazy_labels(blocks, shape, side, tokenize(polygons, ids, shape, side), ids.dtype)
-    return Raster(data, step, grid.plane_um, grid.origin_um, floor_um=grid.floor_um)
+    raster = Raster(data, step, grid.plane_um, grid.origin_um, floor_um=grid.floor_um)
+    return raster.within(boxes_of(blocks, side))
 
 
 def _paint(

@@ -32,7 +32,7 @@ class Sample:
 def sample_stain(stain: Raster) -> list[Sample]:
     """A few windows from all over the slide, the strongest first; none if it is only noise."""
     samples: list[Sample] = []
-    for window in scattered(stain.data.shape, _SIDE // (stain.data.ndim - 1)):
+    for window in scattered(stain, _SIDE // (stain.data.ndim - 1)):
         progress("Measuring the stain", len(samples), _WINDOWS)
         stack = planes(load(stain.data[..., *window]))
         raw = max(stack, key=_contrast) if len(stack) > 1 else stack[0]

@@ -15,17 +15,21 @@ from typing import Any
 import numpy as np
 import shapely
 from dask.tokenize import tokenize
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import crops, lazy, lazy_labels, survey
+from napari_stx.model.labels import crops, lazy, lazy_labels, occupied_windows, survey, window_at
 from napari_stx.model.raster import Array, Raster, as_raster, load
 from napari_stx.model.results import counted
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 from napari_stx.model.work import passed, record, stop, track
-from napari_stx.numerics.windows import Chunk, Window, windows, with_halo
+from napari_stx.numerics.windows import Chunk, Window, with_halo
 
 Backend = Callable[..., np.ndarray]
 """Patches in, one label image out. It must pickle: a module's function, or a partial of one."""
+
+_TOUCHING = 64  # pixels; a stage's error leaves such gaps between tiles that were meant to meet
 
 
 def segment_slide(
@@ -41,7 +45,7 @@ def segment_slide(
 
     `halo` covers an object and all that decides its shape; patches start at multiples of `align`.
     """
-    side, outputs = _run(_own_objects, backend, rasters, label, halo, align, bytes_per_pixel)
+    side, outputs = _run(_own_objects, backend, rasters, label, halo, align, bytes_per_pixel, 0)
     names = ("low", "high", "centre", "depth")
     tables = [[part[name] for name in names] for part in outputs]
     low, high, centre, depth = (np.concatenate(column) for column in zip(*tables, strict=True))
@@ -52,7 +56,8 @@ def segment_slide(
     ids[order] = np.arange(1, len(order) + 1)
     _check_count(len(order), "Nothing was found in the stain")
     token = tokenize(backend, [raster.data for raster in rasters], side, halo)
-    return _mosaic(rasters[0], side, outputs, np.split(ids, np.cumsum(counts)[:-1]), token)
+    labels = _mosaic(rasters[0], side, outputs, np.split(ids, np.cumsum(counts)[:-1]), token)
+    return labels.within(_covering(rasters[0].boxes, low[kept], high[kept]))
 
 
 def grow_slide(
@@ -65,9 +70,21 @@ def grow_slide(
     bytes_per_pixel: float = 64,
 ) -> Raster:
     """Reshape the labels in the first raster patch by patch, keeping their ids."""
-    side, outputs = _run(_own_pixels, backend, rasters, label, halo, align, bytes_per_pixel)
+    side, outputs = _run(_own_pixels, backend, rasters, label, halo, align, bytes_per_pixel, halo)
     token = tokenize(backend, [raster.data for raster in rasters], side, halo)
-    return _mosaic(rasters[0], side, outputs, [part["id"] for part in outputs], token)
+    labels = _mosaic(rasters[0], side, outputs, [part["id"] for part in outputs], token)
+    boxes = rasters[0].boxes
+    return labels.within(None if boxes is None else boxes + np.array([-1, -1, 1, 1]) * halo)
+
+
+def _covering(boxes: np.ndarray | None, low: np.ndarray, high: np.ndarray) -> np.ndarray | None:
+    """The stain's boxes, and those of any objects that reach beyond them."""
+    if boxes is None:
+        return None
+    own = np.c_[low[:, -2:], high[:, -2:]]
+    imaged = shapely.union_all(shapely.box(*boxes.T))
+    shapely.prepare(imaged)
+    return np.r_[boxes, own[~shapely.covers(imaged, shapely.box(*own.T))]]
 
 
 def on_one_grid(nuclear_stain: Raster | Array, cell_stain: Raster | Array) -> tuple[Raster, Raster]:
@@ -84,11 +101,9 @@ def on_one_grid(nuclear_stain: Raster | Array, cell_stain: Raster | Array) -> tu
 
 def blank_like(raster: Raster) -> Raster:
     """The lazy label image of a slide in which nothing was found."""
-    import dask.array as da
-
     _check_count(0, "The stain shows nothing but noise")
-    chunks = (-1, 1024, 1024)[-raster.data.ndim :]
-    return replace(raster, data=da.zeros(raster.data.shape, chunks=chunks, dtype=np.uint32))
+    shape = raster.data.shape
+    return replace(raster, data=lazy_labels({}, shape, 1024, tokenize(shape))).within([])
 
 
 def _check_count(count: int, why_none: str) -> None:
@@ -103,12 +118,41 @@ def _check_count(count: int, why_none: str) -> None:
         )
 
 
-def scattered(shape: Sequence[int], side: int) -> Iterator[Window]:
-    """Whole windows that cover a slide, in a fixed order whose first few are a fair sample."""
-    parts = windows(shape, side)
-    for index in np.random.default_rng(0).permutation(len(parts)):
-        y, x = parts[index]
-        yield slice(max(0, y.stop - side), y.stop), slice(max(0, x.stop - side), x.stop)
+def scattered(raster: Raster, side: int) -> Iterator[Window]:
+    """Whole windows that cover the tissue, in a fixed order whose first few are a fair sample.
+
+    Each well or core is cut by itself, so the sample is the same however far apart they lie.
+    """
+    pieces = list(_pieces(raster))
+    grids = [piece.occupied(side) for _, piece in pieces]
+    occupied = np.concatenate([grid.ravel() for grid in grids])
+    starts = np.cumsum([0, *(grid.size for grid in grids)])
+    order = np.random.default_rng(0).permutation(len(occupied))
+    for index in order[occupied[order]]:
+        at = np.searchsorted(starts, index, "right") - 1
+        corner, piece = pieces[at]
+        window = window_at(divmod(index - starts[at], grids[at].shape[1]), piece.data.shape, side)
+        y, x = (
+            slice(first + max(0, span.stop - side), first + span.stop)
+            for first, span in zip(corner, window, strict=True)
+        )
+        yield y, x
+
+
+def _pieces(raster: Raster) -> Iterator[tuple[Sequence[int], Raster]]:
+    """The corner and footprint of each group of tiles that touch, in the order of the tiles."""
+    boxes, piece = raster.boxes, np.zeros(1, int)
+    if boxes is not None and len(boxes):
+        shapes = shapely.box(*boxes.T)
+        pairs = shapely.STRtree(shapes).query(shapes, "dwithin", _TOUCHING)
+        piece = connected_components(coo_matrix((np.ones(pairs.shape[1]), tuple(pairs))))[1]
+    if boxes is None or not piece.any():
+        yield (0, 0), raster
+        return
+    for index in range(piece.max() + 1):
+        own = boxes[piece == index]
+        low, high = own[:, :2].min(0), own[:, 2:].max(0)
+        yield low.tolist(), Raster(np.broadcast_to(0, high - low)).within(own - np.tile(low, 2))
 
 
 def _run(
@@ -119,13 +163,15 @@ def _run(
     halo: int,
     align: int,
     bytes_per_pixel: float,
+    growth: int,
 ) -> tuple[int, Outputs]:
     shape = rasters[0].data.shape
     per_column = bytes_per_pixel * int(np.prod(shape[:-2]))
     # A chunk narrower than its halo would cost much time and save little memory.
     side = max(halo, chunk_side(2 * per_column, largest=2048 if halo > 256 else 1024))
     arrays = [lazy(raster) for raster in rasters]
-    chunks = [with_halo(core, halo, shape, align) for core in windows(shape, side)]
+    cores = occupied_windows(rasters[0], side, growth)
+    chunks = [with_halo(core, halo, shape, align) for core in cores]
     jobs = [(backend, [array[..., *chunk.window] for array in arrays], chunk) for chunk in chunks]
     return side, run_tasks(task, jobs, label, task_bytes=per_column * (side + 2 * halo) ** 2)
 
@@ -206,12 +252,10 @@ def _mosaic(like: Raster, side: int, outputs: Outputs, ids: list[np.ndarray], to
             first, last = part["low"].min(0)[-2:] // side, (part["high"].max(0)[-2:] - 1) // side
             for place in itertools.product(*map(range, first, last + 1)):
                 sources.setdefault(place, []).append((outputs.only(index), ids[index]))
-    blocks = [
-        functools.partial(
-            _paint, sources.get((y.start // side, x.start // side), []), shape[:-2], (y, x), dtype
-        )
-        for y, x in windows(shape, side)
-    ]
+    blocks = {}
+    for place, parts in sources.items():
+        y, x = window_at(place, shape, side)
+        blocks[y.start, x.start] = functools.partial(_paint, parts, shape[:-2], (y, x), dtype)
     return replace(like, data=lazy_labels(blocks, shape, side, token, dtype))
 
 

@@ -47,8 +47,9 @@ def fit_patch(points: Points, nucleus: np.ndarray, seeds: Seeds, max_reach: floa
     # In units of the usual nucleus, and round if it is a volume.
     radius = seeds.usual_radius
     unit = np.array([_depth_unit(seeds, zyx) or radius, radius, radius])
-    origin = seeds.centre.mean(0)
-    zyx, centre = (zyx - origin) / unit, (seeds.centre - origin) / unit
+    zyx, centre = np.split(_closed_up(np.vstack([zyx, seeds.centre]), 4 * max_reach), [len(zyx)])
+    origin = centre.mean(0)
+    zyx, centre = (zyx - origin) / unit, (centre - origin) / unit
     limit = min(max_reach / radius, 2 * np.abs(np.vstack([zyx, centre])).max() + 6)
     tree, nearest = KDTree(centre), range(1, min(_CANDIDATES, len(seeds)) + 1)
     free = np.flatnonzero(nucleus < 0)
@@ -81,6 +82,17 @@ def fit_patch(points: Points, nucleus: np.ndarray, seeds: Seeds, max_reach: floa
     cell[free] = np.where(background > 0.5, -1, best)
     probability[free] = np.where(background > 0.5, background, posterior.max(1))
     return found | {"radius": np.exp(model.shape[:, SIZE]) * radius}
+
+
+def _closed_up(zyx: np.ndarray, widest: float) -> np.ndarray:
+    """Narrow the empty bands in y and x in place, so that wells fit alike however far apart."""
+    for along in zyx.T[1:]:
+        ordered = np.sort(along)
+        gaps = np.diff(ordered)
+        if (wide := gaps > widest).any():
+            shifts = np.r_[0, np.cumsum(gaps[wide] - widest)]
+            along -= shifts[np.searchsorted(ordered[1:][wide], along, "right")]
+    return zyx
 
 
 def _depth_unit(seeds: Seeds, zyx: np.ndarray) -> float:

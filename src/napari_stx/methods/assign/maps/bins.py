@@ -184,14 +184,15 @@ def _lazy_bins(
     lattice: _Lattice, bins: np.ndarray, y: np.ndarray, values: np.ndarray, grid: Raster
 ) -> Raster:
     """A raster with each bin's value. The bins are sorted by `y`."""
-    shape, blocks = grid.data.shape, []
+    shape, blocks = grid.data.shape, {}
     side = chunk_side(100 * int(np.prod(shape[:-2])))
     # Tasks get one column of the grid, since all of it would be copied when they are pickled.
     frame = replace(grid, data=grid.data[..., :1, :1])
     for window in windows(shape, side):
         ends = np.array([window[0].start, window[0].stop]) * grid.pixel_um + grid.origin_um[0]
         near = slice(*np.searchsorted(y, ends + np.array([-1, 1]) * lattice.size))
-        blocks.append(partial(_paint, lattice, bins[near], values[near], window, frame))
+        corner = window[0].start, window[1].start
+        blocks[corner] = partial(_paint, lattice, bins[near], values[near], window, frame)
     token = tokenize(repr(lattice), bins, values, shape, side)
     return replace(grid, data=lazy_labels(blocks, shape, side, token, values.dtype))
 
