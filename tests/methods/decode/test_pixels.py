@@ -46,3 +46,11 @@ def test_the_edge_of_what_is_missing_does_not_ring():
     band_pass(stack, 1.2, 3.0)
     np.testing.assert_array_equal(np.isnan(stack), missing)
     assert np.nanmax(np.abs(stack)) < 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_hot_pixels_are_found_beside_unknown_ones():
+    plane = np.random.default_rng(0).normal(100, 3, (64, 64)).astype(np.float32)
+    plane[:20], plane[40, 40] = np.nan, 5000
+    assert hot_pixels(plane).tolist() == [40 * 64 + 40]
+    assert not len(hot_pixels(plane * np.nan))

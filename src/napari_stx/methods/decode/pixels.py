@@ -43,6 +43,13 @@ def hot_pixels(plane: np.ndarray) -> np.ndarray:
     """The flat indices of pixels that rise above their neighbours more steeply than light can."""
     if plane.dtype not in (np.uint8, np.uint16):
         plane = np.asarray(plane, np.float32)
+        if not (known := np.isfinite(plane)).all():
+            if not known.any():
+                return np.empty(0, np.intp)
+            # A pixel beside one that is unknown cannot be told from the flank of a spot.
+            judged = cv2.erode(known.view(np.uint8), np.ones((3, 3), np.uint8)) > 0
+            hot = hot_pixels(np.where(known, plane, np.median(plane[known][::7])))
+            return hot[judged.ravel()[hot]]
     # A spot is bright along both axes, and two hot pixels side by side only along one.
     top = cv2.min(cv2.dilate(plane, _BESIDE), cv2.dilate(plane, _BESIDE.reshape(3, 1)))
     bottom = cv2.erode(plane, _AROUND)
