@@ -90,7 +90,7 @@ def test_a_comparison_of_groups_is_named_or_plainly_refused(tmp_path, capsys):
     assert " up" in shown and "treated against control" in shown and "maple_abundance" in shown
     assert command(*maple, "--name", "alike") == 0
     shown, refusal = capsys.readouterr().out, "Abundance was not compared"
-    assert shown.count(refusal) == 1 and shown.index(refusal) < shown.index("domains among")
+    assert shown.count(refusal) == 1 and f"Not measured. {refusal}" in shown
     assert command("export", project, tmp_path / "out") == 0
     assert f"alike: {refusal}" in capsys.readouterr().err
     assert len(pd.read_csv(tmp_path / "out" / "maple_abundance.csv")) == 4
