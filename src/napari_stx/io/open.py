@@ -104,7 +104,8 @@ def open_data(
         Whether the masks show nuclei, which are grown into cells, or whole cells.
     columns
         A table's columns, if their names are unusual, such as 'x=posX,y=posY,gene=target'. Also z,
-        cell, tile and quality; 'cell=' ignores a column.
+        cell, tile and quality; 'cell=' ignores a column. 'sample=NAME' or 'sample=a+b' names the
+        columns that tell tissues apart, and 'sample=' takes all rows as one tissue.
     min_qv
         The Xenium quality value below which a molecule is rejected.
 

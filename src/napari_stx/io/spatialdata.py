@@ -10,13 +10,15 @@ import pandas as pd
 import shapely
 
 from napari_stx.io import polygons, text
-from napari_stx.io.columns import columns_of, named_columns
+from napari_stx.io.columns import columns_of, named_columns, sample_columns
 from napari_stx.io.options import Options
 from napari_stx.io.raw.names import role_of
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names
-from napari_stx.io.vendors.common import dataset
+from napari_stx.io.vendors.common import dataset, part_tissues
 from napari_stx.io.vendors.molecules import from_table, with_genes
+from napari_stx.io.vendors.spots import to_counts
+from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.model.atomic import replacing
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -134,12 +136,23 @@ def read_spatialdata(path: Path, options: Options) -> Dataset:
         table = frame.points.compute().reset_index(drop=True)
         table.attrs = {"path": path}
         feature = frame.points.attrs.get("spatialdata_attrs", {}).get("feature_key")
-        columns = columns_of(table, ({"gene": feature} if feature else {}) | named_columns(options))
+        given = named_columns(options)
+        wanted = given.pop("sample", None)
+        columns = columns_of(table, ({"gene": feature} if feature else {}) | given)
         if "gene" not in columns:
             raise InputError(f"The points of {path} have no genes: give --columns 'gene=NAME'.")
         for name in {"gene", "cell", "tile", "sample", "is_control", "is_gene"} & set(columns):
             table[columns[name]] = text.labels(table[columns[name]])
-        cells.molecules = from_table(with_genes(table, columns), columns, options)
+        table, known = with_genes(table, columns), columns.pop("sample", None)
+        cells.molecules = from_table(table, columns, options)
+        if wanted is None:
+            used = [column for name, column in columns.items() if name != "tile"]
+            xy, genes = cells.molecules[["x", "y"]].to_numpy(), cells.molecules["gene"]
+            samples = tissue_columns(table.drop(columns=used), xy, known, genes, options)
+        else:
+            samples = sample_columns(map(str, table), wanted, path)
+        if samples:
+            cells.molecules["sample"] = sample_names(table, samples)
         cells.molecules[["x", "y"]] = frame.place(
             frame.points, cells.molecules[["x", "y"]].to_numpy()
         )
@@ -148,6 +161,7 @@ def read_spatialdata(path: Path, options: Options) -> Dataset:
             cells.molecules["cell"] = names.map(lambda name: frame.names.get(name, name)).astype(
                 "category"
             )
+    part_tissues(cells, options)
     files = sorted(
         file for file in path.rglob("*") if file.suffix in (".json", ".parquet") and file.is_file()
     )
@@ -192,6 +206,7 @@ def _add_table(cells: Cells, store: Any, frame: _Frame, path: Path) -> None:
     from napari_stx.model.labels import trace_outlines
 
     data = matrices.with_raw_counts(max(store.tables.values(), key=len).copy(), path)
+    to_counts(data, path)
     link = data.uns.get("spatialdata_attrs", {})
     regions = [name for name in np.atleast_1d(link.get("region", [])) if name in store]
     cells.matrix = matrices.annotated(data.X, list(data.obs_names), list(data.var_names))

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import put_right
+from napari_stx.model.work import put_right, stop
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -56,7 +56,7 @@ class Reference:
         if labels is not None and len(labels) == len(labels.categories) and _entries(counts).any():
             stored_as = "means"
         else:
-            counts, stored_as = recover_counts(counts, "the reference")
+            counts, stored_as = recover_counts(counts, "the reference", amounts=True)
         ids, texts = var.index.astype(str), var.select_dtypes(exclude=["number", "bool"])
         others = (np.where(one.isna(), ids, one.astype(str)) for _, one in texts.items())
         return cls(counts, stored_as, cells, labels, pd.MultiIndex.from_arrays([ids, *others]))
@@ -140,18 +140,43 @@ def exact_counts(matrix: Any) -> tuple[csr_matrix, str] | None:
     return None
 
 
-def recover_counts(matrix: Any, whose: str) -> tuple[Any, str]:
-    """Undo scaling and logs, and say what the values were. Counts are returned as they are."""
+def recover_counts(matrix: Any, whose: str, *, amounts: bool = False) -> tuple[Any, str]:
+    """Undo scaling and logs, and say what the values were. Counts are returned as they are.
+
+    Stops if the counts cannot be told, unless `amounts` in proportion to them will do.
+    """
     if _are_whole(_entries(matrix)):
         return matrix, "counts"
     if found := exact_counts(matrix):
         return found
     values = as_sparse(matrix)
-    if small := values.data.max() <= LARGEST_LOG:
-        values.data = np.expm1(values.data)
-        put_right("raw_counts", f"The values of {whose} seem to be logs, which are undone.")
+    small = values.data.max() <= LARGEST_LOG
+    inverse = _inverse_with_equal_totals(values) if small else _INVERSES["scaled counts"]
+    if amounts and inverse:
+        put_right(
+            "raw_counts",
+            f"The values of {whose} are not counts. Any logs are undone, and the amounts are "
+            "scaled so that a usual one is 1.",
+        )
+    else:
+        stop(
+            "raw_counts",
+            f"The values of {whose}, up to {values.data.max():.3g}, are not counts and cannot be "
+            "turned back into them, but this method models counts: put those in layers['counts'].",
+        )
+    values.data = (inverse or np.expm1)(values.data).astype(np.float32)
     values.data /= np.median(values.data)
     return values, "logs" if small else "scaled values"
+
+
+def _inverse_with_equal_totals(values: csr_matrix) -> Callable[[Any], Any] | None:
+    """Cells are scaled to one total before logs are taken, which tells the base of the logs."""
+    probe = values[:: max(1, values.shape[0] // _PROBED_CELLS)]
+    starts = probe.indptr[:-1][np.diff(probe.indptr) > 0]
+    totals = {f: np.add.reduceat(f(probe.data.astype(float)), starts) for f in _INVERSES.values()}
+    spread = {inverse: sums.std() / sums.mean() for inverse, sums in totals.items()}
+    best, second = sorted(spread, key=spread.__getitem__)[:2]
+    return best if spread[best] < min(0.1, spread[second] / 2) else None
 
 
 def _over_smallest(values: csr_matrix, inverse: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
-from io_folders import opened, save, write
+from io_folders import findings, opened, save, write
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import io, sparse
 
@@ -188,10 +188,10 @@ def test_anndata_gives_its_raw_counts(tmp_path):
     ],
 )
 def test_real_vendor_cells_agree_with_their_outlines(real_data, name, cells, first):
-    dataset, warnings = opened(real_data / f"tables/{name}-toy")
+    dataset, (sums,) = findings(real_data / f"tables/{name}-toy", "vendor_counts")
     made = dataset.assignment
     assert (made.cells.n_obs, made.cells.obs_names[0]) == (cells, first)
-    assert "add up" in warnings[-1]  # These transcripts were thinned.
+    assert sums.outcome == "not measured"  # These transcripts were thinned.
     outlines = made.outlines[made.cells.obs["cell_id"]].to_numpy()
     assert shapely.contains_xy(outlines, made.cells.obsm["spatial"]).mean() > 0.95
     inside = made.molecules.query("cell_id > 0")

@@ -13,13 +13,14 @@ from natsort import natsorted
 from scipy import sparse
 
 from napari_stx.io import polygons, text
+from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.molecules import among
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import paint_outlines
 from napari_stx.model.raster import Masks
-from napari_stx.model.work import not_measured, warn
+from napari_stx.model.work import not_measured, passed, stop
 from napari_stx.numerics.mask_placement import misplacement
 
 if TYPE_CHECKING:
@@ -104,6 +105,8 @@ def link(given: Cells) -> Assignment | None:
         molecules = None
     if given.matrix is not None:
         cells = _from_matrix(given.matrix, table.assign(cell_id=ids), molecules)
+        if molecules is not None:
+            _check_sums(cells, molecules, "cell" not in getattr(given.molecules, "columns", ()))
     elif molecules is not None:
         cells = count_cells(molecules, table.set_axis(ids.to_numpy()))
         cells.obs_names = pd.Index(table.index, dtype=object)
@@ -194,15 +197,37 @@ def _from_matrix(matrix: AnnData, table: pd.DataFrame, molecules: pd.DataFrame |
     obs = table.drop(columns=axes).assign(total_counts=totals, control_counts=controls)
     cells.obs = obs.set_axis(cells.obs_names)
     cells.obsm["spatial"] = table[axes].to_numpy(float)
-    if molecules is not None:
-        counted = (molecules["cell_id"] > 0) & (molecules["rejected"] == "")
-        counted = int((counted & ~molecules["is_control"]).sum())
-        if counted != totals.sum() and not np.isnan(cells.X.sum()):
-            warn(
-                f"The vendor's matrix, which is kept, counts {int(totals.sum()):,} molecules, but "
-                f"its table has {counted:,} in cells: assign them again for counts that add up."
-            )
     return cells
+
+
+def _check_sums(cells: AnnData, molecules: pd.DataFrame, by_outline: bool) -> None:
+    """Compare each cell's total in the matrix with its molecules in the table."""
+    if not matrices.are_counts(cells.X) or np.isnan(cells.X.sum()):
+        return
+    counted = (molecules["rejected"] == "") & molecules["gene"].isin(cells.var_names)
+    ours = molecules.loc[counted, "cell_id"].value_counts()
+    ours = ours.reindex(cells.obs["cell_id"], fill_value=0).to_numpy()
+    theirs = cells.obs["total_counts"].to_numpy()
+    found = (
+        f"The vendor's matrix counts {int(theirs.sum()):,} molecules, and its table has "
+        f"{ours.sum():,} in those cells"
+    )
+    # A flat outline only approximates a cell that was segmented plane by plane.
+    slack = 0.5 if by_outline else 0.05
+    if (excess := (ours - theirs).clip(0).sum()) > slack * ours.sum():
+        stop(
+            "vendor_counts",
+            f"{found}, of which the matrix lacks {int(excess):,}: give files of one segmentation, "
+            "or move the matrix out of the folder to count from the table.",
+        )
+    elif ours.sum() < (1 - slack) * theirs.sum():
+        not_measured(
+            "vendor_counts",
+            f"{found}, so they do not add up. The cells keep the matrix's counts; what is made "
+            "from molecules, such as a new assignment, lacks the rest.",
+        )
+    else:
+        passed("vendor_counts", f"{found}.")
 
 
 def _totals(counts: Any) -> np.ndarray:

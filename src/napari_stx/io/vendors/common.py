@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from scipy import sparse
+
+from napari_stx.io.columns import named_columns, sample_columns
 from napari_stx.io.formats import read_headers
+from napari_stx.io.options import Options
 from napari_stx.io.raw.series import split
 from napari_stx.io.stack import Stack
 from napari_stx.io.vendors.cells import Cells, link
+from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Raster
+from napari_stx.model.work import stop
 
 TABLE = r"\.(parquet|csv\.gz|csv)"
 
@@ -23,6 +30,40 @@ def first_stack(paths: Sequence[Path]) -> Stack:
     if len({plane.source.shape for plane in planes}) > 1:
         raise InputError(f"{paths[0]} and its other planes differ in size: copy them again.")
     return Stack(tuple(planes), "max")
+
+
+def part_tissues(cells: Cells, options: Options) -> None:
+    """Name the samples in a table of cells, as the user says or as `tissue_columns` finds them."""
+    table, molecules = cells.table, cells.molecules
+    if table is None or not len(table):
+        return
+    wanted = named_columns(options).get("sample")
+    if wanted is None:
+        counts = sparse.csr_matrix(np.ones((len(table), 1)))
+        if cells.matrix is not None and cells.matrix.obs_names.is_unique:
+            counts = cells.matrix.X[cells.matrix.obs_names.get_indexer(table.index)]
+        known = "sample" if "sample" in table else None
+        labels, xy = table.drop(columns=["x", "y"]), table[["x", "y"]].to_numpy(float)
+        columns = tissue_columns(labels, xy, known, counts, options, only_overlaid=True)
+    elif molecules is None or "sample" not in molecules:
+        columns = sample_columns(map(str, table), wanted, "The table of cells")
+    else:
+        return  # Cells take the sample of their molecules.
+    if columns == ["sample"]:
+        return
+    cells.table = table.rename(columns={"sample": "original_sample"})
+    if not columns:
+        return
+    cells.table["sample"] = sample_names(table, columns)
+    named = "+".join(columns)
+    if table.index.has_duplicates:
+        raise InputError(f"The tissues of each {named} share cell ids: open each by itself.")
+    if molecules is not None and "sample" not in molecules:
+        stop(
+            "shared_coordinates",
+            f"The cells of each {named} are a tissue, but the molecules are not told apart: name "
+            "their column with --columns 'sample=NAME', or open each tissue by itself.",
+        )
 
 
 def dataset(

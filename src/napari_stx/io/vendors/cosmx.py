@@ -18,12 +18,12 @@ from napari_stx.io.options import Options
 from napari_stx.io.stack import Orientation, Plane, Stack
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
-from napari_stx.io.vendors.common import TABLE, dataset
+from napari_stx.io.vendors.common import TABLE, dataset, part_tissues
 from napari_stx.io.vendors.molecules import read_molecules, scaled
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.mosaic import mosaic
-from napari_stx.model.work import warn
+from napari_stx.model.work import not_measured, warn
 
 PLANE_UM = 0.8
 """The instrument's usual step; the table gives only each molecule's plane."""
@@ -38,7 +38,11 @@ def read(files: Folder, options: Options) -> Dataset:
     pixel = options.pixel_size_um or _pixel(files, table)
     step = pixel or 1.0
     if not pixel:
-        warn("CosMx files give pixels: add --pixel-size (0.12028 on current instruments).")
+        not_measured(
+            "units",
+            "These CosMx files state no pixel size, so lengths are in pixels and none is in "
+            "micrometres: add --pixel-size (0.12028 on current instruments).",
+        )
     if table is not None:
         names = polygons.joined(table["fov"], table["cell_ID"])
         cells.table = cell_table(table, names, "CenterX_global_px", "CenterY_global_px", step)
@@ -57,6 +61,7 @@ def read(files: Folder, options: Options) -> Dataset:
         cells.matrix = matrices.annotated(counts[inside], names[inside], genes)
     if path := files.take(f"[^/]*polygons{TABLE}"):
         cells.outlines = polygons.scaled(polygons.read_polygons(path, per_field=True)[0], step)
+    part_tissues(cells, options)
     stains = _stains(files, table, step)
     return dataset("CosMx", cells, files.used, "um" if pixel else "px", **stains)
 

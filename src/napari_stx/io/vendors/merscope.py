@@ -13,7 +13,7 @@ from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
-from napari_stx.io.vendors.common import TABLE, dataset, first_stack
+from napari_stx.io.vendors.common import TABLE, dataset, first_stack, part_tissues
 from napari_stx.io.vendors.molecules import read_molecules, scaled
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.raster import Raster
@@ -42,6 +42,7 @@ def read(files: Folder, options: Options) -> Dataset:
         cells.outlines, _ = polygons.read_polygons(path, per_field=False)
     elif files.all(r"cell_boundaries/.*\.hdf5"):
         cells.outlines = _old_outlines(files)
+    part_tissues(cells, options)
     return dataset("MERSCOPE", cells, files.used, "um", **_stains(files))
 
 

@@ -13,10 +13,11 @@ import pandas as pd
 from napari_stx.io import text
 from napari_stx.io.columns import columns_of, is_header, named_columns, sample_columns
 from napari_stx.io.options import Options
-from napari_stx.io.vendors.tissues import sample_names, tissue_columns
+from napari_stx.io.vendors.tissues import MOST_SEARCHED, likeliest, sample_names, tissue_columns
+from napari_stx.model.codebook import kind_of
 from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import as_molecules
-from napari_stx.model.work import not_measured, put_right, warn
+from napari_stx.model.work import not_measured, passed, put_right, stop
 
 _TEXT = ("gene", "cell", "tile", "sample", "is_control", "is_gene")
 
@@ -47,7 +48,9 @@ def read_molecules(
         others = samples = sample_columns(header.cells, wanted, path)
     elif not one_slide:
         first = text.first_rows(path, fits).drop(columns=["", *columns.values()], errors="ignore")
-        others += [name for name in first if 2 * first[name].nunique() <= len(first)]
+        repeated = [name for name in first if 2 * first[name].nunique() <= len(first)]
+        # Twice as many are read, since some will prove to be constant.
+        others += likeliest(first[repeated], 2 * MOST_SEARCHED["molecules"])
     table = text.read_table(
         path, fits=fits, columns=[*columns.values(), *others], text=labels + others
     )
@@ -105,17 +108,36 @@ def with_genes(table: pd.DataFrame, columns: Mapping[str, str]) -> pd.DataFrame:
 def _one_spelling(table: pd.DataFrame, column: str, path: object) -> pd.DataFrame:
     """Join names that differ only in case, unless they may be a human gene and a mouse's."""
     gene, usual, respelt = table[column], {}, {}  # type: ignore[var-annotated]
+    twins = []
     for name in gene.value_counts().index:
         other = usual.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
         if other != name and {name, other} == {name.upper(), name.capitalize()}:
-            warn(f"{path} has both {other} and {name}, which are counted as two species' genes.")
+            twins.append(name.upper())
         elif other != name:
             respelt[name] = other
+    if twins:
+        _check_species(pd.Index(usual.values()), twins, path)
     if not respelt:
         return table
     pairs = ", ".join(f"{name} as {other}" for name, other in list(respelt.items())[:3])
     put_right("gene_spelling", f"{len(respelt)} names in {path} are respelt, such as {pairs}.")
     return table.assign(**{column: gene.map(lambda n: respelt.get(n, n)).astype("category")})
+
+
+def _check_species(genes: pd.Index, twins: list[str], path: object) -> None:
+    """A panel for two species has genes of its own for each. One respelt in part has not."""
+    own = genes[~genes.str.upper().isin(twins) & genes.str.match("[A-Za-z]{3}")]
+    own = own[[kind_of(name) == "gene" for name in own]]
+    human, mouse = (own == own.str.upper()).sum(), (own == own.str.capitalize()).sum()
+    found = f"{path} has both {twins[0]} and {twins[0].capitalize()}"
+    if min(human, mouse) >= max(2, 0.1 * len(own)):
+        passed("gene_species", f"{found}, among {human} human and {mouse} mouse genes.")
+    else:
+        stop(
+            "gene_species",
+            f"{found}, which would be counted as two species' genes, though the other names do "
+            "not show two species: if they are one gene, give it one spelling in the table.",
+        )
 
 
 def among(column: pd.Series, words: Sequence[str]) -> np.ndarray:

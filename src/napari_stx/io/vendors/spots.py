@@ -65,15 +65,16 @@ def as_cells(data: AnnData, path: Path, options: Options, stated: bool = False) 
     if ids is None or ids.dtype.kind not in "iu" or not ids.is_unique or ids.min() < 1:
         data.obs = data.obs.rename(columns={"cell_id": "original_cell_id"})
         data.obs["cell_id"] = np.arange(1, data.n_obs + 1)
-    if not matrices.are_counts(data.X):
-        _recover_counts(data, path)
+    to_counts(data, path)
     if gaps := int(np.isnan(matrices.entries(data.X)).sum()):
         not_measured("missing_counts", f"{gaps:,} counts of {path.name} are missing, and not zero.")
     return data
 
 
-def _recover_counts(data: AnnData, path: Path) -> None:
+def to_counts(data: AnnData, path: Path) -> None:
     """Undo scaling and logs where the values allow it. What was stored is kept as a layer."""
+    if matrices.are_counts(data.X):
+        return
     values = matrices.entries(data.X)
     if (values >= 0).all() and (found := exact_counts(data.X)):
         data.layers["original"], data.X = data.X, found[0]
@@ -85,7 +86,7 @@ def _recover_counts(data: AnnData, path: Path) -> None:
             "seem to be logs or scores, and analyses need counts: put those in layers['counts'].",
         )
     else:
-        warn(f"The values of {path.name} are not whole, and are taken as amounts of each gene.")
+        warn(f"The values of {path.name} are not whole: methods that model counts will stop.")
 
 
 def _dataset(title: str, cells: AnnData, files: list[Path], known: bool, **shown: Any) -> Dataset:

@@ -30,6 +30,8 @@ _FIELD = re.compile("fov|field|tile")
 _LABEL = re.compile("type|label|clust|annot|class|leiden|louvain|domain|layer|plane|^z|z$")
 _FEWEST = 20  # rows of a usual group
 _MOST_PAIRED = 6  # columns
+MOST_SEARCHED = {"molecules": 12, "cells": 100}
+"""Columns, for a search of seconds: one costs up to 1 s for molecules, and far less for cells."""
 _DISTINCT = 0.1  # the mean square contingency of groups and genes; cell types have 0.3 or more
 
 
@@ -47,16 +49,34 @@ def sample_names(table: pd.DataFrame, columns: Sequence[str]) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names).reorder_categories(natsorted(names))
 
 
+def likeliest(table: pd.DataFrame, count: int) -> list[str]:
+    """The columns most apt to name tissues: by name, then by how seldom their rows change."""
+
+    def rank(name: str) -> tuple[bool, int]:
+        changes = np.count_nonzero(np.diff(pd.factorize(table[name])[0]))
+        return not _TISSUE.fullmatch(text.key(name)), int(changes)
+
+    best = sorted(table, key=rank)[:count]
+    return [name for name in table if name in best]
+
+
 def tissue_columns(
-    table: pd.DataFrame, places: np.ndarray, known: str | None, genes: Any, options: Options
+    table: pd.DataFrame,
+    places: np.ndarray,
+    known: str | None,
+    genes: Any,
+    options: Options,
+    *,
+    only_overlaid: bool = False,
 ) -> list[str]:
     """The columns that together name the samples, beginning from the column `known`.
 
-    `genes` is the cells' count matrix, or for molecules a Series of their genes.
+    `genes` is the cells' count matrix, or for molecules a Series of their genes. With
+    `only_overlaid`, a usual name does not make samples of groups that lie side by side.
     """
     chosen = [known] if known else []
     search = _Search(table, places, genes)
-    if not known and search.gene is None and places.shape[1] == 2:
+    if not (known or only_overlaid) and search.gene is None and places.shape[1] == 2:
         chosen = search.usual()
     doubted: tuple[str, ...] = ()
     while len(places) >= 2 * _FEWEST and not doubted:
@@ -75,7 +95,11 @@ def tissue_columns(
             Remedy(f"Take {named} as samples", {"columns": [*options.columns, f"sample={named}"]}),
         )
     elif chosen == [known] * bool(known):
-        passed(_CHECK, f"No other column of the {noun} hides tissues on the same coordinates.")
+        passed(
+            _CHECK,
+            f"None of {len(search.candidates)} other columns of the {noun} hides tissues on "
+            "the same coordinates.",
+        )
     if chosen != [known] * bool(known):
         put_right(
             _CHECK,
@@ -100,9 +124,12 @@ class _Search:
             self.counts = genes
         some = table.iloc[self.rows]
         most = max(len(some) // _FEWEST, 2)
-        self.candidates = [
+        names = [
             name for name in table if isinstance(name, str) and 1 < some[name].nunique() <= most
         ]
+        self.candidates = likeliest(
+            some[names], MOST_SEARCHED["molecules" if molecules else "cells"]
+        )
 
     def codes(self, columns: Sequence[str], rows: Any = slice(None)) -> np.ndarray:
         """The group of each row. A single column's groups are in the order of their names."""

@@ -9,13 +9,14 @@ from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
-from napari_stx.io.vendors.common import TABLE, dataset, first_stack
+from napari_stx.io.vendors.common import TABLE, dataset, first_stack, part_tissues
 from napari_stx.io.vendors.molecules import read_molecules
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import warn
 
 PIXEL_UM = 0.2125
+_VENDOR_QV = 20
 _STAINS = {
     "nuclear_stain": (
         r"morphology_focus/(morphology_focus_0000|ch0000_.*)\.ome\.tiff?",
@@ -45,6 +46,9 @@ def read(files: Folder, options: Options) -> Dataset:
         cells.outlines, _ = polygons.read_polygons(path)
     if path := files.take(f"nucleus_boundaries{TABLE}"):
         cells.nuclei, _ = polygons.read_polygons(path, pieces=True)  # A cell may have several.
+    if options.min_qv != _VENDOR_QV and "cell" in getattr(cells.molecules, "columns", ()):
+        cells.matrix = None  # It was counted at another threshold.
+    part_tissues(cells, options)
     return dataset("Xenium", cells, files.used, "um", **_stains(files, cells, options))
 
 

@@ -57,7 +57,7 @@ def test_awkward_input(one, case):
         with pytest.raises(InputError, match="two or more spots"):
             run(one, cells, reference)
         return
-    result = run(one, cells, reference)
+    result = run(one, cells, reference, Work(accepted=["rare_types"]))
     assert result.table[np.ravel(cells.X.sum(axis=1)) > 0].notna().all(axis=None)
     for part in flatten("", result).values():
         assert not isinstance(part, CellValues) or part.table.index.equals(cells.obs_names)

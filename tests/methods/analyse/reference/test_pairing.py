@@ -133,8 +133,8 @@ def test_unlabelled_cells_are_left_out_and_tiny_types_named():
     given = [None, "", "NA", "Unknown", "rare", *reference.obs["cell_type"][5:]]
     reference.obs["cell_type"] = given
     found, work = paired(cells, reference)
-    assert work.measured["reference_cells_left_out"] == 4 and len(found.types) == 5
-    assert "such as rare" in work.warnings[0]
+    assert work.measured["reference_cells_left_out"] == 5 and len(found.types) == 4
+    assert work.checks[-1].outcome == "not measured" and "(rare)" in work.checks[-1].message
 
 
 def test_of_many_genes_each_type_keeps_its_markers():

@@ -26,7 +26,7 @@ from napari_stx.model.reference import (
     usual_label_column,
 )
 from napari_stx.model.results import CellValues, Roles, Table
-from napari_stx.model.work import not_measured, passed, progress, record, stop, warn
+from napari_stx.model.work import not_measured, passed, progress, record, stop
 from napari_stx.numerics.graphs import indicator_matrix
 
 if TYPE_CHECKING:
@@ -121,13 +121,17 @@ class Paired:
         """Only these of the tissue's cells."""
         return replace(self, data=self.data.with_cells(rows), tissue=self.tissue[rows])
 
+    def with_reference_cells(self, rows: np.ndarray) -> Paired:
+        """Only these of the reference's cells."""
+        labels = None if self.labels is None else self.labels[rows].remove_unused_categories()
+        parts = {"reference": self.reference[rows], "everything": self.everything[rows]}
+        return replace(self, names=self.names[rows], labels=labels, **parts)
+
     def without_empty(self) -> Paired:
         """Without the cells, on either side, that have none of the genes."""
         rows = np.flatnonzero(totals(self.reference) > 0)
         if len(rows) < len(self.names):
-            labels = None if self.labels is None else self.labels[rows].remove_unused_categories()
-            parts = {"reference": self.reference[rows], "everything": self.everything[rows]}
-            return replace(self, names=self.names[rows], labels=labels, **parts).without_empty()
+            return self.with_reference_cells(rows).without_empty()
         return self.with_cells(np.flatnonzero(totals(self.tissue) > 0))
 
 
@@ -198,12 +202,44 @@ def pair_types(
             f"The reference's {column!r} has one type, {sizes.index[0]}: "
             "set label_key to a column with several."
         )
-    if sizes.max() > 1 and len(few := sizes[sizes < _FEW_CELLS]):
-        warn(
-            f"{len(few)} of the reference's types, such as {few.index[-1]}, have under "
-            f"{_FEW_CELLS} cells, so they may be missed."
-        )
-    return paired
+    if sizes.max() == 1 or sizes.min() >= _FEW_CELLS:
+        return paired
+    lost = _unrecognised(paired, sizes.index[sizes < _FEW_CELLS])
+    few = f"have under {_FEW_CELLS} cells"
+    if not lost:
+        passed("rare_types", f"The reference's types that {few} are recognised from them.")
+        return paired
+    found = (
+        f"{len(lost)} of the reference's types ({', '.join(lost[:5])}{', ...' * (len(lost) > 5)}) "
+        f"{few}, too few to recognise even those"
+    )
+    if len(sizes) - len(lost) < 2:
+        stop("rare_types", f"{found}: give a larger --reference, or a coarser label_key.")
+        return paired
+    not_measured("rare_types", f"{found}. They are left out, and such cells get the nearest type.")
+    rows = np.flatnonzero(~paired.labels.isin(lost))
+    record(types=len(sizes) - len(lost), reference_cells=len(rows))
+    record(reference_cells_left_out=reference.n_obs - len(rows))
+    return paired.with_reference_cells(rows)
+
+
+def _unrecognised(paired: Paired, rare: pd.Index) -> list[str]:
+    """Those of the `rare` types whose cells, each left out in turn, mostly fit another better."""
+    codes, types, counts = paired.labels.codes, paired.labels.categories, paired.reference
+    sums = np.vstack([totals(counts[codes == code], 0) for code in range(len(types))])
+    prior = sums.sum(0) / sums.sum() + 0.1  # so that a gene not yet seen rules out no type
+
+    def log_shares(summed: np.ndarray) -> np.ndarray:
+        return np.log((summed + prior) / (summed + prior).sum(1, keepdims=True))
+
+    profiles, lost = log_shares(sums), []
+    for code in types.get_indexer(rare):
+        own = counts[codes == code].toarray()
+        fits = own @ profiles.T
+        fits[:, code] = (own * log_shares((sums[code] - own).clip(0))).sum(1)
+        if len(own) == 1 or np.mean(fits.argmax(1) == code) < 0.5:
+            lost.append(str(types[code]))
+    return lost
 
 
 def with_checks(result: CellValues) -> CellValues:
