@@ -290,3 +290,19 @@ def test_a_read_only_project_exports_what_is_current(small_project, tmp_path, mo
     findings = pd.read_csv(tmp_path / "out/qc.csv")
     assert list(findings.query("outcome == 'not exported'")["step"]) == ["leiden", "moran"]
     assert Store(small_project.folder).records.keys() >= {"leiden", "moran"}
+
+
+def test_an_error_rate_tried_on_a_region_refines_the_whole_slide(project, raw, ran):
+    stx.run(raw, project.folder, region=(0, 0, 50, 45), error_rate=0.01)
+    ran.clear()
+    assert stx.run(raw, project.folder, region="all").molecules.x.max() > 80
+    assert "decode" not in ran
+
+
+def test_a_region_and_exclusions_stay_with_their_slide(project, raw):
+    stx.run(raw, project.folder, region=(0, 50, 40, 90), exclude=["tile1_*"], until="open")
+    other = stx.Recipe(["/another/slide"], {"open": stx.Step(parameters={"pixel_size_um": 0.4})})
+    coarser = stx.run(raw, project.folder, pixel_size=0.4, accept="tile_positions", until="open")
+    assert coarser.recipe.region == (0, 100, 80, 180)
+    again = stx.run(raw, project.folder, recipe=other, until="open")
+    assert again.recipe.step("open").parameters["exclude"] == ["tile1_*"]

@@ -1,6 +1,7 @@
 """Names stay with their cells."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -93,3 +94,32 @@ def test_those_of_the_first_release_stay_too(name, tmp_path):
     project.apply("leiden", resolution=5)
     pd.testing.assert_series_equal(named(project), before)
     assert project.results["neighbourhood_enrichment"].labels == "leiden"
+
+
+@pytest.mark.parametrize("how", ["in place", "as a sample"])
+def test_those_of_the_first_release_come_into_a_study(how, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released/format-1.zip", tmp_path)
+    project = stx.open_project(tmp_path / "project")
+    analyses = {name: project.recipe.step(name) for name in ("leiden", "cell_types")}
+    project.recipe = replace(project.recipe, analyses=analyses)
+    project.save()
+    before = list(named(project))
+    raw = stx.simulate.experiment(192, genes=16, rounds=4).write(tmp_path / "raw")
+    first, out = (
+        (project.recipe.data[0], project.folder)
+        if how == "in place"
+        else (project.folder, tmp_path / "new")
+    )
+    assert list(named(stx.run([first, raw], out))) == before
+
+
+@pytest.mark.parametrize("later", [{"pixel_size": 0.5}, {"plane_um": 1.5}])
+def test_in_three_dimensions_through_a_later_scale(later, tmp_path):
+    cells = stx.simulate.tissue().to_anndata()
+    depth = np.random.default_rng(0).uniform(0, 200, cells.n_obs)
+    cells.obsm["spatial"], cells.uns = np.c_[cells.obsm["spatial"], depth], {}
+    write_h5ad(cells, tmp_path / "cells.h5ad")
+    project = stx.run(tmp_path / "cells.h5ad", tmp_path / "project")
+    project.apply("rename_labels", "cell_types", names=NAMES)
+    before = named(project)
+    pd.testing.assert_series_equal(named(stx.run([], project.folder, **later)), before)

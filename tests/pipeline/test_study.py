@@ -1,6 +1,7 @@
 """A study is a table of samples, and corrections and names follow each one's tissue."""
 
 import shutil
+from pathlib import Path
 
 import anndata
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 
 import napari_stx as stx
 from napari_stx.cli import main
-from napari_stx.io.export import write_h5ad
+from napari_stx.io.export import write_h5ad, write_ome_tiff
 from napari_stx.io.samples import read_samples
+from napari_stx.pipeline import executor
 
 CELLS = 200
 
@@ -170,3 +172,75 @@ def test_a_stop_names_its_sample_and_is_in_the_summary(data, monkeypatch):
         found = study.run().qc.query("check == 'doubt'")
         assert found[["sample", "outcome"]].to_numpy().tolist() == [["m2", "accepted"]] * accept
         assert not study.samples["m1"].recipe.step("open").parameters
+
+
+def test_files_that_exchange_their_names_keep_their_corrections(study, data):
+    Path(data[0]).rename("spare")
+    Path(data[1]).rename(data[0])
+    Path("spare").rename(data[1])
+    assert deleted(stx.run(data, "study")) == {"day1/m1": 3, "day2/m2": 5}
+    Path(data[0]).replace(data[1])
+    assert deleted(stx.run([data[1]], "study")) == {"day2/m2": 5}
+
+
+def test_a_large_mask_does_not_make_two_tables_one_tissue(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tissues = [stx.simulate.tissue(seed=seed) for seed in (0, 1)]
+    for name, tissue in zip("ab", tissues, strict=True):
+        tissue.molecules[["x", "y", "gene"]].rename(columns={"x": "x_um", "y": "y_um"}).to_csv(
+            f"{name}.csv", index=False
+        )
+    masks = tissues[0].masks().cells
+    write_ome_tiff(masks, Path("cells.ome.tif"), unit="um")
+    with Path("cells.ome.tif").open("ab") as file:
+        file.write(bytes(Path("a.csv").stat().st_size))
+    delete(stx.run("a.csv", "project", masks="cells.ome.tif"), 2)
+    study = stx.run(["a.csv", "b.csv"], "project", until="open")
+    assert [len(one.edits) for one in study.samples.values()] == [1, 0]
+
+
+def test_a_project_joins_in_the_place_of_its_data_unless_corrections_would_be_lost(data):
+    stx.run(data, "study")
+    for folder, count in (("first", 4), ("second", 6)):
+        delete(stx.run(data[0], folder), count)
+    assert deleted(stx.run(["first", data[1]], "study")) == {"day1/m1": 4}
+    with pytest.raises(stx.InputError, match="has corrections in the study already"):
+        stx.run(["second", data[1]], "study")
+
+
+def test_what_is_set_in_a_sample_outlasts_the_study_s_runs_and_its_being_dropped(data):
+    rows = [stx.Sample(data[0], "a", open={"min_qv": 3}), stx.Sample(data[1], "b")]
+    stx.run(rows, "study").samples["b"].apply("rename_labels", labels="layer", names="Layer 1=Top")
+    stx.run([], "study/samples/b", plane_um=2)
+    stx.run(data[1:], "study", mask_pixel_um=1)
+    a, b = stx.run(data, "study").samples.values()
+    assert a.recipe.step("open").parameters == {"min_qv": 3, "mask_pixel_um": 1}
+    assert b.recipe.step("open").parameters == {"plane_um": 2, "mask_pixel_um": 1}
+    assert "Top" in set(b.run().cells.obs["rename_labels"])
+
+
+def test_projects_that_join_keep_their_own_settings(small_project, tmp_path, monkeypatch):
+    raw = stx.simulate.experiment(192, genes=16, rounds=4, seed=3).write(tmp_path / "other")
+    other = stx.run(raw, tmp_path / "other-stx", until="assign")
+    other.apply("expand")
+    monkeypatch.setattr(executor, "compute", None)
+    with pytest.warns(UserWarning, match="differ in the settings of assign"):
+        study = stx.run([small_project.folder, other.folder], tmp_path / "study", until="assign")
+    assert [one.status("assign").record.method for one in study.samples.values()] == [
+        "learn_cells",
+        "expand",
+    ]
+
+
+def test_an_old_handle_cannot_correct_all_samples_at_once(data):
+    old = stx.run(data[0], "project")
+    stx.run(data, "project")
+    with pytest.raises(stx.InputError, match="in a sample's project"):
+        old.edit(stx.Edit("delete", [(0, 0)]))
+
+
+def test_a_later_sample_is_named_on_top_of_the_earlier_names(study, data):
+    alpha, more = named(study), stx.run([*data, "day3/m1.h5ad"], "study")
+    result = more.apply("rename_labels", "cell_types", labels="cell_types", names="2=Beta")
+    labels = result.table.iloc[:, 0]
+    assert (labels == "Alpha").sum() == len(alpha) and (labels == "Beta").any()

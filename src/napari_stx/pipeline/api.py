@@ -14,10 +14,10 @@ from napari_stx.io.samples import read_samples
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import as_names
 from napari_stx.model.work import Work, current
+from napari_stx.pipeline import admission, study
 from napari_stx.pipeline import opening as open_step
-from napari_stx.pipeline import study
 from napari_stx.pipeline.project import Project
-from napari_stx.pipeline.recipe import Recipe, Sample
+from napari_stx.pipeline.recipe import OF_SLIDE, Recipe, Sample
 from napari_stx.pipeline.runner import OnStep
 from napari_stx.pipeline.store import INDEX, SAMPLES, Store
 
@@ -182,9 +182,23 @@ def with_data(project: Project, recipe: Recipe, data: Any) -> Recipe:
     if recipe.data == stored.data:
         kept = tuple(replace(one, data=moved.get(one.data, one.data)) for one in recipe.samples)
         recipe = replace(recipe, data=tuple(moved.values()), samples=kept)
-    recipe = study.with_projects(recipe.for_data(data))
+    foreign = recipe.data != tuple(moved.values())
+    recipe = admission.with_projects(recipe.for_data(data), adopt=not stored.data)
+    found = study.members(store, recipe).values()
+    if foreign and recipe.data == stored.data:  # a recipe from elsewhere spares this slide's own
+        own = {k: v for k, v in stored.step("open").parameters.items() if k in OF_SLIDE}
+        recipe = recipe.with_parameters("open", **own | dict(recipe.step("open").parameters))
+        recipe = replace(recipe, accept=(*stored.accept, *recipe.accept))
+    back = {
+        m.folder: study.former_row(m.folder)
+        for m in found
+        if foreign or m.sample.data not in stored.data
+    }
+    if any(row and (row.open or row.accept) for row in back.values()):
+        listed = (m.sample.after(back.get(m.folder) or m.sample) for m in found)
+        recipe = replace(recipe, samples=tuple(listed))
     known = [store.folder / SAMPLES / path.name for path in store.folder.glob(f"{SAMPLES}/*")]
-    members = [member.folder for member in study.members(store, recipe).values()]
+    members = [member.folder for member in found]
     if moved and not (set(moved.values()) & set(recipe.data) or set(known) & set(members)):
         raise InputError(
             f"{project.folder} holds the results of {stored.data[0]}, and {recipe.data[0]} is "

@@ -37,9 +37,12 @@ def execute(
     store, wanted, method = contents.store, step.wanted, step.method
     assert wanted is not None and method is not None
     # These two also hang on what the project holds: its names, and its frame.
-    for earlier in () if by_hand or step.stage == "register" else store.earlier(wanted):
+    for earlier in () if by_hand or step.stage == "register" else [*store.earlier(wanted)]:
         if not compare(earlier, wanted, method):
             return store.commit(earlier)
+        if compare(earlier, wanted, method) == {"refinement"} and step.changes != {"refinement"}:
+            store.commit(earlier)
+            step = replace(step, record=earlier, changes=frozenset({"refinement"}))
     start = time.perf_counter()
     work = replace(work, checkpoints=store.checkpoints(wanted))
     with work.active():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,18 +49,21 @@ def take(
     return found
 
 
-def survey(known: Mapping[Path, list[Any]]) -> Survey:
-    """Compare files, wherever they now are. Only those with another time are read."""
+def survey(known: Mapping[Path, list[Any]], aside: Collection[Path] = ()) -> Survey:
+    """Compare files, wherever they now are. Only those with another time are read.
+
+    Those `aside` do not count towards the share.
+    """
     missing, changed, same = [], [], 0
     for path, (size, time, blocks, content) in known.items():
         state = _state(path)
         if state is None:
             missing.append(path)
         elif state == (size, time) or (state[0] == size and _hash(path, state, blocks) == content):
-            same += size
+            same += size * (path not in aside)
         else:
             changed.append(path)
-    total = sum(entry[0] for entry in known.values())
+    total = sum(entry[0] for path, entry in known.items() if path not in aside)
     return Survey(tuple(missing), tuple(changed), same / total if total else 1.0)
 
 

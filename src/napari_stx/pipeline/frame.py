@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -61,11 +62,11 @@ def pinned(store: Store, images: Experiment, scale_um: float) -> Experiment:
 
 
 def _stored(store: Store, images: Experiment) -> Frame:
-    if (store.folder / FRAME).exists():
+    with suppress(FileNotFoundError, ValueError):
         return formats.read_json(store.folder / FRAME)
     if "register" not in store.records:
         return {}
-    # Format 1 has no such file, and its frame is that of its registration.
+    # Without that file, as in format 1, the frame is that of the stored registration.
     folder, shape = store.path(store.records["register"]), images.tiles[0].shape
     tiles, then = (
         formats.read_json(folder / "tiles.json")["tiles"],

@@ -17,6 +17,7 @@ from napari_stx.model.molecules import as_molecules
 from napari_stx.model.results import counted
 from napari_stx.model.work import not_measured, note, record, warn
 from napari_stx.pipeline.contents import Contents
+from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.result_kinds import keep_aside
 from napari_stx.pipeline.study import Member
 
@@ -28,14 +29,10 @@ def join(members: Mapping[str, Member], samples: Mapping[str, Contents], assigne
     units = {project.unit for project in samples.values()}
     if len(units) > 1:
         raise InputError("Only some samples have a known pixel size: give it with --pixel-size.")
+    _pass_on_findings(samples)
     molecules, cells, outlines = {}, {}, []
     first_id = 0
     for name, project in samples.items():
-        for made in filter(None, map(project.store.records.get, STAGES)):
-            for message in made.warnings:
-                warn(f"{name}: {message}")
-            for check in made.checks:
-                note(replace(check, sample=name))
         calls, found, shapes = (
             project.edited("molecules"),
             project.cells([]),
@@ -69,6 +66,27 @@ def join(members: Mapping[str, Member], samples: Mapping[str, Contents], assigne
         if cells
         else None,
     )
+
+
+def _pass_on_findings(samples: Mapping[str, Contents]) -> None:
+    for name, project in samples.items():
+        for step in filter(None, map(project.store.records.get, STAGES)):
+            for message in step.warnings:
+                warn(f"{name}: {message}")
+            for check in step.checks:
+                note(replace(check, sample=name))
+    for stage in STAGES[1:-1]:
+        made = {
+            name: one.store.records[stage]
+            for name, one in samples.items()
+            if stage in one.store.records
+        }
+        ways = {digest(one.method, one.parameters): name for name, one in made.items()}
+        if len(ways) > 1:
+            warn(
+                f"The samples {', '.join(ways.values())} differ in the settings of {stage}: set "
+                "them for the whole study before you compare these samples."
+            )
 
 
 def equals(joined: Dataset, contents: Contents) -> bool:

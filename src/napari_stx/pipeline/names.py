@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.model.atomic import replacing
+from napari_stx.model.errors import InputError
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.store import NAMES, Store
 
@@ -53,7 +54,7 @@ def recall(path: Path, cells: AnnData, parts: np.ndarray, scale_um: float) -> np
     """
     from scipy.spatial import KDTree
 
-    table, spatial = pd.read_parquet(path), np.asarray(cells.obsm["spatial"], float)
+    table, spatial = _read(path), np.asarray(cells.obsm["spatial"], float)
     axes = [axis for axis in "xyz"[: spatial.shape[1]] if axis in table]
     then = table[axes].to_numpy(copy=True)
     if len(table) and scale_um and table["pixel_um"].iloc[0]:
@@ -68,6 +69,8 @@ def recall(path: Path, cells: AnnData, parts: np.ndarray, scale_um: float) -> np
         if np.array_equal(now, then[rows]):
             found[here] = named
             continue
+        if len(axes) == 3:
+            then[rows, 2] *= _depth_factor(then[rows], now)
         tree = KDTree(then[rows])
         spacing = np.median(tree.query(then[rows], 2)[0][:, 1]) if len(rows) > 1 else 0
         distance, nearest = tree.query(now)
@@ -78,10 +81,27 @@ def recall(path: Path, cells: AnnData, parts: np.ndarray, scale_um: float) -> np
     return found
 
 
+def _depth_factor(then: np.ndarray, now: np.ndarray) -> float:
+    """What z has since been multiplied by, from the cells that have moved least in x and y."""
+    from scipy.spatial import KDTree
+
+    distance, nearest = KDTree(then[:, :2]).query(now[:, :2])
+    steady = (distance <= np.quantile(distance, 0.25)) & (then[nearest, 2] != 0)
+    factor = np.median(now[steady, 2] / then[nearest[steady], 2]) if steady.any() else 1.0
+    return float(factor) if factor > 0 else 1.0
+
+
+def _read(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(path)
+    except (OSError, ValueError):
+        raise InputError(f"{path} is damaged: restore it, or name the cells anew.") from None
+
+
 def move(store: Store, shifts: Callable[[np.ndarray], np.ndarray]) -> None:
     """Move all names by the (y, x) shifts, in pixels, that their places are given."""
     for path in (store.folder / NAMES).glob("[!.]*.parquet"):
-        table = pd.read_parquet(path)
+        table = _read(path)
         pixel = table[["pixel_um"]].to_numpy()
         table[["y", "x"]] += shifts(table[["y", "x"]].to_numpy() / pixel) * pixel
         with replacing(path) as target:

@@ -19,6 +19,7 @@ from napari_stx.pipeline import names
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.recipe import Recipe
 from napari_stx.pipeline.steps import candidates
+from napari_stx.pipeline.store import Store
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -36,6 +37,8 @@ class Naming:
     step: str
     anew: bool = False
     """Whether the user says the names again, of the clusters as they now are."""
+    into: Store | None = None
+    """Where a lone sample's names go, if not into its own project."""
 
     def call(self, method: Method, arguments: dict[str, Any]) -> CellValues:
         """The method's result, with the names on the cells that were given them."""
@@ -83,19 +86,22 @@ class Naming:
         )
         for name, own in (members or {"": self.contents}).items():
             rows = np.asarray(owners == name) if members else np.ones(cells.n_obs, bool)
-            path = names.file_of(own.store, self.step, digests[self.step], digests)
+            path = names.file_of(self.into or own.store, self.step, digests[self.step], digests)
             yield path, rows, np.asarray(parts, object)[rows], own.scale_um
 
 
-def secure(contents: Contents, recipe: Recipe) -> Recipe:
+def secure(contents: Contents, recipe: Recipe, into: Store | None = None) -> Recipe:
     """Give the names of format 1 their places, before anything can change their clusters."""
     for name, record in contents.coherent().items():
         step = recipe.analyses.get(name)
-        if record.format == 1 and step and step.is_by_hand and step.digest not in recipe.named:
+        if record.format == 1 and step and step.is_by_hand and not recipe.named.get(step.digest):
             if not step.parameters.items() <= record.parameters.items():
                 continue
             (method,) = candidates("analyse", step.method)
-            cells, naming = contents.cells(list(recipe.analyses)), Naming(contents, recipe, name)
+            cells, naming = (
+                contents.cells(list(recipe.analyses)),
+                Naming(contents, recipe, name, into=into),
+            )
             assert cells is not None
             labels = _labels(cells, record.parameters[_parameter(method, Hint.LABELS)])
             naming.keep(cells, labels, cells.obs[name])

@@ -46,6 +46,12 @@ def holds(record: Record | None, data: Path) -> bool:
     return sources.survey(record, sources.moves_of(record, {}, data)).share >= sources.SAME_TISSUE
 
 
+def is_replaced(record: Record | None) -> bool:
+    """Whether other data now lies where the record's did."""
+    found = sources.survey(record, {}) if record and record.read else Survey()
+    return bool(found.changed) and found.share < sources.SAME_TISSUE
+
+
 def may_hold(record: Record | None, data: Path) -> bool:
     """Whether format 1 opened files of these names, which are gone from where they were."""
     if record is None or record.read or Path(record.parameters["data"][0]).exists():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -151,7 +152,11 @@ class Project:
             self.recipe, self._saved = self.recipe.merged(self._saved, stored), stored
 
     def _stored_recipe(self) -> Recipe:
-        return Recipe.load(self.folder / RECIPE) if (self.folder / RECIPE).exists() else Recipe()
+        if not (path := self.folder / RECIPE).exists():
+            return Recipe()
+        if self._store.records and not path.read_bytes().strip(b"\0 \r\n"):
+            raise InputError(f"{path} is empty: restore it, or remove it and run the data again.")
+        return Recipe.load(path)
 
     @contextmanager
     def _running(
@@ -199,6 +204,9 @@ class Project:
         name = (name or found.name) if analysis else found.stage
         with self._store.writing(), self._running("nothing", work, on_step) as runner:
             before = runner.recipe = naming.secure(self._contents, runner.recipe)
+            if name in before.analyses and step.is_by_hand and step.takes([name]):
+                names = (f"{name}{number}" for number in itertools.count(2))
+                name = next(one for one in names if one not in before.analyses)
             had, runner.applied = self._contents.coherent(), name
             try:
                 chosen = (
@@ -288,9 +296,12 @@ class Project:
 
     def edit(self, *edits: Edit) -> None:
         """Correct molecules or cells, and save that. Analyses become out of date."""
-        if self.samples:
-            raise InputError(f"Make corrections in a sample's project, in {self.folder / SAMPLES}.")
         with self._store.writing():
+            self.refresh()
+            if self.samples:
+                raise InputError(
+                    f"Make corrections in a sample's project, in {self.folder / SAMPLES}."
+                )
             before, scale = self._store.history, self._contents.scale_um
             edits = tuple(replace(edit.at_pixel_size(scale), pixel_um=scale) for edit in edits)
             self._store.history = before.add(*edits)
@@ -359,6 +370,8 @@ class Project:
             what = "The joined samples" if "open" in stale else ", ".join(stale)
             warn(f"{what} could not be made again with the latest corrections, and are left out.")
         read = {path for own in places.values() for path in own._contents.files_read(own.recipe)}
+        for dropped in self.folder.glob(f"{SAMPLES}/[!.]*/{RECIPE}"):
+            read |= Contents(Store(dropped.parent)).files_read(Recipe())
         with plain_disk_errors(folder):
             return export([plan for plan in plans if plan.writers], read)
 

@@ -31,7 +31,7 @@ from napari_stx.pipeline.steps import OPEN
 
 FORMAT = 2
 
-_OF_SLIDE = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
+OF_SLIDE = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
 _NAME = re.compile(r"\w[\w+-]{0,59}")
 _RESERVED = {*STAGES, "molecules", "cells", "nuclei", "spatial", "cell_id", "sample", "region"}
 
@@ -130,7 +130,7 @@ class Recipe:
         if set(moved.data) <= set(self.data) or not self.data:
             return moved
         opening = self.step("open").parameters
-        own = {k: v for k, v in opening.items() if k in _OF_SLIDE}
+        own = {k: v for k, v in opening.items() if k in OF_SLIDE}
         samples = [
             one.after(Sample(one.data, open=own, accept=self.accept)) if one.data in rows else one
             for one in moved.samples or map(Sample, moved.data)
@@ -160,10 +160,20 @@ class Recipe:
         """A copy that also has the changes that another writer made to `base`. Ours win."""
 
         def merge(mine: Any, was: Any, other: Any) -> Any:
-            if not isinstance(mine, Mapping):
+            if isinstance(mine, Step) and mine.method == was.method == other.method:
+                return Step(mine.method, merge(mine.parameters, was.parameters, other.parameters))
+            if not isinstance(mine, Mapping) or was is None or other is None:
                 return other if mine == was else mine
-            values = {k: merge(mine.get(k), was.get(k), other.get(k)) for k in {**other, **mine}}
-            return {key: value for key, value in values.items() if value is not None}
+            gone = (
+                Step()
+                if all(isinstance(v, Step) for v in (*other.values(), *mine.values()))
+                else None
+            )
+            values = {
+                k: merge(mine.get(k, gone), was.get(k, gone), other.get(k, gone))
+                for k in {**other, **mine}
+            }
+            return {key: value for key, value in values.items() if value != gone}
 
         return Recipe(
             **{k: merge(v, getattr(base, k), getattr(theirs, k)) for k, v in vars(self).items()}

@@ -50,6 +50,7 @@ def is_needed(store: Store, step: Planned, renew: str) -> bool:
     asked = "damage" in step.changes or (renew != "nothing" and "parameters" in step.changes)
     if not asked and renew != "all":
         return False
+    by_hand = store.history.edits or (store.folder / NAMES).exists()
     elsewhere = record.parameters["data"] != wanted.parameters["data"]
     if found.missing and not elsewhere:
         if not (asked or found.changed or MISSING in current().accepted):
@@ -60,15 +61,14 @@ def is_needed(store: Store, step: Planned, renew: str) -> bool:
                 f"{opening.absent(found)}, and running again would replace the results that were "
                 "made with all of it: put the files back, or use `napari-stx relink`.",
             )
-    elif found.changed and not record.read and "images" in record.outputs:
+    elif found.changed and not record.read and ("images" in record.outputs or by_hand):
         stop(
             CHANGED,
             "The data's files have other times or sizes than when an earlier release read them. "
-            "If they were only copied, `napari-stx relink` keeps the results.",
+            "If they were only copied, `napari-stx relink` keeps the results. Other tissue "
+            "needs a new project, or in a study a new name.",
         )
-    elif found.share < sources.SAME_TISSUE and (
-        store.history.edits or (store.folder / NAMES).exists()
-    ):
+    elif found.share < sources.SAME_TISSUE and by_hand:
         stop(
             CHANGED,
             f"Most of {wanted.parameters['data'][0]} is not the data that this project's "
@@ -133,6 +133,9 @@ def relink(store: Store, recipe: Recipe, place: Path, sample: str = "") -> Recip
         )
     if not members:
         return _relink(store, recipe, place)
+    for name, member in members.items():
+        if sample and name != sample and member.sample.data == place:
+            raise InputError(f"{place} is the data of {name}: exchange them in the study's table.")
     rows, found = [], False
     for name, member in members.items():
         parts, own, row = member.sample.data.parts, Store(member.folder), member.sample

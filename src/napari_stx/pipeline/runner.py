@@ -13,9 +13,10 @@ from napari_stx.methods.registry import STAGES
 from napari_stx.model.checks import CheckFailed
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.experiment import Region
 from napari_stx.model.parameters import USUAL_LABELS, Hint, label_columns
 from napari_stx.model.work import Work, current
-from napari_stx.pipeline import executor, joining, naming, opening, reopening, study
+from napari_stx.pipeline import admission, executor, joining, naming, opening, reopening, study
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe
@@ -53,9 +54,14 @@ class Runner:
         with self._reporting("open"), opened.active():
             dataset = self._read(until)
         with self.contents.store.writing():
+            region, scale = self._saved_region(), self.contents.scale_um
             self._save(naming.secure(self.contents, self.recipe))
             with self._reporting("open"), opened.active():
                 reopening.store(self.contents, self.recipe, dataset)
+            if region and region == self.recipe.region and scale and self.contents.scale_um:
+                # Like corrections, it stays on the same pixels if they get another size.
+                scaled = [side * (self.contents.scale_um / scale) for side in region]
+                self.recipe = replace(self.recipe, region=scaled)  # type: ignore[arg-type]
             if dataset or self.renew == "all":
                 self.contents.store.clear_stop("open")
             until = self._spare_columns(until)
@@ -118,12 +124,15 @@ class Runner:
                         opening.read(member.recipe)
         with store.writing():
             self._save(naming.secure(self.contents, self.recipe))
-            study.admit(store, members.values())
+            admission.admit(store, members.values())
+            members = study.members(store, self.recipe)
             stored = {name: Contents(Store(member.folder)) for name, member in members.items()}
             for name, member in members.items():
                 work = _labelled(self.work, name)
                 own = Runner(stored[name], member.recipe, work, lambda _: None, self.renew)
-                with _of_sample(name):
+                with _of_sample(name), stored[name].store.writing():
+                    member.recipe.save(member.folder / RECIPE)
+                    member.given.save(member.folder / study.GIVEN)
                     (own.apply if self.applied == last else own.run)(last)
         step = self._status("open")
         if step.record and step.record.likeness and not step.changes & {"inputs", "damage"}:
@@ -220,6 +229,10 @@ class Runner:
 
     def _status(self, name: str) -> Planned:
         return self.contents.status(self.recipe, name)
+
+    def _saved_region(self) -> Region | None:
+        path = self.contents.store.folder / RECIPE
+        return Recipe.load(path).region if self.recipe.region and path.exists() else None
 
     def _save(self, recipe: Recipe) -> None:
         self.recipe = recipe

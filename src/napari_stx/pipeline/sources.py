@@ -43,7 +43,10 @@ def moves_of(
 def survey(record: Record, moves: Mapping[Path, Path]) -> Survey:
     """Compare the files that a record read with those that are there now."""
     if record.read:
-        return fingerprints.survey({relocated(Path(k), moves): v for k, v in record.read.items()})
+        known = {relocated(Path(path), moves): entry for path, entry in record.read.items()}
+        # A mask or a codebook that a parameter names says nothing of which tissue the data is.
+        named = (value for value in record.parameters.values() if isinstance(value, str))
+        return fingerprints.survey(known, {relocated(Path(value), moves) for value in named})
     # Format 1 kept one digest of names, sizes and times, which a copy does not match.
     files = [relocated(Path(file), moves) for file in _files_of(record, moves)]
     if missing := tuple(file for file in files if not file.exists()):

@@ -5,23 +5,22 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-import shutil
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from napari_stx.io.samples import MOST_SAMPLES
-from napari_stx.model.atomic import remove, replacing
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline import opening
 from napari_stx.pipeline.digests import digest
-from napari_stx.pipeline.history import EDITS
 from napari_stx.pipeline.plan import Change, Planned, plan
-from napari_stx.pipeline.recipe import Recipe, Sample, Step
+from napari_stx.pipeline.recipe import Recipe, Sample
 from napari_stx.pipeline.records import EACH_SAMPLE, Record
 from napari_stx.pipeline.steps import OPEN, all_parameters
-from napari_stx.pipeline.store import FRAME, INDEX, NAMES, RECIPE, SAMPLES, STAGE_STEPS, Store
+from napari_stx.pipeline.store import RECIPE, SAMPLES, STAGE_STEPS, Store
+
+GIVEN = "study.yaml"
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,14 @@ class Member:
     folder: Path
     """Its identity. The name may change, and so may the data's path."""
     recipe: Recipe
+    given: Recipe
+    """What the study asks of it. Its folder keeps the last one, to tell its own changes by."""
 
 
 def members(store: Store, recipe: Recipe) -> dict[str, Member]:
     """By name; none if the project is of one sample and no study.
 
-    A sample has the folder that was made from its path, or else from a copy of its files. Any other
+    A sample has the folder that was made from its files, or from a copy of them. Any other
     gets a new one: corrections never pass to other tissue, and wait for a sample that is dropped.
     """
     opened = store.records.get("open")
@@ -46,17 +47,7 @@ def members(store: Store, recipe: Recipe) -> dict[str, Member]:
         return {}
     samples = recipe.samples or [Sample(path) for path in recipe.data]
     root = store.folder / SAMPLES
-    free = {
-        file.parent: _data_of(file, file.read_bytes())
-        for file in sorted(root.glob(f"[!.]*/{RECIPE}"))
-    }
-    homes = {data[0]: folder for folder, data in free.items() if {*data} & {*recipe.data}}
-    for path in recipe.data:
-        for folder in () if path in homes else sorted(free.keys() - set(homes.values())):
-            record = Store(folder).records.get("open")
-            if opening.holds(record, path) or opening.may_hold(record, path):
-                homes[path] = folder
-                break
+    homes = _homes(root, samples)
     taken = [*(path.name for path in root.glob("*")), *(one.name for one in samples)]
     found: dict[str, Member] = {}
     for sample, suggested in zip(samples, sample_names(recipe.data), strict=True):
@@ -65,15 +56,67 @@ def members(store: Store, recipe: Recipe) -> dict[str, Member]:
         taken.append(folder.name)
         named = [*found, *(one.name for one in samples)]
         sample = replace(sample, name=sample.name or free_name(folder.name, named))
-        own = replace(recipe, data=(sample.data,), samples=(), analyses={}, named={})
-        own = replace(own, accept=(*recipe.accept, *sample.accept))
-        found[sample.name] = Member(sample, folder, own.with_parameters("open", **sample.open))
+        given = replace(recipe, data=(), samples=(sample,), analyses={}, named={})
+        found[sample.name] = Member(sample, folder, _own_recipe(given, folder), given)
     return found
 
 
-@functools.lru_cache(maxsize=MOST_SAMPLES)
-def _data_of(recipe: Path, content: bytes) -> tuple[Path, ...]:
-    return Recipe.load(recipe).data
+def _homes(root: Path, samples: Sequence[Sample]) -> dict[Path, Path]:
+    """The folder of each sample that has one. Content counts before the path."""
+    free = {file.parent: _load(file).data for file in sorted(root.glob(f"[!.]*/{RECIPE}"))}
+    records = {folder: Store(folder).records.get("open") for folder in free}
+
+    def in_place(one: Sample, folder: Path) -> bool:
+        return free[folder] == (one.data,)
+
+    def unchanged(one: Sample, folder: Path) -> bool:
+        return in_place(one, folder) and not opening.is_replaced(records[folder])
+
+    def copied(one: Sample, folder: Path) -> bool:
+        return not in_place(one, folder) and opening.holds(records[folder], one.data)
+
+    def of_format_1(one: Sample, folder: Path) -> bool:
+        return one.name in ("", folder.name) and opening.may_hold(records[folder], one.data)
+
+    homes: dict[Path, Path] = {}
+    for fits, one in itertools.product((unchanged, copied, in_place, of_format_1), samples):
+        if one.data not in homes and (home := next((f for f in free if fits(one, f)), None)):
+            homes[one.data] = home
+            del free[home]
+    return homes
+
+
+def _own_recipe(given: Recipe, folder: Path) -> Recipe:
+    """What the study gives a sample, with whatever was changed in the sample's own project."""
+    wanted = _flat(given)
+    if not (folder / GIVEN).exists():
+        return wanted
+    base, own = _flat(_load(folder / GIVEN)), _load(folder / RECIPE)
+    accept = (*wanted.accept, *(name for name in own.accept if name not in base.accept))
+    return replace(wanted.merged(base, own), data=wanted.data, accept=accept)
+
+
+def _flat(given: Recipe) -> Recipe:
+    """The recipe of a study of one, as that of the sample's own project."""
+    (sample,), shared = given.samples, given.step("open").parameters
+    both = [*(shared.get("exclude") or ()), *(sample.open.get("exclude") or ())]
+    opened = {**sample.open, "exclude": list(dict.fromkeys(both))} if both else sample.open
+    flat = replace(given, samples=(), accept=(*given.accept, *sample.accept))
+    return flat.with_parameters("open", **opened)
+
+
+def former_row(folder: Path) -> Sample | None:
+    """The row that a sample had when it last ran, which outlasts its being dropped."""
+    return _load(folder / GIVEN).samples[0] if (folder / GIVEN).exists() else None
+
+
+def _load(recipe: Path) -> Recipe:
+    return _parsed(recipe, recipe.read_bytes())
+
+
+@functools.lru_cache(maxsize=2 * MOST_SAMPLES)
+def _parsed(recipe: Path, content: bytes) -> Recipe:
+    return Recipe.load(recipe)
 
 
 def sample_names(paths: Sequence[Path]) -> list[str]:
@@ -133,80 +176,3 @@ def _is_behind(recipe: Recipe, store: Store) -> bool:
 def _held(member: Member, store: Store) -> list[Any]:
     outputs = [store.records[step].outputs for step in STAGE_STEPS if step in store.records]
     return [member.sample.name, member.sample.columns, outputs, store.history.digest]
-
-
-def admit(store: Store, found: Collection[Member]) -> None:
-    """Copy in the projects that join a study. The study's own becomes a sample, if it was one."""
-    opened = store.records.get("open")
-    for member in found:
-        source = (
-            store.folder if opening.holds(opened, member.sample.data) else member.sample.project
-        )
-        if source and not member.folder.exists() and (source / INDEX).is_file():
-            with replacing(member.folder) as target:
-                _copy_project(Store(source), target)
-                member.recipe.save(target / RECIPE)
-    if opened and not opened.is_study:
-        if not any(opening.holds(opened, member.sample.data) for member in found):
-            raise InputError(
-                f"{store.folder} holds the results of {opened.parameters['data'][0]}: make that "
-                "one of the samples, or choose another folder."
-            )
-        for name in (EDITS, FRAME, NAMES):
-            remove(store.folder / name)
-        store.forget(STAGE_STEPS)
-
-
-def _copy_project(source: Store, target: Path) -> None:
-    copy = Store(target)
-    with copy.writing():
-        for record in filter(None, map(source.records.get, STAGE_STEPS)):
-            shutil.copytree(source.path(record), copy.path(record))
-            copy.commit(record)
-        for name in (EDITS, FRAME, NAMES):
-            if (path := source.folder / name).exists():
-                (shutil.copytree if path.is_dir() else shutil.copy2)(path, target / name)
-
-
-def with_projects(recipe: Recipe) -> Recipe:
-    """A copy in which each sample whose data is a project has that project's data and settings.
-
-    Stages that the recipe leaves open are set as in the first such project, and the steps that
-    name cells are added.
-    """
-    samples = list(recipe.samples or map(Sample, recipe.data))
-    joining = [i for i, one in enumerate(samples) if (one.data / INDEX).is_file()]
-    for at in joining if recipe.samples or len(samples) > 1 else ():
-        folder, own = samples[at].data, Recipe.load(samples[at].data / RECIPE)
-        if len(own.data) != 1 or own.samples:
-            raise InputError(f"{folder} is a study: list the projects in its folder {SAMPLES}.")
-        opened = {**own.step("open").parameters, **samples[at].open}
-        samples[at] = replace(
-            samples[at], data=own.data[0], project=folder, open=opened, accept=own.accept
-        )
-        stages = {name: step for name, step in own.stages.items() if name != "open"}
-        analyses = dict(recipe.analyses)
-        for name, step in _naming_steps(own).items():
-            clash = name in analyses and analyses[name] != step and step.is_by_hand
-            analyses.setdefault(
-                free_name(name, analyses) if clash and step not in analyses.values() else name, step
-            )
-        named = {step.digest: "" for step in own.analyses.values() if step.is_by_hand}
-        recipe = replace(
-            recipe,
-            data=(),
-            samples=tuple(samples),
-            stages=stages | dict(recipe.stages),
-            analyses=analyses,
-            named=named | dict(recipe.named),
-        )
-    return recipe
-
-
-def _naming_steps(recipe: Recipe) -> dict[str, Step]:
-    """The analyses that hold a person's names, after those that they draw on."""
-    wanted: list[str] = []
-    for name, step in reversed(list(recipe.analyses.items())):
-        if step.is_by_hand or any(recipe.analyses[other].takes([name]) for other in wanted):
-            wanted.append(name)
-    return {name: recipe.analyses[name] for name in reversed(wanted)}

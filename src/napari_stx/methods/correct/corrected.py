@@ -102,6 +102,8 @@ def _nearest_call(molecules: pd.DataFrame | None, edit: Edit) -> np.ndarray:
     offsets = molecules.iloc[rows][["z", "y", "x"]].to_numpy() - (edit.z, *edit.points[0])
     # Depth is known less well than position.
     distance = np.linalg.norm(offsets * (1 / 3, 1, 1), axis=1)
+    if not (distance <= edit.radius).any():  # the planes may have been given another step
+        distance = np.linalg.norm(offsets[:, 1:], axis=1) * 10
     nearest = np.argsort(distance)[:1]
     return rows[nearest[distance[nearest] <= edit.radius]]
 
