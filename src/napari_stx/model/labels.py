@@ -30,7 +30,7 @@ def windows(shape: Sequence[int], side: int) -> list[Window]:
     return [(y, x) for y in rows for x in columns]
 
 
-def window_at(place: Sequence[int], shape: Sequence[int], side: int) -> Window:
+def window_at(place: Iterable[int], shape: Sequence[int], side: int) -> Window:
     """The one of `windows` in this row and column."""
     corner = (int(at) * side for at in place)
     y, x = (slice(at, min(at + side, n)) for at, n in zip(corner, shape[-2:], strict=True))

@@ -97,6 +97,22 @@ class MosaicStack:
         return pixels[:, (y[:, None] - top) // step, (x - left) // step]
 
 
+@dataclass(frozen=True, eq=False)
+class _OnlyPlane:
+    """A mosaic of one plane as (y, x)."""
+
+    stack: MosaicStack
+    dtype = MosaicStack.dtype
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    def __getitem__(self, key: tuple[slice | int, ...]) -> np.ndarray:
+        return self.stack[0, *key]
+
+
 def mosaic(experiment: Experiment, image: Image, *, level: int = 0, chunk: int = 1024) -> Raster:
     """One aligned image over the slide as a dask array, shrunk ``2**level`` times.
 
@@ -108,9 +124,13 @@ def mosaic(experiment: Experiment, image: Image, *, level: int = 0, chunk: int =
     factor, window = 2**level, bounds(experiment)
     tiles = tuple(tile for tile in experiment.tiles if image in tile.stacks)
     stack = MosaicStack(tiles, image, window, factor)
-    meta: Any = np.empty((0, 0, 0), np.float32)
+    # Indexing the dask array instead would list a task for each chunk of glass between the tiles.
+    source = _OnlyPlane(stack) if stack.shape[0] == 1 else stack
+    meta: Any = np.empty((0,) * source.ndim, np.float32)
     name = f"mosaic-{tokenize(stack, chunk)}"
-    data: Array = da.from_array(stack, (-1, chunk, chunk), name=name, meta=meta, fancy=False)
+    chunks = (-1, chunk, chunk)[-source.ndim :]
+    data: Array = da.from_array(source, chunks, name=name, meta=meta, fancy=False)
     top, left = ((side.start + (factor - 1) / 2) * experiment.pixel_um for side in window)
-    flat = data[0] if data.shape[0] == 1 else data
-    return Raster(flat, experiment.pixel_um * factor, experiment.plane_um, (top, left))
+    covered = (boxes(tiles) - (window[0].start, window[1].start) * 2) / factor
+    raster = Raster(data, experiment.pixel_um * factor, experiment.plane_um, (top, left))
+    return raster.within(np.c_[np.floor(covered[:, :2]), np.ceil(covered[:, 2:])])
