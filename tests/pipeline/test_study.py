@@ -11,7 +11,7 @@ import napari_stx as stx
 from napari_stx.cli import main
 from napari_stx.io.export import write_h5ad, write_ome_tiff
 from napari_stx.io.samples import read_samples
-from napari_stx.pipeline import executor
+from napari_stx.pipeline import api, executor
 
 CELLS = 200
 
@@ -244,3 +244,25 @@ def test_a_later_sample_is_named_on_top_of_the_earlier_names(study, data):
     result = more.apply("rename_labels", "cell_types", labels="cell_types", names="2=Beta")
     labels = result.table.iloc[:, 0]
     assert (labels == "Alpha").sum() == len(alpha) and (labels == "Beta").any()
+
+
+@pytest.mark.parametrize("answer", ["remedy", "accept"])
+def test_what_answers_one_sample_s_stop_concerns_it_alone(
+    answer, small_project, small_raw, tmp_path
+):
+    swapped = stx.simulate.experiment(256, genes=16, rounds=4, seed=1).write(tmp_path / "swapped")
+    for a in swapped.glob("*_A.tif"):
+        c = a.with_name(a.name.replace("_A", "_C"))
+        a.rename(tmp_path / "spare")
+        c.rename(a)
+        (tmp_path / "spare").rename(c)
+    with pytest.raises(stx.CheckFailed, match="--sample swapped") as stopped:
+        stx.run([small_raw, swapped], small_project.folder, until="decode")
+    check = stopped.value.check
+    assert "stopped" in set(stx.open_project(small_project.folder).qc["outcome"])
+    flags = check.remedy.parameters if answer == "remedy" else {"accept": check.name}
+    sound, other = api.prepare([], small_project.folder, **flags).samples.values()
+    assert (sound.recipe.accept, sound.recipe.step("open").parameters) == ((), {})
+    assert other.recipe.accept == (check.name,) * (answer == "accept")
+    if answer == "remedy":
+        assert "stopped" not in set(stx.run([], small_project.folder, **flags).qc["outcome"])

@@ -61,6 +61,12 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument(
         "--samples", metavar="TABLE", help="of a study: the columns data, sample and any others"
     )
+    parser.add_argument(
+        "--sample",
+        default="",
+        metavar="NAME",
+        help="the one that the data's flags and --accept concern",
+    )
     parser.add_argument("--recipe", metavar="FILE", help="methods and parameters to use")
     parser.add_argument("--until", choices=STAGES, help="the last stage to run")
     parser.add_argument("--error-rate", type=float, help="the target misidentification rate")
@@ -73,6 +79,7 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
         given.data,
         given.out,
         samples=given.samples,
+        sample=given.sample,
         recipe=given.recipe,
         region=region,
         error_rate=given.error_rate,

@@ -20,7 +20,7 @@ def for_dock(message: str) -> str:
         known = name in OPEN.parameters or f"{name}_um" in OPEN.parameters
         return f"“{name.removesuffix('_um').replace('_', ' ').capitalize()}”" if known else flag[0]
 
-    message = re.sub(r"If you know better, go on with --accept \w+\.", _RUN_IT, message)
+    message = re.sub(r"If you know better, go on with --accept \w+\..*", _RUN_IT, message)
     for command, entry in _COMMANDS.items():
         message = message.replace(command, entry)
     return re.sub(r"(?<!\S)--([a-z][a-z-]+)", field, message)

@@ -6,6 +6,7 @@ or `stop`, which are in `napari_stx.model.work`.
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -59,7 +60,8 @@ class CheckFailed(InputError):
 
     def __str__(self) -> str:
         check = self.check
-        return (
-            f"{check.sample}: " * bool(check.sample)
-            + f"{check.message} If you know better, go on with --accept {check.name}."
-        )
+        advice = f"{check.message} If you know better, go on with --accept {check.name}."
+        if not check.sample:
+            return advice
+        alone = f"For this sample alone, add --sample {shlex.quote(check.sample)}."
+        return f"{check.sample}: {advice} {alone}"

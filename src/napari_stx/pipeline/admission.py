@@ -23,7 +23,8 @@ def admit(store: Store, found: Collection[Member]) -> None:
     """Copy in the projects that join a study. The study's own becomes a sample, if it was one."""
     opened = store.records.get("open")
     for member in found:
-        if opening.holds(opened, member.sample.data) and not member.folder.exists():
+        if opening.holds(opened, member.sample.data):
+            _refuse_if_corrected(member, store)
             with replacing(member.folder) as target:
                 _copy_project(store, target)
                 member.recipe.save(target / RECIPE)
@@ -45,11 +46,7 @@ def _bring(source: Path, member: Member) -> None:
     origin = member.folder / _ORIGIN
     if origin.exists() and origin.read_text("utf-8") == str(source):
         return
-    if member.folder.exists() and Store(member.folder).history.edits:
-        raise InputError(
-            f"The sample {member.sample.name} has corrections in the study already, which those of "
-            f"{source} would replace: undo them first, or give the sample's data instead."
-        )
+    _refuse_if_corrected(member, Store(source))
     own = Recipe.load(source / RECIPE)
     with replacing(member.folder) as target:
         _copy_project(Store(source), target)
@@ -63,6 +60,14 @@ def _bring(source: Path, member: Member) -> None:
         replace(member.recipe, stages=stages | dict(member.recipe.stages)).save(target / RECIPE)
         member.given.save(target / GIVEN)
         (target / _ORIGIN).write_text(str(source), "utf-8")
+
+
+def _refuse_if_corrected(member: Member, source: Store) -> None:
+    if Store(member.folder).history.edits not in ((), source.history.edits):
+        raise InputError(
+            f"The sample {member.sample.name} has corrections in the study already, which those of "
+            f"{source.folder} would replace: undo one or the other first."
+        )
 
 
 def _copy_project(source: Store, target: Path) -> None:

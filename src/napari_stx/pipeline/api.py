@@ -120,6 +120,7 @@ def prepare(
     out: Location,
     *,
     samples: Location | None = None,
+    sample: str = "",
     recipe: Recipe | Location | None = None,
     region: Any = None,
     error_rate: float | None = None,
@@ -132,6 +133,9 @@ def prepare(
     `recipe` is a `Recipe` or a file. `region` is the top, left, bottom and right of the part to
     work on, or "all" to lift a recipe's region. `error_rate` is the decoder's. `accept` names the
     checks that must not stop the run.
+
+    In a study, `accept` and the keywords of `open_data` concern the one `sample`, if that is named.
+    So do those that answer a check which has stopped one sample.
     """
     project = Project(out)
     stored = chosen = project.recipe
@@ -152,13 +156,13 @@ def prepare(
     )
     if "pixel_size" in opening:
         opening["pixel_size_um"] = opening.pop("pixel_size")
-    chosen = chosen.with_parameters("open", **opening)
+    chosen = study.with_settings(Store(project.folder), chosen, sample, opening, as_names(accept))
     if error_rate is not None:
         chosen = chosen.with_parameters("decode", error_rate=error_rate)
     if region is not None:
         whole = isinstance(region, str) and region == "all"
         chosen = replace(chosen, region=None if whole else region)
-    project.recipe = replace(chosen, accept=(*chosen.accept, *as_names(accept)))
+    project.recipe = chosen
     return project
 
 

@@ -80,6 +80,10 @@ class Sample:
         for name in self.columns.keys() & {"sample", "cell_id", "sample_cell_id", "total_counts"}:
             raise InputError(f"Each cell has a {name} already: give that column another name.")
 
+    def with_settings_of(self, new: Sample) -> Sample:
+        """A copy with another row's settings laid over its own."""
+        return replace(self, open={**self.open, **new.open}, accept=self.accept + new.accept)
+
     def after(self, old: Sample) -> Sample:
         """A copy that keeps the settings of an older row, unless it has others."""
         opened, accept = {**old.open, **self.open}, old.accept + self.accept

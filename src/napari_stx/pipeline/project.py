@@ -227,18 +227,14 @@ class Project:
 
         In a study, the opening of the data and the acceptance concern the check's sample alone.
         """
-        members = study.members(self._store, self.recipe)
-        own = check.sample in members and (accept or (check.remedy and check.remedy.step == "open"))
-        if not own:
+        mends = {} if accept or check.remedy is None else check.remedy.parameters
+        if check.sample and (accept or (check.remedy and check.remedy.step == "open")):
+            accepted = [check.name] * accept
+            self.recipe = study.with_settings(
+                self._store, self.recipe, check.sample, mends, accepted
+            )
+        else:
             self.recipe = self.recipe.remedied(check, accept=accept)
-            return
-        rows = {name: member.sample for name, member in members.items()}
-        row = rows[check.sample]
-        if accept:
-            rows[check.sample] = replace(row, accept=(*row.accept, check.name))
-        elif check.remedy:
-            rows[check.sample] = replace(row, open={**row.open, **check.remedy.parameters})
-        self.recipe = replace(self.recipe, samples=tuple(rows.values()))
 
     def relink(self, data: str | PathLike[str], sample: str = "") -> None:
         """Say where the raw data has moved to. Results are kept, and other data is refused.

@@ -171,7 +171,7 @@ class Recipe:
             )
             values = {
                 k: merge(mine.get(k, gone), was.get(k, gone), other.get(k, gone))
-                for k in {**other, **mine}
+                for k in ({**other, **mine} if [*mine] == [*was] else {**mine, **other})
             }
             return {key: value for key, value in values.items() if value != gone}
 

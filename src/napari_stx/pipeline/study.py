@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from napari_stx.io.samples import MOST_SAMPLES
+from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline import opening
 from napari_stx.pipeline.digests import digest
@@ -117,6 +118,39 @@ def _load(recipe: Path) -> Recipe:
 @functools.lru_cache(maxsize=2 * MOST_SAMPLES)
 def _parsed(recipe: Path, content: bytes) -> Recipe:
     return Recipe.load(recipe)
+
+
+def with_settings(
+    store: Store, recipe: Recipe, sample: str, opened: Mapping[str, Any], accept: Sequence[str]
+) -> Recipe:
+    """A copy with parameters of the open step and accepted checks, for one sample or for all.
+
+    A check is accepted only for the samples that it has stopped, if there are any. So is its remedy
+    taken, if some other sample has passed that step as it is.
+    """
+    found, shared, accepted = members(store, recipe), dict(opened), list(accept)
+    if sample and sample not in found:
+        raise InputError(
+            f"There is no sample {sample!r}: choose from {', '.join(found) or 'none'}."
+        )
+    stores = {name: Store(member.folder) for name, member in found.items()}
+    rows = {name: member.sample for name, member in found.items()}
+    if sample:
+        own = Sample(rows[sample].data, open=opened, accept=tuple(accept))
+        rows[sample], shared, accepted = rows[sample].with_settings_of(own), {}, []
+    for name in () if sample else found:
+        for step, (_, stopped) in stores[name].stops.items():
+            check = Check(**stopped)
+            others_passed = any(step in one.records and not one.stops for one in stores.values())
+            mends = check.remedy.parameters if check.remedy and others_passed else {}
+            taken = {key: opened[key] for key in mends if key in opened}
+            own = Sample(rows[name].data, open=taken, accept=tuple({check.name} & {*accept}))
+            rows[name] = rows[name].with_settings_of(own)
+            shared = {key: value for key, value in shared.items() if key not in taken}
+            accepted = [one for one in accepted if one != check.name]
+    if any(rows[name] != member.sample for name, member in found.items()):
+        recipe = replace(recipe, samples=tuple(rows.values()))
+    return replace(recipe, accept=(*recipe.accept, *accepted)).with_parameters("open", **shared)
 
 
 def sample_names(paths: Sequence[Path]) -> list[str]:
