@@ -135,8 +135,8 @@ def _repeat_remarks(results: Sequence[Arrays | Path], work: Work) -> None:
     measured: dict[str, list[Any]] = {}
     for result in results:
         with np.load(result) if isinstance(result, Path) else nullcontext(result) as arrays:
-            remarks = json.loads(str(arrays[_REMARKS])) if _REMARKS in arrays else ([], {}, [])
-        warnings, values, checks = remarks
+            remarks = str(arrays[_REMARKS]) if _REMARKS in arrays else "[[], {}, []]"
+        warnings, values, checks = json.loads(remarks)
         for message in warnings:
             warn(message)
         for check in checks:
