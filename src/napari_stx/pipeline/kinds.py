@@ -96,7 +96,8 @@ def _with_role(role: Role, dataset: Dataset) -> Experiment | None:
 
 
 def _tiles_lacking(images: Experiment, image: Image) -> float:
-    return sum(np.mean(t.unmeasured.get(image, image not in t.stacks)) for t in images.tiles)
+    shares = [np.mean(t.unmeasured.get(image, image not in t.stacks)) for t in images.tiles]
+    return float(np.sum(shares))
 
 
 def _stain(name: str, role: Role) -> Kind:
