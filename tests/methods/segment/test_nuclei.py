@@ -72,9 +72,9 @@ def empty_images():
 @pytest.mark.parametrize("name", empty_images())
 def test_no_cells_in_an_empty_image(name):
     image = empty_images()[name]
-    with Work(accepted=["nothing_segmented"]).active() as work:
+    with Work().active() as work:
         found = np.asarray(find_nuclei(image))
-    assert [check.outcome for check in work.checks] == ["accepted"]
+    assert [check.outcome for check in work.checks] == ["not measured"]
     assert found.shape == image.shape and found.dtype == np.uint32 and not found.any()
 
 

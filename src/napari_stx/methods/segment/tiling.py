@@ -23,7 +23,7 @@ from napari_stx.model.labels import crops, lazy, lazy_labels, occupied_windows, 
 from napari_stx.model.raster import Array, Raster, as_raster, load
 from napari_stx.model.results import counted
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
-from napari_stx.model.work import passed, record, stop, track
+from napari_stx.model.work import not_measured, passed, record, track
 from napari_stx.numerics.windows import Chunk, Window, with_halo
 
 Backend = Callable[..., np.ndarray]
@@ -111,10 +111,10 @@ def _check_count(count: int, why_none: str) -> None:
     if count:
         passed("nothing_segmented", f"The segmentation found {counted(count, 'object')}.")
     else:
-        stop(
+        not_measured(
             "nothing_segmented",
-            f"{why_none}: name the right channel with --channels 'NAME=nuclei', or set the "
-            "method's diameter and threshold.",
+            f"{why_none}, so there are no cells. If there is tissue, name the right channel with "
+            "--channels 'NAME=nuclei', or set the method's diameter and threshold.",
         )
 
 
