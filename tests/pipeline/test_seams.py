@@ -11,6 +11,7 @@ from scipy import sparse
 
 import napari_stx as stx
 from napari_stx.methods import registry
+from napari_stx.model.work import current
 from napari_stx.pipeline import executor
 
 
@@ -192,3 +193,17 @@ def test_default_labels_are_the_latest_names(small_project):
     assert {"Astro", "Neuron"} <= set(
         small_project.apply("neighbourhood_enrichment").table["first"]
     )
+
+
+def test_accepting_a_check_that_acted_runs_that_step_again(small_project):
+    @stx.method
+    def depth(cells):
+        trusted = "shallow" in current().accepted
+        if not trusted:
+            stx.not_measured("shallow", "Every other cell is left out.")
+        return stx.CellValues(cells.obs[["total_counts"]].iloc[:: 2 - trusted])
+
+    with pytest.warns(UserWarning, match="Not measured"):
+        small_project.apply(depth)
+    project = stx.run([], small_project.folder, accept="shallow")
+    assert project.cells.obs["depth"].notna().all() and set(states(project).values()) == {"done"}

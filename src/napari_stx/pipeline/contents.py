@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from napari_stx.methods.correct.corrected import Corrected
 
-_FROM_OUTSIDE = {"files", "region", "edits"}
+_FROM_OUTSIDE = {"files", "region", "edits", "overruled"}
 
 
 class Contents:

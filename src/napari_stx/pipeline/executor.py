@@ -75,6 +75,7 @@ def execute(
         measured=work.measured,
         warnings=work.warnings,
         checks=work.checks,
+        accepted=sorted(work.accepted),
         summary=summary,
         seconds=round(time.perf_counter() - start, 2),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -149,6 +149,7 @@ def _plan_step(
         inputs["region"] = digest(recipe.region)
     if edits and stage == "analyse":
         inputs["edits"] = edits
+    inputs |= _overruled(record, recipe.accept) if record else {}
     wanted = Record.wanted(
         name,
         method.name,
@@ -165,6 +166,15 @@ def _plan_step(
     used = (earlier[source] for key, source in sources.items() if key in record.inputs)
     current = planned.is_current() and all(source.state == "done" for source in used)
     return planned if current else replace(planned, state="out of date")
+
+
+def _overruled(record: Record, accept: Sequence[str]) -> dict[str, str]:
+    """An input that changes once the user accepts a check which mended or left out something."""
+    acted = {one.name for one in record.checks if one.outcome in ("put right", "not measured")}
+    if acted & {*accept} - {*record.accepted}:
+        return {"overruled": digest(sorted(accept))}
+    still = "overruled" in record.inputs and {*record.accepted} <= {*accept}
+    return {"overruled": record.inputs["overruled"]} if still else {}
 
 
 def _without_method(

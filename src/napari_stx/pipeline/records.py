@@ -39,6 +39,8 @@ class Record:
     files: list[str] = field(default_factory=list)
     """The user's files that it read."""
     checks: list[Check] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+    """The checks that the user had accepted when it was made."""
     read: Fingerprints = field(default_factory=dict)
     """Of `files`."""
     written: Fingerprints = field(default_factory=dict)
