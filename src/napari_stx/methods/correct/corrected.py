@@ -148,7 +148,13 @@ def _relabel(raster: Raster, relabels: list[Relabel], *, fill: bool) -> Raster:
         return lazy.map_blocks(_block, *arguments, dtype=lazy.dtype, meta=lazy._meta)
 
     coarser = tuple(relabelled(data, 2 ** (i + 1)) for i, data in enumerate(raster.coarser))
-    return replace(raster, data=relabelled(raster.data, 1), coarser=coarser)
+    corrected = replace(raster, data=relabelled(raster.data, 1), coarser=coarser)
+    if raster.boxes is None:
+        return corrected
+    drawn = [one.area for one in relabels if fill and one.target and one.area is not None]
+    bounds = shapely.bounds(np.array(drawn, object))[:, [1, 0, 3, 2]]
+    pixels = (bounds[np.isfinite(bounds).all(1)] - np.tile(raster.origin_um, 2)) / raster.pixel_um
+    return corrected.within(np.r_[raster.boxes, np.floor(pixels) + np.array([0, 0, 1, 1])])
 
 
 def _block(

@@ -103,7 +103,8 @@ def blank_like(raster: Raster) -> Raster:
     """The lazy label image of a slide in which nothing was found."""
     _check_count(0, "The stain shows nothing but noise")
     shape = raster.data.shape
-    return replace(raster, data=lazy_labels({}, shape, 1024, tokenize(shape))).within([])
+    blank = lazy_labels({}, shape, 1024, tokenize(shape))
+    return replace(raster, data=blank).within(raster.boxes)
 
 
 def _check_count(count: int, why_none: str) -> None:
