@@ -8,7 +8,9 @@ from planted_moves import register, repaint
 from scipy import ndimage
 
 from napari_stx import simulate
-from napari_stx.model.experiment import Image
+from napari_stx.methods.register.align import register_spots
+from napari_stx.model.experiment import Experiment, Image
+from napari_stx.model.work import Work
 from napari_stx.pipeline.formats import load_alignment, save_alignment
 
 made = cache(simulate.experiment)
@@ -137,3 +139,53 @@ def test_sound_images_that_look_odd_are_left_alone(options, paint):
     )
     assert not trouble(work)
     assert not failed(found)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"genes": 20, "rounds": 6, "tiles": (1, 2), "molecules_per_cell": 35},
+        {"genes": 4, "rounds": 6, "nuclei": False, "molecules_per_cell": 600, "background": 5},
+    ],
+)
+def test_cells_whose_genes_are_dark_in_a_round_are_not_lost(options):
+    sample = simulate.demo(size=256, cell_um=10, code="merfish", blanks=6, channels=2, **options)
+    assert not trouble(register(sample.images, sample.codebook)[1])
+
+
+def cultured(last, seeds=(0, 0, 0)):
+    """Three smFISH rounds of cells on a rough grid, with no glow. `last` sets the third's gene."""
+    rng, signal, stains = np.random.default_rng(1), [], []
+    for seed, gene in zip(seeds, ({}, {}, last), strict=True):
+        own = np.random.default_rng(seed)
+        cells = 45 + 83 * np.indices((3, 3)).reshape(2, -1).T + own.normal(0, 9, (9, 2))
+        stain = sum(np.hypot(Y - y, X - x) < 18 for y, x in cells) * 500.0
+        grain = 1 + 2 * ndimage.gaussian_filter(own.normal(size=Y.shape), 3)
+        stains.append(ndimage.gaussian_filter(stain * grain, 1.5))
+        at = rng.normal(cells[: gene.get("cells", 9)], 16, (40, gene.get("cells", 9), 2))
+        points, sigma = np.zeros(Y.shape), gene.get("sigma", 1.35)
+        points[tuple(at.reshape(-1, 2).astype(int).clip(3, 252).T)] = 1900 * sigma**2
+        spots = ndimage.gaussian_filter(points, sigma)
+        signal.append(spots + 0.5 * ndimage.gaussian_filter(spots, 6))
+    signal, stains = (100 + rng.poisson(20 + np.array(p)).astype("u2") for p in (signal, stains))
+    return Experiment.from_array(signal[:, None], nuclei=stains)
+
+
+@pytest.mark.parametrize("gene", [{"cells": 0}, {"cells": 2}, {"cells": 5}, {"sigma": 2.2}])
+def test_a_gene_may_be_off_or_patchy_or_have_wide_spots(gene):
+    assert not trouble(register(cultured(gene))[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [("lost_tissue", lambda p: np.where(X > 175, dark(p), p)), ("mirrored", TURNS[0])],
+)
+def test_the_user_can_overrule_a_check(name, spoil):
+    sample = made(256)
+    raw = repaint(sample.images, lambda _, i, p: spoil(p) if i.round == "2" else p)
+    assert any(f"--trust {name}" in c.message for c in register(raw, sample.codebook)[1].checks)
+    with Work().active() as work:
+        found = register_spots(raw, sample.codebook, trust=f"{name}, registration")
+    assert (name, "accepted") in {(check.name, check.outcome) for check in work.checks}
+    assert not failed(found)
+    assert all(warp.matrix[1, 1] > 0 for warp in found.tiles[0].warps.values())

@@ -13,19 +13,27 @@ from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.consensus import fill_rounds, pool_chromatic, with_chromatic
 from napari_stx.methods.register.features import extraction_bytes, measure_sigma
 from napari_stx.methods.register.image_quality import ENOUGH_SPOTS, find_unmeasured
-from napari_stx.methods.register.orientation import find_mirrored, onto_raw, upright_tile
+from napari_stx.methods.register.orientation import (
+    find_mirrored,
+    onto_raw,
+    report_mirrored,
+    upright_tile,
+)
 from napari_stx.methods.register.stitch import UNPLACED, Outline, stitch_outlines
 from napari_stx.methods.register.summary import report_colours, report_placement, report_warps
 from napari_stx.methods.register.tile import Settings, align_tile, outline_tile
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
+from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image, as_experiment
-from napari_stx.model.parameters import Advanced
+from napari_stx.model.parameters import Advanced, Names, as_names
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.warp import Warp
 from napari_stx.model.work import record
+
+_TRUSTABLE = ("blank_image", "focus", "lost_tissue", "mirrored", "registration")
 
 
 @method(recommended=True)
@@ -37,6 +45,7 @@ def register_spots(
     stitch: bool = True,
     max_rotation_deg: Advanced[Annotated[float, Field(ge=0, le=10)]] = 2.0,
     spot_sigma_px: Advanced[Annotated[float, Field(ge=0.5, le=20)] | None] = None,
+    trust: Advanced[Names] = "",
 ) -> Experiment:
     """Bundle adjustment on the spots: align rounds, channels and tiles, from any stain or beads.
 
@@ -57,6 +66,9 @@ def register_spots(
         The largest rotation between rounds that the search on spots tries.
     spot_sigma_px
         The standard deviation of a spot, in pixels.
+    trust
+        The checks that must leave the images as they are, for you know them to be sound: any of
+        blank_image, focus, lost_tissue, mirrored and registration.
 
     Returns
     -------
@@ -72,7 +84,9 @@ def register_spots(
     >>> work.measured["median_residual_px"] < 0.2
     True
     """
-    experiment = as_experiment(images)
+    experiment, trusted = as_experiment(images), as_names(trust)
+    if unknown := [name for name in trusted if name not in _TRUSTABLE]:
+        raise InputError(f"There is no check {unknown[0]} to trust: use {', '.join(_TRUSTABLE)}.")
     order, tiles = _frame_first(experiment), experiment.tiles
     stitch = stitch and experiment.placement == "stage" and len(tiles) > 1
     if len(order) < 2 and not stitch:
@@ -84,12 +98,16 @@ def register_spots(
     fits = _each_tile(align_tile, experiment, settings, "Aligning tiles")
     model = AffineModel(order, tiles[0].shape)
     for kind in ("round", "channel"):
-        if mirrored := find_mirrored(fits, model, kind):
+        mirrored = find_mirrored(fits, model, kind)
+        report_mirrored(mirrored, kind, "mirrored" in trusted)
+        if mirrored and "mirrored" not in trusted:
             tiles = tuple(upright_tile(tile, mirrored) for tile in tiles)
             experiment = replace(experiment, tiles=tiles)
             fits = _each_tile(align_tile, experiment, settings, "Aligning tiles again")
     record(spot_sigma_px=sigma)
-    unmeasured = find_unmeasured(tiles, fits, model, barcoded=codes is not None)
+    unmeasured = find_unmeasured(tiles, fits, model, codes is not None, trusted)
+    if "lost_tissue" in trusted:
+        fits = [{**fit, "lost": np.zeros_like(fit["lost"])} for fit in fits]
     maps = _pooled(experiment, fits, settings)
     origins = np.array([tile.origin for tile in tiles], float)
     if stitch:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import cv2
@@ -11,7 +11,7 @@ import numpy as np
 
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.features import CLEAR, Features
-from napari_stx.methods.register.summary import listed
+from napari_stx.methods.register.summary import listed, overruled, way_out
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import not_measured, passed, stop
@@ -21,6 +21,7 @@ ENOUGH_SPOTS = 40
 
 _BLURRED = 1.5  # times the width of spots elsewhere, which leaves under half their height
 _HOPELESS = 2.2  # the same, for one image alone, or for barcodes if all tiles share the blur
+_UNLIT = 20  # times the contrast that noise gives the haze: about twice the noise of a pixel
 _SHARP_STAIN, _BLURRED_STAIN = 0.9, 0.6  # what blurs of about 1.5 and 4 px leave of its detail
 _FAULTS = {
     "blank_image": ("are blank", "No image is blank where others show tissue."),
@@ -40,9 +41,10 @@ _FAULTS = {
 def image_statistics(features: Mapping[Image, Features], model: AffineModel) -> Arrays:
     """Each image's clear spots and their width, and its haze; NaN if it is absent.
 
-    Of the haze, that is the contrast, and the best correlation with that of another image.
+    Of the haze, that is the contrast, the level of its darkest parts, and the best correlation with
+    that of another image.
     """
-    table, details = np.full((4, len(model.images)), np.nan), []
+    table, details = np.full((5, len(model.images)), np.nan), []
     index = [model.images.index(image) for image in features]
     for at, found in zip(index, features.values(), strict=True):
         known = np.isfinite(found.haze)
@@ -50,15 +52,20 @@ def image_statistics(features: Mapping[Image, Features], model: AffineModel) -> 
         detail = (cv2.blur(haze, (3, 3)) - cv2.blur(haze, (15, 15)))[::2, ::2]
         contrast = np.quantile(abs(detail[known[::2, ::2]]), 0.75) if known[::2, ::2].any() else 0
         table[:3, at] = np.count_nonzero(found.spots[:, 3] > CLEAR), found.spot_sigma, contrast
+        table[4, at] = np.quantile(haze[::2, ::2], 0.1)
         details.append(detail.ravel() / (np.linalg.norm(detail) + 1e-30))
     table[3, index] = (np.inner(details, details) - np.eye(len(index))).max(1)
     constant = [image in features and features[image].constant for image in model.images]
-    names = "spot_count", "spot_sigma", "contrast", "correlation", "constant"
+    names = "spot_count", "spot_sigma", "contrast", "correlation", "floor", "constant"
     return dict(zip(names, [*table, np.array(constant)], strict=True))
 
 
 def find_unmeasured(
-    tiles: Sequence[Tile], fits: Sequence[Arrays], model: AffineModel, barcoded: bool
+    tiles: Sequence[Tile],
+    fits: Sequence[Arrays],
+    model: AffineModel,
+    barcoded: bool,
+    trusted: Collection[str],
 ) -> list[dict[Image, np.ndarray]]:
     """Each tile's masks of what failed. It reports them, and stops if most cannot be aligned."""
 
@@ -71,7 +78,7 @@ def find_unmeasured(
     # An empty field has nothing to align, and loses nothing by it.
     filled = (aligned.sum(1) > 1) | (np.nan_to_num(spots) >= ENOUGH_SPOTS).any(1)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # medians of nothing
-        blank = _blank(np.where(signal, table("contrast"), np.nan), spots, model)
+        blank = _blank(np.where(signal, table("contrast"), np.nan), table("floor"), spots, model)
         blank &= filled[:, None] & (table("correlation") < 0.3)
         widths = np.where(signal, table("spot_sigma"), np.nan)
         blurred = _blurred(widths, table("stain_sharpness"), model, barcoded)
@@ -97,6 +104,9 @@ def find_unmeasured(
             passed(name, none)
             continue
         where = _where(found, tiles, model, present & signal)
+        if name in trusted:
+            overruled(name, f"The images of {where} {trouble}.")
+            continue
         if name == "registration" and _mostly(wholly[name], counted, aligned):
             stop(
                 name,
@@ -106,7 +116,9 @@ def find_unmeasured(
             continue
         area = np.mean([mask.mean() for mask in found.values()])
         part = "They count" if area == 1 else f"That part, {area:.0%} of their area, counts"
-        not_measured(name, f"The images of {where} {trouble}. {part} as not measured.")
+        not_measured(
+            name, f"The images of {where} {trouble}. {part} as not measured. {way_out(name)}"
+        )
         for (t, i), mask in found.items():
             masks[t][model.images[i]] = mask
     return masks
@@ -126,22 +138,31 @@ def _by_channel(
     return np.take(medians, model.channel_of)
 
 
-def _blank(contrast: np.ndarray, spots: np.ndarray, model: AffineModel) -> np.ndarray:
-    """Images with no spots and none of their channel's usual haze, which a rare gene still has."""
+def _blank(
+    contrast: np.ndarray, floor: np.ndarray, spots: np.ndarray, model: AffineModel
+) -> np.ndarray:
+    """Images with no spots and none of their channel's usual haze, nor its background.
+
+    Haze may be a gene's scattered light, but the background stays where the gene is off.
+    """
+    unlit = floor < _by_channel(floor, model, "higher") - _UNLIT * contrast
     relative = contrast / np.nanmedian(contrast, axis=1, keepdims=True)
-    return (relative < 0.25 * _by_channel(relative, model, "higher")) & (spots < 3)
+    return (relative < 0.25 * _by_channel(relative, model, "higher")) & (spots < 3) & unlit
 
 
 def _blurred(
     widths: np.ndarray, sharpness: np.ndarray, model: AffineModel, barcoded: bool
 ) -> np.ndarray:
     """Images whose spots are far too wide, and whole rounds where most are or the stain is."""
-    usual = _by_channel(widths, model, "lower")
-    blurred = widths > _HOPELESS * usual
-    if barcoded:
-        usual = np.nanquantile(widths, 0.5, axis=0, method="lower")
-    wide = blurred | (widths > _BLURRED * usual)
     signal = np.array([image.role == "signal" for image in model.images])
+    own = np.nanquantile(widths, 0.5, axis=0, method="lower")
+    usual, stains = _by_channel(widths, model, "lower"), sharpness[:, model.round_of]
+    # Each gene's probes give spots of their own size. Only a soft stain, or a round's several
+    # genes together, lets other rounds be the measure.
+    alone = np.bincount(model.round_of, signal)[model.round_of] < 2
+    blurred = widths > _HOPELESS * np.where((stains > _SHARP_STAIN) & (not barcoded), own, usual)
+    by_itself = barcoded | (stains > _SHARP_STAIN) | (np.isnan(stains) & alone)
+    wide = blurred | (widths > _BLURRED * np.where(by_itself, own, usual))
     for index, stain in enumerate(sharpness.T):
         mine = (model.round_of == index) & signal
         known, count = np.isfinite(widths[:, mine]).sum(1), wide[:, mine].sum(1)

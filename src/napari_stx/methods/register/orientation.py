@@ -16,6 +16,7 @@ from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.coarse import CoarseFit
 from napari_stx.methods.register.features import Features
 from napari_stx.methods.register.point_sets import NEAR
+from napari_stx.methods.register.summary import overruled, way_out
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.raster import Array, load
 from napari_stx.model.tasks import Arrays
@@ -129,12 +130,22 @@ def find_mirrored(fits: Sequence[Arrays], model: AffineModel, kind: str) -> dict
     pooled = scores.sum(0) / np.sqrt(np.maximum(scores.any(3).sum(0), 1))[..., None]
     names = model.rounds if kind == "round" else model.channels
     found = {name: one for name, one in zip(names, _against_majority(pooled), strict=True) if one}
-    if found:
-        remarks = (f"{kind} {name} is {ORIENTATIONS[one]}" for name, one in found.items())
-        put_right("mirrored", f"Against the rest, {' and '.join(remarks)}. That is undone.")
-    else:
-        passed("mirrored", f"No {kind} matches the others better if mirrored or turned.")
     return {i: found[getattr(i, kind)] for i in model.images if getattr(i, kind) in found}
+
+
+def report_mirrored(mirrored: Mapping[Image, int], kind: str, trusted: bool) -> None:
+    """Say what `find_mirrored` found, and whether it is undone."""
+    names = {f"{kind} {getattr(i, kind)}": one for i, one in mirrored.items()}
+    remarks = " and ".join(f"{name} is {ORIENTATIONS[one]}" for name, one in names.items())
+    if not mirrored:
+        passed("mirrored", f"No {kind} matches the others better if mirrored or turned.")
+    elif trusted:
+        overruled("mirrored", f"Against the rest, {remarks}.")
+    else:
+        put_right(
+            "mirrored",
+            f"Against the rest, {remarks}. Those images are flipped back. {way_out('mirrored')}",
+        )
 
 
 def _against_majority(scores: np.ndarray) -> list[int]:

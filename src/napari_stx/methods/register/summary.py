@@ -9,8 +9,9 @@ import numpy as np
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.stitch import Placement
 from napari_stx.methods.register.warps import LOOSE, UNMATCHED
+from napari_stx.model.checks import Check
 from napari_stx.model.experiment import Experiment
-from napari_stx.model.work import passed, record, stop, warn
+from napari_stx.model.work import note, passed, record, stop, warn
 
 
 def report_colours(
@@ -76,6 +77,16 @@ def report_placement(experiment: Experiment, placement: Placement) -> None:
             "position was kept. That is harmless where there is no tissue; otherwise check the "
             "positions and the pixel size."
         )
+
+
+def way_out(check: str) -> str:
+    """How to overrule a check that marks or alters images."""
+    return f"If they are sound, give register_spots --trust {check}."
+
+
+def overruled(check: str, evidence: str) -> None:
+    """Note what a check found in images that the user trusts."""
+    note(Check(check, "accepted", f"{evidence} They are used as they are, by --trust {check}."))
 
 
 def listed(noun: str, names: Iterable[str]) -> str:

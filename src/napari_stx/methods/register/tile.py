@@ -87,13 +87,15 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     }
     maps = TileTransforms(found, model, fit.values)
     sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
-    matched = np.isin(np.arange(fit.spots), np.r_[pairs.a[sure], pairs.b[sure]])
+    ends = np.array([pairs.a, pairs.b])[:, sure & (pairs.a < fit.spots)]
+    partners = np.c_[ends, ends[::-1]]
+    matched = np.isin(np.arange(fit.spots), partners[0])
     hits = np.bincount(fit.round[: fit.spots], matched, len(model.rounds))
     return {
         **found,
         **orientation_evidence(features, model, start, hits > max(20, 0.3 * hits.max()), unit),
         **image_statistics(features, model),
-        **find_losses(features, fit, matched, maps, settings.codes),
+        **find_losses(features, fit, partners, maps, settings.codes),
     }
 
 

@@ -2,7 +2,8 @@
 
 Tissue that has come off, folded or lies under a bubble is found from three witnesses: a stain that
 each round repeats, the haze in the signal, and the spots that barcoded rounds share. Each says of
-some blocks that they are lost or intact, and the others go with the nearest of those.
+some blocks that they are lost or intact, and the others go with the nearest of those. The signal
+also varies with the genes that are expressed, so a stain overrules it.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ _BLOCK = 4  # pixels of a picture along a block's side
 _ALIKE = 0.7  # the correlation at which two rounds show the same thing
 _LOST, _INTACT = 0.25, 0.6  # of the contrast, or of the matched spots, that is expected
 _EXPECTED = 20  # spots, of which chance leaves under a quarter once in 60,000 times
+_GLOW = 2.0  # times the light of the spots
+_CALLING = 0.08  # of the matched spots: simulated MERFISH has 0.17 if lost, and up to 0.04 if not
 _REACH = 8  # blocks without evidence over which a loss is taken to go on
 _SMALLEST = 9  # blocks: less is one window's opinion
 
@@ -31,13 +34,13 @@ _SMALLEST = 9  # blocks: less is one window's opinion
 def find_losses(
     features: Mapping[Image, Features],
     fit: BundleAdjustment,
-    matched: np.ndarray,
+    partners: np.ndarray,
     maps: TileTransforms,
     codes: np.ndarray | None,
 ) -> Arrays:
     """The (round, rows, columns) blocks that lack signal, and stain; and each stain's sharpness.
 
-    `matched` says which of the fit's spots have a partner in another round.
+    `partners` is (2, pairs): the fit's spots that are one object in two rounds, both ways round.
     """
     model = fit.model
     step = max(16 * fit.unit, max(model.shape) / 64)
@@ -51,11 +54,13 @@ def find_losses(
     inside = ((places >= 0) & (places < (rows, columns))).all(1)
     inside &= np.array([image.role == "signal" for image in model.images])[fit.image[: fit.spots]]
     block = (fit.round[: fit.spots] * rows + places[:, 0] // 1) * columns + places[:, 1] // 1
-    spots, hits = (
-        np.bincount(block[chosen].astype(int), minlength=lost.size).reshape(grid).astype("f4")
-        for chosen in (inside, inside & matched)
-    )
-    covered = np.zeros(grid, bool)
+
+    def count(chosen: np.ndarray) -> np.ndarray:
+        tally = np.bincount(block[inside & chosen].astype(int), minlength=lost.size)
+        return tally.reshape(grid).astype("f4")
+
+    spots, hits = count(inside), count(np.isin(np.arange(fit.spots), partners[0]))
+    covered, vouched = np.zeros((2, *grid), bool)
     for role in ("nuclei", "cells", "signal"):
         shown = [
             [image for image in features if (image.round, image.role) == (name, role)]
@@ -64,19 +69,29 @@ def find_losses(
         some = [r for r, name in enumerate(model.rounds) if shown[r] and name in fit.start.rounds]
         if len(some) < 2:
             continue
-        pictures = np.array([_picture(features, shown[r], maps, (rows, columns)) for r in some])
+        layers = [[features[image] for image in shown[r]] for r in some]
+        at = [_places(shown[r][0], maps, (rows, columns)) for r in some]
         if role == "signal":
+            pictures = _pictures([[one.haze for one in layer] for layer in layers], at)
             covered[some] = np.isfinite(pictures[:, ::_BLOCK, ::_BLOCK])
-            gone, intact = _compare(_band(pictures, 1, 4), haze=True)
+            if vouched[some].any((1, 2)).all():
+                continue
+            haze = _band(pictures, 1, 4)
+            light = _pictures([[one.thumbnail for one in layer] for layer in layers], at)
+            gone, intact = _compare(haze, haze=True)
+            gone &= _is_glow(haze, _band(light - pictures, 1, 4))[:, None, None]
+            gone &= ~vouched[some].any((1, 2), keepdims=True)
             local = _window(spots[some], 5)
             usual = [
                 np.mean(n[kept]) if kept.any() else 0 for n, kept in zip(local, intact, strict=True)
             ]
             gone &= local <= _LOST * np.reshape(usual, (-1, 1, 1))
         else:
+            pictures = _pictures([[layer[0].thumbnail] for layer in layers], at)
             fine, coarse = _band(pictures, 0, 1), _band(pictures, 1, 3)
             gone, intact = _compare(fine + coarse, haze=False)
             sharpness[some] = _sharpness(fine, coarse)
+            vouched[some] |= intact
         lost[some] |= _regions(gone, intact)
         if role != "signal":
             found["lost_stain"] = lost.copy()
@@ -86,33 +101,42 @@ def find_losses(
         some = np.flatnonzero(lit.any(0) & covered.any((1, 2))).tolist()
         if len(some) > 1:
             gone, intact = _unmatched(spots[some], hits[some], covered[some], lit[:, some])
-            lost[some] |= _regions(gone, intact)
+            gone &= ~ndimage.maximum_filter(vouched[some], _REACH + 1, axes=(1, 2))
+            for k in np.flatnonzero(gone.sum((1, 2)) >= _SMALLEST):
+                calling = count(_calls_for(some[k], fit, partners, codes)).sum(0)
+                patch = ndimage.label(gone[k], np.ones((3, 3)))[0]
+                calls, total = (np.bincount(patch.flat, n.flat) for n in (calling, hits.sum(0)))
+                gone[k] &= (calls > np.maximum(_CALLING * total, _EXPECTED))[patch]
+            lost[some] |= _regions(gone, intact | vouched[some])
     return found
 
 
-def _picture(
-    features: Mapping[Image, Features],
-    images: Sequence[Image],
-    maps: TileTransforms,
-    blocks: tuple[int, int],
-) -> np.ndarray:
-    """The sum of one round's images without their spots, small and aligned; NaN beyond them."""
+def _places(image: Image, maps: TileTransforms, blocks: tuple[int, int]) -> np.ndarray:
+    """The (y, x) at which each pixel of an aligned picture lies in an image's unaligned one."""
     shape = np.array(maps.model.shape)
     size = np.multiply(blocks, _BLOCK)
-    if images[0].role == "signal":
-        total = np.sum([features[image].haze for image in images], axis=0)
-    else:
-        total = features[images[0]].thumbnail
-    extent = np.multiply(features[images[0]].thumbnail.shape, shrinkage(maps.model.shape))
-    small = cv2.resize(total, size[::-1].tolist(), interpolation=cv2.INTER_AREA)
+    extent = shape - shape % shrinkage(maps.model.shape)
     # One block more on each side lets linear interpolation reach the edges.
     nodes = np.moveaxis(np.indices((blocks[0] + 2, blocks[1] + 2)), 0, -1)
     centres = (nodes.reshape(-1, 2) - 0.5) * shape / blocks - 0.5
-    raw = maps.to_raw(maps.model.images.index(images[0]), maps.to_fitted(centres))
+    raw = maps.to_raw(maps.model.images.index(image), maps.to_fitted(centres))
     at = ((raw + 0.5) * size / extent - 0.5).astype("f4").reshape(nodes.shape)
-    at = cv2.resize(at, None, fx=_BLOCK, fy=_BLOCK)[_BLOCK:-_BLOCK, _BLOCK:-_BLOCK]
-    out = cv2.remap(small, at[..., 1], at[..., 0], cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
-    return np.where(((at > -1) & (at < size)).all(2), out, np.nan)
+    return cv2.resize(at, None, fx=_BLOCK, fy=_BLOCK)[_BLOCK:-_BLOCK, _BLOCK:-_BLOCK]
+
+
+def _pictures(layers: Sequence[Sequence[np.ndarray]], places: Sequence[np.ndarray]) -> np.ndarray:
+    """The sum of each round's thumbnails, small and aligned; NaN beyond them."""
+    pictures = []
+    for layer, at in zip(layers, places, strict=True):
+        small = cv2.resize(np.sum(layer, axis=0), at.shape[1::-1], interpolation=cv2.INTER_AREA)
+        out = cv2.remap(small, at[..., 1], at[..., 0], cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+        pictures.append(np.where(((at > -1) & (at < at.shape[:2])).all(2), out, np.nan))
+    return np.array(pictures)
+
+
+def _is_glow(haze: np.ndarray, spots: np.ndarray) -> np.ndarray:
+    """Whether each round's haze outshines its spots, and so is not just their scattered light."""
+    return np.nansum(haze**2, axis=(1, 2)) > _GLOW**2 * np.nansum(spots**2, axis=(1, 2))
 
 
 def _band(pictures: np.ndarray, narrow: float, wide: float) -> np.ndarray:
@@ -210,6 +234,25 @@ def _unmatched(
             if not undecided.any():
                 break
     return gone, intact
+
+
+def _calls_for(
+    round_: int, fit: BundleAdjustment, partners: np.ndarray, codes: np.ndarray
+) -> np.ndarray:
+    """The spots whose other rounds spell a codeword that is bright in this one, and no dark one.
+
+    Where the genes at hand are simply dark in the round, there are none.
+    """
+    mine = fit.model.round_of == round_
+    own, other = np.c_[partners, np.tile(np.unique(partners[0]), (2, 1))]
+    light = np.zeros((fit.spots, len(mine)), "f4")
+    light[own, fit.image[other]] = fit.strength[other]
+    light[:, mine] = 0
+    bright, found = codes[:, mine].any(1), []
+    for part in np.array_split(light, len(light) * len(codes) // 2**22 + 1):
+        lit, dark = ((part @ (codes[one] > 0).T).max(1, initial=0) for one in (bright, ~bright))
+        found.append(lit > 1.1 * dark)
+    return np.concatenate(found)
 
 
 def _regions(gone: np.ndarray, intact: np.ndarray) -> np.ndarray:
