@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -200,3 +202,11 @@ def test_a_samples_edits_reach_the_export_and_the_script(tmp_path):
         assert scope["project"].samples["it's {b}"].edits == project.samples["it's {b}"].edits
         pd.testing.assert_frame_equal(scope["project"].cells.obs, project.cells.obs)
     assert hostile in project.cells.obs["region"].tolist()
+
+
+def test_corrected_masks_keep_their_footprint_with_what_is_painted():
+    labels = napari_stx.Raster(np.zeros((300, 400), "u2"), 0.5).within([0, 0, 20, 20])
+    base = replace(boxes(0), masks=napari_stx.Masks(cells=labels))
+    painted = correct(base, [Edit("paint", area=shapely.box(150, 100, 160, 110).wkt)]).masks.cells
+    held = np.asarray(painted) > 0
+    assert held.any() and painted.occupied(1)[held].all() and painted.occupied(1).mean() < 0.01

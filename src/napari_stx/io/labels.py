@@ -8,19 +8,16 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import sparse
 
 from napari_stx.io import text
 from napari_stx.io.formats import read_headers
 from napari_stx.io.raw.series import split
 from napari_stx.io.stack import Stack
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import check_labels
 from napari_stx.model.raster import Array, load
+from napari_stx.numerics.instance_labels import as_instances
 from napari_stx.numerics.windows import central_window
-
-_WHOLE_PIXELS = 2**28
-"""Up to this size a mask is read whole to check it."""
 
 
 class LabelFile(NamedTuple):
@@ -94,11 +91,4 @@ def _checked(path: Path, data: Array) -> Array:
         raise InputError(f"{path} is not a label image: give 0 for background and a number a cell.")
     if data.ndim == 3 and data.shape[2] in (3, 4) and min(data.shape[:2]) > 4:
         raise InputError(f"{path} is a colour picture: save the labels as whole numbers in a TIFF.")
-    check_labels(data, path.name)
-    labelled = sample[sample > 0]
-    if len(labelled) and labelled.min() == labelled.max() and data.size <= _WHOLE_PIXELS:
-        whole = load(data)
-        if whole[whole > 0].min() == whole.max():
-            pieces, count = ndimage.label(whole)
-            return pieces if count > 1 else whole.astype(np.uint32)
-    return data if data.dtype.kind in "iu" else data.astype(np.uint32)
+    return as_instances(data, path.name)

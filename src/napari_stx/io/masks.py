@@ -19,8 +19,10 @@ from napari_stx.io.vendors.cells import Cells, laid_on, link, painted, whole_ids
 from napari_stx.io.vendors.table import box_of, share_inside
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.mosaic import mosaic
 from napari_stx.model.raster import Masks, Raster, load
 from napari_stx.model.work import put_right
+from napari_stx.numerics.mask_placement import check_foreign
 
 _SURVEYED_PIXELS = 2**27
 
@@ -47,12 +49,30 @@ def with_masks(data: Dataset, path: Path, options: Options) -> Dataset:
         raise InputError(f"There are no molecules to lay {path} on: leave out --masks.")
     outlined = folder.is_table(path.name) or path.suffix.lower().endswith("json")
     data = (_with_polygons if outlined else _with_labels)(data, path, options)
+    data = _checked(data)
     masks = data.masks or (data.assignment and data.assignment.masks)
     kinds = [kind for kind in ("nuclei", "cells") if getattr(masks, kind, None)]
     plain = re.sub(r", [\d,]+ cells|, outlines", "", data.description)
     plain = plain.replace(", lengths in unknown units", "") if data.unit == "um" else plain
     description = f"{plain}; {' and '.join(kinds)} from {path.name}"
     return replace(data, description=description, files=(*data.files, path))
+
+
+def _checked(data: Dataset) -> Dataset:
+    """The data, if the masks are its own, with them turned onto its stain if they need it."""
+    masks, images, stain = data.masks, data.images, data.nuclear_stain
+    if masks is None:
+        if data.assignment and data.assignment.masks:
+            check_foreign(data.assignment.masks.widest, None, data.molecules)
+        return data
+    if images and (stains := images.with_role("nuclei")):
+        stain = mosaic(images, stains[0])
+    placed = not images or len(images.tiles) == 1 or images.placement != "stage"
+    move = check_foreign(masks.nuclei or masks.widest, stain, data.molecules, placed=placed)
+    if move is None:
+        return data
+    moved = (raster and move.raster(raster) for raster in (masks.nuclei, masks.cells))
+    return replace(data, masks=Masks(*moved))
 
 
 def _kind(path: Path, options: Options, usual: str) -> str:

@@ -30,6 +30,13 @@ _FEWEST_MOLECULES, _FEWEST_OBJECTS, _MANY_OBJECTS = 300, 8, 100
 # In standard deviations of the correlation over all offsets. The best of a million is about 5.
 _SEEN, _SURE = 4.0, 6.5
 _EXACT = 15.0  # below this, offsets on simulated tissue were wrong by half a nucleus
+# Objects, times the share of the density's variance that is not chance. On the yardstick, true
+# masks fit their molecules by at least 0.6 times the root of that, and their stain by more.
+_GATHERED_OBJECTS, _STAINED_OBJECTS = 64, 20
+_ELSEWHERE = (
+    "but not where the masks have them, in any orientation: check that the masks are this "
+    "tissue's, and give their scale with --mask-pixel-um."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,11 @@ class Move:
     shift: np.ndarray
     """(y, x)"""
     scale: float = 1.0
+
+    @property
+    def only_turns(self) -> bool:
+        """Whether it neither scales nor shifts."""
+        return self.scale == 1 and not self.shift.any()
 
     def raster(self, raster: Raster) -> Raster:
         """A raster on the masks' grid, moved."""
@@ -76,28 +88,9 @@ def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = N
 
     `span` is how many times as far as the masks the molecules reach, if that is suspect.
     """
-    yx = passing(molecules)[["y", "x"]].dropna().to_numpy()
-    shape = labels.data.shape[-2:]
-    if max(shape) > _WINDOW:
-        rows, columns = central_window(shape, _WINDOW)
-        corners = np.array([(rows.start, columns.start), (rows.stop, columns.stop)])
-        if labels.boxes is not None and len(labels.boxes):
-            # Between wells there is only glass, so the window goes to the nearest tissue.
-            centres = (labels.boxes[:, :2] + labels.boxes[:, 2:]) // 2 - corners.sum(0) // 2
-            nearest = centres[abs(centres).max(1).argmin()]
-            corners += nearest * (abs(nearest).max() > _WINDOW // 4)
-        middle = labels.cropped((corners * labels.pixel_um + labels.origin_um).ravel())
-        if (score := _Overlay(middle, yx).in_place()) > _SURE:
-            _fits(score)
-            return None
-    overlay = _Overlay(labels, yx)
-    own = overlay.in_place()
-    score, move = overlay.best(own)
-    if overlay.usable and max(own, score) < _SURE:
-        scaled = overlay.best_scale()
-        score, move = scaled if scaled[0] > _SURE else (score, move)
+    overlay, own, score, move = _search(labels, _places(molecules))
     # There are only seven other orientations, but a million offsets.
-    turned = move is not None and move.scale == 1 and not move.shift.any()
+    turned = move is not None and move.only_turns
     if move and score > max(_SEEN if turned else _SURE, 2 * own):
         fit = f"{score:.0f} standard deviations, against {own:.0f}"
         if score > (_SURE if turned else _EXACT):
@@ -114,12 +107,107 @@ def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = N
     elif span:
         _check_span(overlay, span)
     elif overlay.should_fit():
-        stop(
-            _CHECK,
-            "The molecules gather in cells, but not where the masks have them, in any orientation: "
-            "check that the masks are this tissue's, and give their scale with --mask-pixel-um.",
-        )
+        stop(_CHECK, f"The molecules gather in cells, {_ELSEWHERE}")
     return None
+
+
+def check_foreign(
+    labels: Raster, stain: Raster | None, molecules: pd.DataFrame | None, *, placed: bool = True
+) -> Move | None:
+    """Whether masks from a file are this tissue's, and the turn that lays them on its stain.
+
+    A stain whose tiles are not yet `placed` can confirm masks, but not refute them. Masks that fit
+    the molecules in any way are left to `misplacement`.
+    """
+    if stain is not None:
+        overlay, own, score, move = _search(labels, _stained(labels, stain))
+        moved = move is not None and score > max(_SURE, 2 * own)
+        if not moved and max(own, score) > _SURE:
+            fit = f"{max(own, score):.0f} standard deviations"
+            passed(_CHECK, f"The masks fit the nuclear stain by {fit}.")
+            return None
+        if placed and move and moved and move.only_turns:
+            put_right(_CHECK, f"The masks missed the nuclear stain, and are {move}.")
+            return move
+        if placed and molecules is None and move and moved and not _is_drift(move):
+            stop(
+                _CHECK,
+                f"The masks fit the nuclear stain only if {move}: give masks with the images' axes "
+                "and origin, and their scale with --mask-pixel-um.",
+            )
+            return None
+        if placed and not moved and overlay.refutes(_STAINED_OBJECTS):
+            stop(_CHECK, f"The stain shows nuclei, {_ELSEWHERE}")
+            return None
+    if molecules is not None:
+        overlay, own, score, move = _search(labels, _places(molecules))
+        if own > _SEEN or (move and score > max(_SEEN if move.only_turns else _SURE, 2 * own)):
+            return None
+        if overlay.refutes(_GATHERED_OBJECTS):
+            stop(_CHECK, f"The molecules gather in cells, {_ELSEWHERE}")
+            return None
+    evidence = "the nuclear stain" if molecules is None else "the molecules"
+    not_measured(
+        _CHECK,
+        f"The masks' placement could not be checked against {evidence}, for want of evidence: "
+        "see in the viewer that they lie on this tissue.",
+    )
+    return None
+
+
+def _places(molecules: pd.DataFrame) -> np.ndarray:
+    return passing(molecules)[["y", "x"]].dropna().to_numpy()
+
+
+def _is_drift(move: Move) -> bool:
+    """Whether the masks may have been drawn on another round than the stain's."""
+    side = max(move.like.data.shape[-2:]) * move.like.pixel_um
+    upright = move.scale == 1 and not any([*move.flips, move.transposed])
+    return bool(upright and abs(move.shift).max() < 0.1 * side)
+
+
+def _stained(labels: Raster, stain: Raster) -> np.ndarray:
+    """Points drawn in proportion to the stain, in the middle of the masks."""
+    part = stain.cropped(_middle(labels, _WINDOW // 2).tolist())
+    data = part.data[len(part.data) // 2] if part.data.ndim == 3 else part.data
+    pixels = load(data).astype(np.float32)
+    known = pixels[np.isfinite(pixels)][::7]
+    if not known.size:
+        return np.zeros((0, 2))
+    dark, bright = np.quantile(known, [0.25, 0.99])
+    weights = np.nan_to_num(pixels.clip(dark, bright) - dark).ravel().astype(float).cumsum()
+    # With far fewer points than pixels, the camera's noise does not make them gather.
+    drawn = np.random.default_rng(0).uniform(0, weights[-1], pixels.size // 40 * (bright > dark))
+    at = np.unravel_index(np.searchsorted(weights, np.sort(drawn)), pixels.shape)
+    return np.transpose(at) * part.pixel_um + part.origin_um
+
+
+def _middle(labels: Raster, side: int) -> np.ndarray:
+    """Top, left, bottom and right of a window of `side` pixels, in the common frame."""
+    rows, columns = central_window(labels.data.shape, side)
+    corners = np.array([(rows.start, columns.start), (rows.stop, columns.stop)])
+    if labels.boxes is not None and len(labels.boxes):
+        # Between wells there is only glass, so the window goes to the nearest tissue.
+        centres = (labels.boxes[:, :2] + labels.boxes[:, 2:]) // 2 - corners.sum(0) // 2
+        nearest = centres[abs(centres).max(1).argmin()]
+        corners += nearest * (abs(nearest).max() > side // 4)
+    return (corners * labels.pixel_um + labels.origin_um).ravel()
+
+
+def _search(labels: Raster, yx: np.ndarray) -> tuple[_Overlay, float, float, Move | None]:
+    """The overlay, the masks' fit to the points as they lie, and their best fit with its move."""
+    if max(labels.data.shape[-2:]) > _WINDOW:
+        overlay = _Overlay(labels.cropped(_middle(labels, _WINDOW).tolist()), yx)
+        if (own := overlay.in_place()) > _SURE:
+            return overlay, own, own, None
+    overlay = _Overlay(labels, yx)
+    own = overlay.in_place()
+    score, move = overlay.best(own)
+    if overlay.usable and max(own, score) < _SURE:
+        scaled = overlay.best_scale()
+        if scaled[0] > _SURE:
+            score, move = scaled if scaled[1] else (own, None)
+    return overlay, own, score, move
 
 
 def _check_span(overlay: _Overlay, span: float) -> None:
@@ -267,9 +355,27 @@ class _Overlay:
 
     def should_fit(self) -> bool:
         """Whether there are many objects, and the molecules clearly gather at their scale."""
-        if not self.usable or self.objects < _MANY_OBJECTS:
+        many = self.usable and self.objects >= _MANY_OBJECTS
+        return many and self._unrelated() and self._gathering() > 3
+
+    def refutes(self, objects: float) -> bool:
+        """Whether true masks could not fail to fit points that gather so, and these do fail."""
+        if not self.usable or not self._unrelated():
             return False
+        at = self.inside - self.low
+        at = at[((at >= 0) & (at < self.counts.shape)).all(1)]
+        tissue = ndimage.maximum_filter(self.counts > 0, int(4 * self.radius))
+        under = int(tissue[*at.T].sum())
+        # Whole cells that fill the tissue show no pattern that could fit.
+        if 2 * under > tissue.sum() or (ratio := self._gathering()) < 1.25:
+            return False
+        return self.objects * under / len(self.inside) * (1 - 1 / ratio) > objects
+
+    def _unrelated(self) -> bool:
+        return bool(abs(self._near(*self.upright, 2)).max(initial=0) < _SEEN)
+
+    def _gathering(self) -> float:
+        """The variance of the density at the objects' scale, over that of scattered points."""
         smooth = ndimage.gaussian_filter(self.counts.astype(float), 1.5 * self.radius)
         chance = self._band(np.random.default_rng(0).poisson(smooth))
-        unrelated = abs(self._near(*self.upright, 2)).max(initial=0) < _SEEN
-        return bool(unrelated and self._band(self.counts).var() > 3 * chance.var())
+        return float(self._band(self.counts).var() / chance.var())

@@ -317,3 +317,29 @@ def test_a_lost_plane_is_not_padded(tmp_path, lost):
     for path in tmp_path.glob(lost):
         path.unlink()
     assert "3 planes where the others have 4" in describe(tmp_path).problem
+
+
+@pytest.mark.parametrize(
+    "wells", ["B02 B03 C02 C03", "C1 D1", "F10 H10 G11", "B02_s1 B02_s2 C02_s1"]
+)
+def test_wells_are_fields_whatever_their_rows(tmp_path, wells):
+    for seed, well in enumerate(wells.split()):
+        for stain, dye in enumerate(("Cy5", "DAPI")):
+            shoot(tmp_path / f"{well}_{dye}.tif", stain, seed=seed)
+    images = stx.open_data(tmp_path).images
+    assert (len(images.tiles), len(images.signal)) == (len(wells.split()), 1)
+
+
+def test_it_stops_if_every_image_of_spots_is_set_aside(tmp_path):
+    for name in ("fov1_DAPI", "fov2_DAPI", "Cy5"):
+        shoot(tmp_path / f"{name}.tif", "DAPI" in name, seed=len(name))
+    with pytest.raises(CheckFailed, match="No image of spots"):
+        stx.open_data(tmp_path)
+    with stx.Work().active():
+        assert not stx.open_data(tmp_path, exclude=["Cy5.tif"]).images.signal
+
+
+@pytest.mark.parametrize("pitch", [3.45, 6.5, 16.25])
+def test_a_cameras_pitch_is_no_pixel_size(tmp_path, pitch):
+    with pytest.raises(CheckFailed, match="magnification"):
+        stx.open_data(tiled(tmp_path, [(0, 0)]), pixel_size_um=pitch)

@@ -160,3 +160,39 @@ def test_logs_are_undone_and_scores_stop(tmp_path):
     np.testing.assert_array_equal(opened(tmp_path, xy, {}, counts=logs).X.toarray(), counts)
     with pytest.raises(CheckFailed, match="logs or scores"):
         opened(tmp_path, xy, {}, counts=logs - logs.mean(0))
+
+
+@pytest.mark.parametrize("name", ["genotype", "tissue_type", "sample_label", "mouse"])
+def test_tissues_may_differ_in_their_genes(tmp_path, name):
+    xy, tissue = cells(2)
+    counts = RNG.poisson(4 * np.eye(2)[tissue].repeat(4, 1)).astype("f4")
+    assert same_groups(opened(tmp_path, xy, {name: tissue}, counts=counts).obs["sample"], tissue)
+
+
+def test_molecules_of_tissues_with_their_own_panels(tmp_path):
+    parts = [stx.simulate.tissue(100, seed=seed).molecules[["x", "y", "gene"]] for seed in (0, 1)]
+    table = pd.concat(
+        m.assign(gene=m["gene"].astype(str) + k, mouse=k) for k, m in zip("ab", parts, strict=True)
+    )
+    table.to_csv(tmp_path / "m.csv", index=False)
+    with stx.Work().active():
+        assert same_groups(stx.open_data(tmp_path / "m.csv").molecules["sample"], table["mouse"])
+
+
+def test_tissues_that_no_column_tells_apart(tmp_path):
+    xy, tissue = cells(3)
+    names = pd.DataFrame(index=[f"c{i}-{t}" for i, t in enumerate(tissue)])
+    data = anndata.AnnData(np.ones((len(xy), 2), "f4"), names, obsm={"spatial": xy})
+    data.write_h5ad(tmp_path / "joined.h5ad")
+    with stx.Work().active():
+        found = stx.open_data(tmp_path / "joined.h5ad").assignment.cells
+    assert same_groups(found.obs["sample"], tissue)
+    lattices = np.tile(xy[tissue == 0], (3, 1))
+    assert same_groups(opened(tmp_path, lattices, {}, False).obs["sample"], tissue)
+    with pytest.raises(CheckFailed, match="blocks of rows"):
+        opened(tmp_path, xy, {}, False)
+
+
+def test_beads_sorted_by_a_state_are_one_tissue(tmp_path):
+    xy, phase = cells(3, spaced=False)
+    assert "sample" not in opened(tmp_path, xy, {"phase": phase}, False).obs

@@ -117,3 +117,12 @@ def test_contours_of_a_posterised_background_are_not_nuclei():
 def test_a_colour_picture_is_not_taken_for_a_volume():
     with pytest.raises(InputError, match="one channel"):
         find_nuclei(np.zeros((40, 40, 3), np.uint8))
+
+
+def test_nuclei_of_an_impossible_size_stop():
+    image = stain(balls([(30, 30), (30, 90), (90, 60)], 18, (120, 120)))
+    for pixel in (6.5, 0.0065):
+        with pytest.raises(CheckFailed, match="--pixel-size"):
+            find_nuclei(Raster(image, pixel))
+    expanded = find_nuclei(Raster(image.repeat(3, 0).repeat(3, 1), 1.0))
+    assert np.asarray(expanded).max() == 3

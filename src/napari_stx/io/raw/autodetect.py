@@ -96,6 +96,7 @@ def _filter_files(
         return parent, "/" in file.path, format_of(file.path), len(file.name.rest)
 
     set_aside([bool(_DERIVED.search(f.path)) for f in files], "looks like a derived image", True)
+    habits.name_wells(files)
     habits.split_counters(files)
     habits.adopt_dyes(files)
     if not keep_excluded:

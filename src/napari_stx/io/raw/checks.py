@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from napari_stx.io.layout import Entry, is_excluded
+from napari_stx.io.raw.names import role_of
 from napari_stx.io.summary import some
 from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
@@ -35,7 +36,7 @@ def refuse_twins(root: Path, stacks: Mapping[Key, Sequence[Entry]]) -> None:
                 )
 
 
-def unused(entries: Iterable[Entry]) -> list[Check]:
+def unused(entries: Sequence[Entry]) -> list[Check]:
     """Name the images that are not used: apart, those that may hold molecules."""
     files: dict[bool, dict[str, list[str]]] = {False: {}, True: {}}
     for entry in entries:
@@ -49,7 +50,21 @@ def unused(entries: Iterable[Entry]) -> list[Check]:
         if reasons:
             message = f"Not used: {some(reasons, 6, '; ')}."
             findings.append(Check("unused_images", "passed" if spare else "not measured", message))
+    lost = [e.file for e in entries if _may_hold_spots(e)]
+    if lost and not any(entry.role == "signal" for entry in entries):
+        message = (
+            f"No image of spots is left to decode, since {some([*dict.fromkeys(lost)], 3)} could "
+            "not be placed: name the files alike, as in fov1_round1_Cy5.tif, or leave them out "
+            "with --exclude."
+        )
+        findings.append(Check("unused_images", "stopped", message))
     return findings or [Check("unused_images", "passed", "Every image is used.")]
+
+
+def _may_hold_spots(entry: Entry) -> bool:
+    """Whether an image was set aside for its name or shape, and not for what it shows."""
+    aside = entry.role == "ignore" and not (entry.spare or entry.excluded)
+    return aside and role_of(entry.channel or Path(entry.file).name) == "signal"
 
 
 def find_missing(

@@ -8,11 +8,35 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from napari_stx.io.raw.labelling import ANCHOR, File
-from napari_stx.io.raw.names import Name, parse, role_of
+from napari_stx.io.raw.names import LETTERS, Name, parse, role_of
 
 _COUNTED = re.compile(r"(.*[A-Za-z]\d*?)(0\d\d+)|(.*[A-Za-z])(\d+)")
 _DYE_AND_COUNTER = re.compile(r"(.+)(\d{3})")
 _COLOUR = re.compile(r"cy|alexa|atto|quasar|nir|ir|(far-?)?red|green|orange|yellow", re.I)
+_WELL = re.compile(r"(?<![A-Za-z\d])[A-P]\d\d?(?![A-Za-z\d])")
+
+
+def name_wells(files: Sequence[File]) -> None:
+    """Take B02 and C02 for wells of a plate, though C02 alone would be a channel or a cycle."""
+    found = [(file, list(_WELL.finditer(file.path))) for file in files]
+    found = [(file, words) for file, words in found if words]
+    if 2 * len(found) <= len(files):
+        return
+    for wells in zip(*(words for _, words in found), strict=False):
+        names = [parse(f"{w.string[: w.start()]}_{w.string[w.end() :]}") for w in wells]
+        # Genes are named so too, as C3 and F2 are, but have neither a dye nor a leading zero.
+        padded = any(well[0][1] == "0" for well in wells)
+        dyed = all(name.dyes or "channel" in name.axes or "w" in name.letters for name in names)
+        # And a gene is in one image of a field, whereas each well has them all.
+        images = Counter(well[0] for well in wells)
+        whole = min(images.values()) > 1 or not dyed
+        rows = {well[0].lower() for well in images}
+        if len(rows) > 1 and rows & set(LETTERS) and (padded or dyed) and whole:
+            for (file, _), well, name in zip(found, wells, names, strict=True):
+                sites = [name.axes.get("tile"), *(name.letters.pop(one, "") for one in "sfp")]
+                name.axes["tile"] = "_".join(filter(None, [well[0], *sites]))
+                file.name = name
+            return
 
 
 def split_counters(files: Sequence[File]) -> None:

@@ -10,6 +10,7 @@ from napari_stx.model.checks import Check, Remedy
 # What programs write when they know nothing: dots per inch, or one pixel to the mm, cm or m.
 _PLACEHOLDERS = [25400 / dpi for dpi in (1, 72, 75, 96, 100, 120, 144, 150, 200, 240, 300, 600)]
 _PLACEHOLDERS += [1e3, 1e4, 1e6]
+_WIDEST_PIXEL_UM = 3.0  # an amplicon is 1 um wide, and a 4x objective gives pixels of 1.6 um
 _LENGTHS = {
     "pixel_size": ("pixel size", "pixel_size_um", "--pixel-size", PIXEL_RANGE_UM, (0.03, 3)),
     "plane_step": ("step between planes", "plane_um", "--plane-um", PLANE_RANGE_UM, (0.05, 10)),
@@ -21,6 +22,18 @@ def stated(headers: Iterable[Header], name: str) -> float | None:
     values = {header.stated_um.get(name) or 0.0 for header in headers} - {0.0}
     real = [v for v in values if v > 0 and all(abs(v / p - 1) > 1e-3 for p in _PLACEHOLDERS)]
     return min(real, default=None)
+
+
+def check_resolution(pixel_um: float | None) -> list[Check]:
+    """A stop if pixels are too wide for images of single molecules, as a camera's own are."""
+    if not pixel_um or not _WIDEST_PIXEL_UM <= pixel_um < PIXEL_RANGE_UM[1]:
+        return []
+    message = (
+        f"Pixels of {pixel_um:.4g} um are far wider than a molecule's spot. If that is the "
+        "camera's pitch, divide it by the magnification: at 40x, give --pixel-size "
+        f"{pixel_um / 40:.4g}."
+    )
+    return [Check("pixel_size", "stopped", message)]
 
 
 def check_length(name: str, value: float | None, typed: bool) -> list[Check]:

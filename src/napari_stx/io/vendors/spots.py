@@ -18,6 +18,7 @@ from napari_stx.io.vendors import matrices
 from napari_stx.io.vendors.cells import further_columns
 from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.io.vendors.units import micrometres_per_unit
+from napari_stx.io.vendors.unnamed_tissues import unnamed_tissues
 from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
@@ -54,6 +55,9 @@ def as_cells(data: AnnData, path: Path, options: Options, stated: bool = False) 
     data.obsm["spatial"] = places
     if wanted is None:
         samples = tissue_columns(data.obs, places, columns.get("sample"), data.X, options)
+        if (tissue := unnamed_tissues(data.obs, places, samples)) is not None:
+            data.obs["tissue_in_file"] = tissue
+            samples.append("tissue_in_file")
     else:
         samples = sample_columns(map(str, data.obs.columns), wanted, path)
     names = sample_names(data.obs, samples)

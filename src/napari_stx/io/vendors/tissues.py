@@ -22,13 +22,22 @@ from napari_stx.numerics.superposition import Evidence, Superposition, combined,
 _CHECK = "shared_coordinates"
 _USUAL = ("libraryid", "samplename", "section", "slice", "sliceid", "slide", "batch", "origident")
 """These name samples even where they lie side by side."""
+_SPECIMENS = "sample|section|slide|mouse|animal|donor|patient|subject|specimen|embryo|core|well"
+_SPECIMEN = re.compile(f"({_SPECIMENS})(id|name|no|number|index)?")
 _TISSUE = re.compile(
-    "(sample|section|slice|slide|library|batch|image|img|mouse|animal|donor|patient|subject|"
-    "specimen|embryo|replicate|core|roi|well|fov|field|tile)(id|name|no|number|index)?|origident"
+    f"({_SPECIMENS}|slice|library|batch|image|img|replicate|roi|fov|field|tile)"
+    "(id|name|no|number|index)?|origident"
 )
 _FIELD = re.compile("fov|field|tile")
-_LABEL = re.compile("type|label|clust|annot|class|leiden|louvain|domain|layer|plane|^z|z$")
-_FEWEST = 20  # rows of a usual group
+_TYPES = re.compile(
+    "(cell|sub|molecule|predicted|^)(type|label)|clust|annot|class|leiden|louvain|domain|layer|"
+    "plane|^z$"
+)
+_LABEL = re.compile(
+    f"^(?!geno|tissue|organ|{_SPECIMENS}).*(type|label)|phase|cellcycle|state|doublet|^z|z$"
+)
+"""With `_TYPES`, names of labels within one tissue. These only break ties."""
+FEWEST = 20  # rows of a usual group
 _MOST_PAIRED = 6  # columns
 MOST_SEARCHED = {"molecules": 12, "cells": 100}
 """Columns, for a search of seconds: one costs up to 1 s for molecules, and far less for cells."""
@@ -47,6 +56,11 @@ def sample_names(table: pd.DataFrame, columns: Sequence[str]) -> pd.Categorical:
     if names.has_duplicates:  # as a_b and c, beside a and b_c
         names = pd.Index([f"{name}_{at + 1}" for at, name in enumerate(names)], dtype=object)
     return pd.Categorical.from_codes(codes, names).reorder_categories(natsorted(names))
+
+
+def names_types(column: str) -> bool:
+    """Whether a column is named as cell types, layers or planes are."""
+    return bool(_TYPES.search(text.key(column)))
 
 
 def likeliest(table: pd.DataFrame, count: int) -> list[str]:
@@ -79,7 +93,7 @@ def tissue_columns(
     if not (known or only_overlaid) and search.gene is None and places.shape[1] == 2:
         chosen = search.usual()
     doubted: tuple[str, ...] = ()
-    while len(places) >= 2 * _FEWEST and not doubted:
+    while len(places) >= 2 * FEWEST and not doubted:
         found, doubted = search.best(chosen)
         if not found:
             break
@@ -123,7 +137,7 @@ class _Search:
         else:
             self.counts = genes
         some = table.iloc[self.rows]
-        most = max(len(some) // _FEWEST, 2)
+        most = max(len(some) // FEWEST, 2)
         names = [
             name for name in table if isinstance(name, str) and 1 < some[name].nunique() <= most
         ]
@@ -153,7 +167,7 @@ class _Search:
         name = text.find([name for name in self.table if isinstance(name, str)], _USUAL)
         if name is None or self.table[name].nunique() < 2:
             return []
-        if len(self.places) < 2 * _FEWEST:
+        if len(self.places) < 2 * FEWEST:
             return [name]
         points = Superposition(self.places, self.inner, self.codes([], self.rows), None)
         mixed = points.judge(self.codes([name], self.rows)).verdict == "one tissue"
@@ -167,7 +181,8 @@ class _Search:
         judged: dict[tuple[str, ...], Evidence] = {}
         for name in self.candidates:
             codes = self.codes([name], self.rows)
-            if self.gene is not None and combined(self.gene, codes).max() < len(set(self.gene)):
+            gene = None if _SPECIMEN.fullmatch(text.key(name)) else self.gene
+            if gene is not None and combined(gene, codes).max() < len(set(gene)):
                 continue  # a barcode, or a class of genes
             if combined(sample, codes).max() >= count:
                 judged[name,] = points.judge(codes, ordered=True)
@@ -195,6 +210,8 @@ class _Search:
             any(test(text.key(name)) for name in key)
             for test in (_TISSUE.fullmatch, _FIELD.match, _LABEL.search)
         )
+        types = any(map(names_types, key))
+        label |= types
         # Fields on one slide share their rims at most.
         if found.verdict in ("apart", "one tissue") or (field and found.overlap < 0.35):
             return False
@@ -206,7 +223,7 @@ class _Search:
         if found.verdict == "likely":
             return None if blocks and not label else False
         # Seen from above, the cell types of a thick sample lie on one another too.
-        return not (label and self._distinct(key))
+        return not (types and self._distinct(key))
 
     def _in_blocks(self, columns: list[str]) -> bool:
         codes = self.codes(columns)

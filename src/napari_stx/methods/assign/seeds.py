@@ -16,6 +16,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.labels import check_labels, crops, labels_at, map_chunks, survey
 from napari_stx.model.raster import Array, Masks, Raster, as_masks, load
 from napari_stx.model.tasks import Arrays
+from napari_stx.numerics.instance_labels import as_instances
 from napari_stx.numerics.mask_placement import misplacement
 
 ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
@@ -127,7 +128,10 @@ def _as_labels(raster: Raster) -> Raster:
         if ((data := load(data)) % 1 != 0).any():
             raise InputError("The masks are not labels: give 0 for background and a number a cell.")
         data = data.astype(np.int64)
-    check_labels(data, "The mask")
+    if isinstance(data, np.ndarray):
+        data = as_instances(data, "The mask")
+    else:  # Lazy masks come from a segmentation, or were judged when they were opened.
+        check_labels(data, "The mask")
     return raster if data is raster.data else replace(raster, data=data, coarser=())
 
 

@@ -21,12 +21,16 @@ from napari_stx.methods.segment.splitting import WIDEST, basins, split_clumps
 from napari_stx.methods.segment.tiling import blank_like, segment_slide
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster, as_raster
-from napari_stx.model.work import record
+from napari_stx.model.work import record, stop
 from napari_stx.numerics.blur import gaussian_blur
 
 _WORKING_WIDTH = 18  # pixels; wider nuclei are found in a shrunk image
 _NARROWEST = 0.3  # usual widths; anything narrower is debris
 _DIMMEST = 0.2  # of a usual nucleus's brightness
+# Nuclei this wide exist, in oocytes and expanded tissue, but are imaged with finer pixels than any
+# camera has of its own.
+_WIDEST_UM, _CAMERA_PITCH_UM = 60.0, 2.0
+_NARROWEST_UM = 0.3  # a bacterium's nucleoid is wider
 
 
 @method(recommended=True)
@@ -71,6 +75,8 @@ def find_nuclei(
     if not samples and not (diameter_um and threshold):
         return Masks(nuclei=blank_like(stain))
     width = diameter_um / stain.pixel_um if diameter_um else nucleus_width(samples)
+    if not diameter_um:
+        check_width(width, stain.pixel_um)
     backend = _Segmenter(
         width, threshold or _threshold(samples, width), stain.plane_um / stain.pixel_um
     )
@@ -100,6 +106,18 @@ def nucleus_width(samples: list[Sample]) -> float:
         if 0.88 < width / guess < 1.2:
             break
     return width
+
+
+def check_width(width: float, pixel_um: float) -> None:
+    """Stop if nuclei that are `width` pixels wide are impossible in micrometres."""
+    diameter = width * pixel_um
+    if diameter < _NARROWEST_UM or (diameter > _WIDEST_UM and pixel_um >= _CAMERA_PITCH_UM):
+        stop(
+            "pixel_size",
+            f"With pixels of {pixel_um:.4g} um the nuclei are {diameter:.3g} um wide: give "
+            "--pixel-size as the camera's pitch divided by the magnification. Nuclei of 8 um "
+            f"would make it {8 / width:.2g}.",
+        )
 
 
 def _sizes(labels: np.ndarray) -> np.ndarray:

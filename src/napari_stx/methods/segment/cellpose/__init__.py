@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from napari_stx.methods.registry import method
 from napari_stx.methods.segment.cellpose.weights import check_weights, find_weights, major_version
 from napari_stx.methods.segment.filters import link_planes
-from napari_stx.methods.segment.nuclei import find_nuclei, nucleus_width
+from napari_stx.methods.segment.nuclei import check_width, find_nuclei, nucleus_width
 from napari_stx.methods.segment.sampling import Sample, sample_stain, stained_level
 from napari_stx.methods.segment.tiling import blank_like, grow_slide, on_one_grid, segment_slide
 from napari_stx.model.errors import InputError
@@ -179,6 +179,8 @@ def _segment(
     width = (
         diameter_um / first.pixel_um if diameter_um else len(samples) * nucleus_width(samples[-1])
     )
+    if not diameter_um:
+        check_width(width / len(samples), first.pixel_um)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     ranges = tuple(_range(one) for one in samples)
