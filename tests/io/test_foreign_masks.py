@@ -23,7 +23,7 @@ def tissue(seed):
     centres = rng.uniform(8, SIDE - 8, (900, 2))
     centres = centres[KDTree(centres).query(centres, [2])[0][:, 0] > 11]
     distance, nearest = KDTree(centres).query(np.moveaxis(np.indices((SIDE, SIDE)), 0, -1))
-    yx = (np.repeat(centres, 12, 0) + rng.normal(0, 6, (12 * len(centres), 2))).clip(0, SIDE - 1)
+    yx = (np.repeat(centres, 16, 0) + rng.normal(0, 4, (16 * len(centres), 2))).clip(0, SIDE - 1)
     return (nearest + 1) * (distance < 4.5), pd.DataFrame(yx, columns=["y", "x"]).assign(gene="A")
 
 
