@@ -27,7 +27,7 @@ def test_measured_values_give_the_same_result_and_can_be_overridden():
     assert work.measured.pop("count") == 14 and found.origin_um == (5, 6)
     assert work.measured["diameter_um"] == pytest.approx(5, rel=0.1)
     assert np.array_equal(find_nuclei(image, **work.measured), found)
-    with pytest.raises(CheckFailed, match="Nothing was found"):
+    with pytest.warns(UserWarning, match="Nothing was found"):
         find_nuclei(image, threshold=1000)
 
 
