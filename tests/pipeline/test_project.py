@@ -70,7 +70,8 @@ def test_a_new_error_rate_reads_no_pixels(small_project, monkeypatch):
 
 
 def test_new_masks_leave_decoding_alone(small_project, small_raw, tmp_path):
-    tifffile.imwrite(tmp_path / "masks.tif", np.asarray(small_project.masks.nuclei) % 4)
+    nuclei = np.asarray(small_project.masks.nuclei)
+    tifffile.imwrite(tmp_path / "masks.tif", nuclei * (nuclei < 4))
     small_project.recipe = small_project.recipe.with_parameters(
         "open", masks=tmp_path / "masks.tif"
     )

@@ -205,6 +205,7 @@ def write_ome_tiff(raster: Raster, path: Path, *, unit: str) -> None:
     occupied = raster.occupied(_TILE)
     # Not every reader takes a file that leaves tiles out, so only one of nearly all glass does.
     occupied |= occupied.mean() > 0.1
+    occupied[0, 0] = True  # tifffile takes the layout from the first tile
 
     def tiles() -> Iterator[np.ndarray | None]:
         for z, y in track(
