@@ -77,3 +77,10 @@ def test_a_mask_keeps_its_pixels_size_and_place(tmp_path, shape):
         assert np.array_equal(file.asarray(), labels)
         assert 'PhysicalSizeX="0.2125"' in file.ome_metadata
         assert 'PositionX="-8.0"' in file.ome_metadata
+
+
+def test_a_mask_that_is_nearly_all_glass_may_start_with_glass(tmp_path):
+    labels = np.zeros((4096, 4096), np.uint8)
+    labels[4000:, 4000:] = 7
+    write_ome_tiff(Raster(labels).within([4000, 4000, 4096, 4096]), tmp_path / "a.tif", unit="px")
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "a.tif"), labels)

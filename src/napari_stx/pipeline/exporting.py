@@ -8,13 +8,17 @@ from pathlib import Path
 
 import pandas as pd
 
+from napari_stx.io import export as files
 from napari_stx.io.export import Plan, Writer, write_csv
+from napari_stx.model.errors import InputError
 from napari_stx.model.molecules import passing
 from napari_stx.model.results import Map
-from napari_stx.pipeline import qc
+from napari_stx.model.work import warn
+from napari_stx.pipeline import qc, study
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.store import RECIPE, SAMPLES, Store, plain_disk_errors
 
 
 def outdated(contents: Contents, recipe: Recipe) -> list[str]:
@@ -27,7 +31,30 @@ def outdated(contents: Contents, recipe: Recipe) -> list[str]:
     return [name for name in stale if name in recipe.analyses]
 
 
-def plan_export(
+def export(
+    contents: Contents, recipe: Recipe, folder: Path, stale: Collection[str], spatialdata: bool
+) -> list[Path]:
+    """Write a project's files, but for its `stale` steps, and each sample's into a folder."""
+    plans = [_plan(contents, recipe, folder, stale, spatialdata)]
+    for name, member in study.members(contents.store, recipe).items():
+        own = Contents(Store(member.folder))
+        place = folder / study.free_name(name, [plan.folder.name for plan in plans[1:]])
+        plans.append(_plan(own, member.recipe, place, outdated(own, member.recipe), spatialdata))
+    for place in {plan.folder for plan in plans} & {*recipe.data}:
+        raise InputError(f"{place} is the raw data, which is never written to: choose another.")
+    if not plans[0].writers:
+        raise InputError("The project has no results to export yet: run it first.")
+    if stale:
+        what = "The joined samples" if "open" in stale else ", ".join(stale)
+        warn(f"{what} could not be made again with the latest corrections, and are left out.")
+    read = contents.files_read(recipe)
+    for sample in contents.store.folder.glob(f"{SAMPLES}/[!.]*/{RECIPE}"):  # dropped ones too
+        read |= Contents(Store(sample.parent)).files_read(Recipe.load(sample))
+    with plain_disk_errors(folder):
+        return files.export([plan for plan in plans if plan.writers], read)
+
+
+def _plan(
     contents: Contents, recipe: Recipe, folder: Path, without: Collection[str], spatialdata: bool
 ) -> Plan:
     """The files of one project, with its QC summary, but `without` these steps."""

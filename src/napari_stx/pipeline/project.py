@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from napari_stx.io.export import export
 from napari_stx.methods.registry import STAGES, find_method
 from napari_stx.model.checks import Check
 from napari_stx.model.codebook import Codebook
@@ -33,7 +32,7 @@ from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe, Step
 from napari_stx.pipeline.runner import OnStep, Renew, Runner
-from napari_stx.pipeline.store import RECIPE, SAMPLES, Store, plain_disk_errors
+from napari_stx.pipeline.store import RECIPE, SAMPLES, Store
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -348,28 +347,11 @@ class Project:
         With `spatialdata`, a SpatialData store is added. Each sample's masks go in its own folder.
         No file is replaced that the project has read, or that has changed since it was exported.
         """
-        folder, stale = Path(folder).expanduser().resolve(), self.follow_edits()
-        places = {folder: self}
-        for name, sample in self.samples.items():
-            places[folder / study.free_name(name, [place.name for place in places][1:])] = sample
-        for place in places.keys() & set(self.recipe.data):
-            raise InputError(f"{place} is the raw data, which is never written to: choose another.")
-        plans = [
-            exporting.plan_export(
-                own._contents, own.recipe, place, stale if own is self else (), spatialdata
-            )
-            for place, own in places.items()
-        ]
-        if not plans[0].writers:
-            raise InputError("The project has no results to export yet: run it first.")
-        if stale:
-            what = "The joined samples" if "open" in stale else ", ".join(stale)
-            warn(f"{what} could not be made again with the latest corrections, and are left out.")
-        read = {path for own in places.values() for path in own._contents.files_read(own.recipe)}
-        for dropped in self.folder.glob(f"{SAMPLES}/[!.]*/{RECIPE}"):
-            read |= Contents(Store(dropped.parent)).files_read(Recipe())
-        with plain_disk_errors(folder):
-            return export([plan for plan in plans if plan.writers], read)
+        for sample in self.samples.values():
+            if sample.recipe.analyses:
+                sample.follow_edits()
+        stale, folder = self.follow_edits(), Path(folder).expanduser().resolve()
+        return exporting.export(self._contents, self.recipe, folder, stale, spatialdata)
 
 
 @contextmanager
