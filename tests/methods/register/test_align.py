@@ -133,10 +133,13 @@ def test_colour_shift_of_a_stain_that_shows_in_the_signal():
     assert work.measured["colour_shift_px"]["DAPI"] == pytest.approx([2, -1], abs=0.2)
 
 
-def test_a_round_that_is_a_copy_does_not_move():
+def test_a_round_that_is_a_copy_stops_and_if_accepted_does_not_move():
     """ASHLAR 134."""
     raw, _ = photograph([(100, 100)], 200)
-    found, _ = register(repaint(raw, lambda _, i, __: raw.tiles[0].raw(i._replace(round="1"))))
+    copied = repaint(raw, lambda _, i, __: raw.tiles[0].raw(i._replace(round="1")))
+    with pytest.raises(CheckFailed, match="round 2, A has the same pixels as that of round 1, A"):
+        register(copied)
+    found, _ = register(copied, work=Work(accepted=["copied_image"]))
     warps = found.tiles[0].warps
     for image, warp in warps.items():
         first = warps[image._replace(round="1")]

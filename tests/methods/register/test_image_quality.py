@@ -9,6 +9,8 @@ from scipy import ndimage
 
 from napari_stx import simulate
 from napari_stx.methods.register.align import register_spots
+from napari_stx.methods.register.tile import _profile_shift
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.experiment import Experiment, Image
 from napari_stx.model.work import Work
 from napari_stx.pipeline.formats import load_alignment, save_alignment
@@ -189,3 +191,56 @@ def test_the_user_can_overrule_a_check(name, spoil):
     assert (name, "accepted") in {(check.name, check.outcome) for check in work.checks}
     assert not failed(found)
     assert all(warp.matrix[1, 1] > 0 for warp in found.tiles[0].warps.values())
+
+
+def defocused(pixels):
+    soft = ndimage.gaussian_filter(pixels * 1.0, (0, 4, 4))
+    return np.random.default_rng(0).normal(soft, 10).astype("u2")
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "everything"),
+    [
+        ("focus", defocused, True),
+        ("blank_image", np.zeros_like, False),
+        ("blank_image", lambda p: np.full_like(p, 65535), False),
+    ],
+)
+def test_half_of_a_gene_that_is_blurred_or_cut_off_is_not_measured(name, spoil, everything):
+    sample = made(256, code="smfish", molecules_per_cell=150)
+    gene = Image("2", sample.images.channels[0])
+
+    def paint(_, image, pixels):
+        hit = image.round == "2" if everything else image == gene
+        return np.where(hit & (X > 128), spoil(pixels), pixels)
+
+    found, work = register(repaint(sample.images, paint), sample.codebook)
+    assert trouble(work) == {name}
+    missing = np.isnan(found.tiles[0].read(gene)[0])
+    assert missing[X > 140].mean() > 0.85
+    assert missing[X < 90].mean() < 0.1
+
+
+def test_one_mirrored_image_is_read_upright():
+    sample = made(256)
+    odd = sample.images.signal[5]
+    raw = repaint(sample.images, lambda _, i, p: TURNS[0](p) if i == odd else p)
+    warps = register(raw, sample.codebook)[0].tiles[0].warps
+    assert [image for image, warp in warps.items() if warp.matrix[1, 1] < 0] == [odd]
+
+
+@pytest.mark.parametrize("seeds", [(0, 1, 2), (3, 4, 5), (6, 7, 8)])
+def test_separate_cultures_are_not_aligned_as_rounds(seeds):
+    with pytest.raises(CheckFailed, match="could not be aligned"):
+        register(cultured({}, seeds))
+
+
+def test_padded_planes_do_not_move_the_focus():
+    profile = 1 + np.exp(-np.square(np.arange(14) - 7) / 18)
+    assert _profile_shift(profile, profile * (np.arange(14) < 9)) == pytest.approx(0, abs=0.05)
+
+
+def test_wide_spots_beside_a_slightly_soft_stain_are_out_of_focus():
+    sample = made(256, code="smfish", molecules_per_cell=150)
+    raw = repaint(sample.images, lambda _, i, p: blurred(p) if i.round == "2" else p)
+    assert trouble(register(raw, sample.codebook)[1]) == {"focus"}

@@ -7,6 +7,7 @@ import pytest
 from planted_moves import flags, grid, photograph, register, repaint, turn, worst
 
 from napari_stx.methods.register.align import place_tiles
+from napari_stx.model.checks import CheckFailed
 from napari_stx.model.experiment import Image
 from napari_stx.model.work import Work
 
@@ -67,6 +68,13 @@ def test_the_axes_of_the_stage_are_worked_out(axes, roles):
     assert np.abs(steps(found) - (origins - origins[0])).max() < 0.8
     assert work.measured["stage_axes"] @ np.array(axes) == pytest.approx(np.eye(2), abs=0.04)
     assert not any(tile.warps or tile.flag for tile in found.tiles)
+
+
+def test_two_tiles_in_each_others_place_stop_the_run():
+    origins, stage = grid(3, 4, pitch=125)
+    stage[[0, 6]] = stage[[6, 0]]
+    with pytest.raises(CheckFailed, match="such as 1, do not lie"):
+        register(photograph(origins, stage=stage)[0])
 
 
 def test_tiles_that_only_abut_keep_their_places_without_complaint():

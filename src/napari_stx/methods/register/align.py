@@ -12,7 +12,7 @@ from pydantic import Field
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.consensus import fill_rounds, pool_chromatic, with_chromatic
 from napari_stx.methods.register.features import extraction_bytes, measure_sigma
-from napari_stx.methods.register.image_quality import ENOUGH_SPOTS, find_unmeasured
+from napari_stx.methods.register.image_quality import ENOUGH_SPOTS, check_copies, find_unmeasured
 from napari_stx.methods.register.orientation import (
     find_mirrored,
     onto_raw,
@@ -97,13 +97,18 @@ def register_spots(
     settings = Settings(order, sigma, float(np.radians(max_rotation_deg)), deform, codes)
     fits = _each_tile(align_tile, experiment, settings, "Aligning tiles")
     model = AffineModel(order, tiles[0].shape)
-    for kind in ("round", "channel"):
+    check_copies(tiles, fits, model)
+    for kind in ("round", "channel", "image"):
         mirrored = find_mirrored(fits, model, kind)
-        report_mirrored(mirrored, kind, "mirrored" in trusted)
         if mirrored and "mirrored" not in trusted:
-            tiles = tuple(upright_tile(tile, mirrored) for tile in tiles)
-            experiment = replace(experiment, tiles=tiles)
-            fits = _each_tile(align_tile, experiment, settings, "Aligning tiles again")
+            upright = replace(experiment, tiles=tuple(upright_tile(t, mirrored) for t in tiles))
+            again = _each_tile(align_tile, upright, settings, "Aligning tiles again")
+            turned = np.isin(model.rounds, [image.round for image in mirrored])
+            matched = (f["aligned"][turned].any() and f["aligned"].sum() > 1 for f in again)
+            if kind == "round" and not any(matched):
+                continue  # the likeness was chance, and the rounds are reported as unaligned
+            experiment, tiles, fits = upright, upright.tiles, again
+        report_mirrored(mirrored, kind, "mirrored" in trusted)
     record(spot_sigma_px=sigma)
     unmeasured = find_unmeasured(tiles, fits, model, codes is not None, trusted)
     if "lost_tissue" in trusted:
@@ -112,8 +117,8 @@ def register_spots(
     origins = np.array([tile.origin for tile in tiles], float)
     if stitch:
         outlines = [
-            Outline(tile.shape, one.to_raw(0, one.fit["spots"]), one.fit["thumbnail"])
-            for tile, one in zip(tiles, maps, strict=True)
+            Outline(t.name, t.shape, one.to_raw(0, fit["spots"]), fit["clear"], fit["thumbnail"])
+            for t, one, fit in zip(tiles, maps, fits, strict=True)
         ]
         experiment, origins = _stitched(experiment, outlines, settings.unit)
     tiles = tuple(
@@ -157,7 +162,7 @@ def place_tiles(images: Experiment | Array, *, stitch: bool = True) -> Experimen
         settings = Settings(_frame_first(experiment), measure_sigma(experiment))
         found = _each_tile(outline_tile, experiment, settings, "Reading tiles")
         outlines = [
-            Outline(tile.shape, one["spots"], one["thumbnail"])
+            Outline(tile.name, tile.shape, one["spots"], one["clear"], one["thumbnail"])
             for tile, one in zip(experiment.tiles, found, strict=True)
         ]
         experiment, _ = _stitched(experiment, outlines, settings.unit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
@@ -10,8 +11,9 @@ import cv2
 import numpy as np
 
 from napari_stx.methods.register.affine_model import AffineModel
-from napari_stx.methods.register.features import CLEAR, Features
+from napari_stx.methods.register.features import CLEAR, Features, shrinkage
 from napari_stx.methods.register.summary import listed, overruled, way_out
+from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import not_measured, passed, stop
@@ -21,6 +23,7 @@ ENOUGH_SPOTS = 40
 
 _BLURRED = 1.5  # times the width of spots elsewhere, which leaves under half their height
 _HOPELESS = 2.2  # the same, for one image alone, or for barcodes if all tiles share the blur
+_RIM_PX, _RIM_SHARE = 32, 0.05  # of a tile: padding up to this is what drift leaves
 _UNLIT = 20  # times the contrast that noise gives the haze: about twice the noise of a pixel
 _SHARP_STAIN, _BLURRED_STAIN = 0.9, 0.6  # what blurs of about 1.5 and 4 px leave of its detail
 _FAULTS = {
@@ -56,8 +59,64 @@ def image_statistics(features: Mapping[Image, Features], model: AffineModel) -> 
         details.append(detail.ravel() / (np.linalg.norm(detail) + 1e-30))
     table[3, index] = (np.inner(details, details) - np.eye(len(index))).max(1)
     constant = [image in features and features[image].constant for image in model.images]
-    names = "spot_count", "spot_sigma", "contrast", "correlation", "floor", "constant"
-    return dict(zip(names, [*table, np.array(constant)], strict=True))
+    checksum = np.zeros(len(model.images), np.int64)
+    checksum[index] = [zlib.crc32(found.thumbnail.tobytes()) for found in features.values()]
+    names = "spot_count", "spot_sigma", "contrast", "correlation", "floor", "constant", "checksum"
+    return dict(zip(names, [*table, np.array(constant), checksum], strict=True))
+
+
+def dead_blocks(
+    features: Mapping[Image, Features], maps: TileTransforms, grid: tuple[int, ...]
+) -> np.ndarray:
+    """The aligned (image, rows, columns) blocks in which whole rows or columns have one value.
+
+    A file that was cut short, padded or saturated has them, where a camera always gives noise.
+    """
+    model, factor = maps.model, shrinkage(maps.model.shape)
+    dead = np.zeros((len(model.images), *grid), bool)
+    lines = {image: _dead_lines(found.thumbnail) for image, found in features.items()}
+    corners = np.indices(np.add(grid, 1)).reshape(2, -1).T * np.divide(model.shape, grid)
+    # What all images lack is outside the field.
+    outside = [np.all([one[axis] for one in lines.values()], axis=0) for axis in (0, 1)]
+    for image, pair in lines.items():
+        index = model.images.index(image)
+        for axis, flat in enumerate(pair):
+            own = flat & ~outside[axis]
+            if own.sum() * factor > max(_RIM_PX, _RIM_SHARE * max(model.shape)):
+                raw = maps.to_raw(index, maps.to_fitted(corners))[:, axis] // factor
+                hit = own[raw.astype(int).clip(0, len(own) - 1)].reshape(np.add(grid, 1))
+                dead[index] |= hit[1:, 1:] | hit[1:, :-1] | hit[:-1, 1:] | hit[:-1, :-1]
+    return dead
+
+
+def _dead_lines(thumbnail: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The flat rows and columns; none if the rest is often flat too, as when it was clipped."""
+    pixels = np.nan_to_num(thumbnail)
+    rows, columns = np.ptp(pixels, axis=1) == 0, np.ptp(pixels, axis=0) == 0
+    rest = pixels[::2][~rows[::2]][:, ~columns]
+    noisy = np.count_nonzero(np.diff(rest, 2)) > 0.5 * rest.size
+    return rows & noisy, columns & noisy
+
+
+def check_copies(tiles: Sequence[Tile], fits: Sequence[Arrays], model: AffineModel) -> None:
+    """Stop if two images of spots in one tile have the same pixels, noise and all."""
+    copies, where = {}, []
+    for tile, fit in zip(tiles, fits, strict=True):
+        first: dict[int, Image] = {}
+        for image, spots, key in zip(model.images, fit["spot_count"], fit["checksum"], strict=True):
+            if image.role == "signal" and spots >= 3 and first.setdefault(key, image) != image:
+                copies[image] = first[key]
+                where.append(tile.name)
+    if not copies:
+        passed("copied_image", "No image of spots is a copy of another.")
+        return
+    copy, original = next(iter(copies.items()))
+    more = f", and {len(copies) - 1} more are copies too" * (len(copies) > 1)
+    stop(
+        "copied_image",
+        f"In {listed('tile', where)}, the image of {copy} has the same pixels as that of "
+        f"{original}{more}. Put the right files in their place, or leave them out with --exclude.",
+    )
 
 
 def find_unmeasured(
@@ -95,10 +154,9 @@ def find_unmeasured(
     for name, (trouble, none) in _FAULTS.items():
         found = {}
         for t, i in np.argwhere(present).tolist():
-            lost = fits[t]["lost" if signal[i] else "lost_stain"]
-            lost = lost[model.round_of[fits[t]["original"][i]]]
-            mask = wholly[name][t, i].reshape(1, 1) if name in wholly else lost
-            if mask.any() and model.images[i] not in masks[t]:
+            whole = name in wholly and wholly[name][t, i]
+            mask = np.ones((1, 1), bool) if whole else _part(name, fits[t], i, model)
+            if (mask & ~masks[t].get(model.images[i], np.False_)).any():
                 found[t, i] = mask
         if not found:
             passed(name, none)
@@ -120,8 +178,20 @@ def find_unmeasured(
             name, f"The images of {where} {trouble}. {part} as not measured. {way_out(name)}"
         )
         for (t, i), mask in found.items():
-            masks[t][model.images[i]] = mask
+            masks[t][model.images[i]] = mask | masks[t].get(model.images[i], False)
     return masks
+
+
+def _part(check: str, fit: Arrays, index: int, model: AffineModel) -> np.ndarray:
+    """The blocks of one image that fail a check."""
+    round_ = model.round_of[fit["original"][index]]
+    if check == "registration" or not fit["aligned"][round_]:
+        return fit["dead"][index] & (check == "blank_image")
+    if model.images[index].role != "signal":
+        return fit["lost_stain"][round_] & (check == "lost_tissue")
+    if check == "blank_image":
+        return fit["dead"][index]
+    return fit["defocused" if check == "focus" else "lost"][round_]
 
 
 def _mostly(unaligned: np.ndarray, counted: np.ndarray, aligned: np.ndarray) -> bool:

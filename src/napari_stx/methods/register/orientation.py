@@ -123,11 +123,31 @@ def orientation_evidence(
     return {"channel_orientations": channels, "round_orientations": rounds}
 
 
+def image_orientations(
+    features: Mapping[Image, Features], model: AffineModel, correlation: np.ndarray, unit: float
+) -> np.ndarray:
+    """(image, 8) z scores against the rest of its round, for each image whose haze is an odd one.
+
+    `correlation` is the best of each image's haze with another's.
+    """
+    scores, count = np.zeros((len(model.images), 8)), 8 if model.shape[0] == model.shape[1] else 4
+    for index in np.flatnonzero(correlation < 0.5 * np.nanmedian(correlation)):
+        image = model.images[index]
+        others = [f.thumbnail for i, f in features.items() if i.round == image.round and i != image]
+        if image.role == "signal" and len(others) > 1:
+            pair = _bands(others), _bands([features[image].thumbnail])
+            scores[index, :count] = _scores(*pair, count, NEAR * unit / max(model.shape))
+    return scores
+
+
 def find_mirrored(fits: Sequence[Arrays], model: AffineModel, kind: str) -> dict[Image, int]:
-    """The orientation of each image whose "round" or "channel" disagrees with most."""
+    """The orientation of each image that disagrees with most: by "round", "channel" or "image"."""
     scores = np.array([fit[f"{kind}_orientations"] for fit in fits])
     # Stouffer's sum over the tiles that could tell.
-    pooled = scores.sum(0) / np.sqrt(np.maximum(scores.any(3).sum(0), 1))[..., None]
+    pooled = scores.sum(0) / np.sqrt(np.maximum(scores.any(-1).sum(0), 1))[..., None]
+    if kind == "image":
+        odd = pooled.max(1) > np.maximum(_BEYOND_CHANCE, 2 * pooled[:, 0])
+        return {model.images[i]: int(pooled[i].argmax()) for i in np.flatnonzero(odd)}
     names = model.rounds if kind == "round" else model.channels
     found = {name: one for name, one in zip(names, _against_majority(pooled), strict=True) if one}
     return {i: found[getattr(i, kind)] for i in model.images if getattr(i, kind) in found}
@@ -135,7 +155,10 @@ def find_mirrored(fits: Sequence[Arrays], model: AffineModel, kind: str) -> dict
 
 def report_mirrored(mirrored: Mapping[Image, int], kind: str, trusted: bool) -> None:
     """Say what `find_mirrored` found, and whether it is undone."""
-    names = {f"{kind} {getattr(i, kind)}": one for i, one in mirrored.items()}
+    names = {
+        (str(i) if kind == "image" else f"{kind} {getattr(i, kind)}"): one
+        for i, one in mirrored.items()
+    }
     remarks = " and ".join(f"{name} is {ORIENTATIONS[one]}" for name, one in names.items())
     if not mirrored:
         passed("mirrored", f"No {kind} matches the others better if mirrored or turned.")

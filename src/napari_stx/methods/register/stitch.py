@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,8 +26,10 @@ Edge = tuple[int, int]
 class Outline:
     """What one tile offers to match."""
 
+    name: str
     shape: tuple[int, int]
     spots: np.ndarray  # (spots, 2)
+    clear: np.ndarray  # which of them are surely not noise
     thumbnail: np.ndarray
 
 
@@ -59,7 +62,8 @@ def stitch_outlines(outlines: Sequence[Outline], stage: np.ndarray, unit: float)
     expected = stage @ axes.T
     origins, errors = _solve(steps, expected)
     trusted = [edge for edge, error in zip(steps, errors, strict=True) if error < 5 * unit]
-    _check_seams([edge for edge in seams.edges(axes, 0.05) if seams.is_rich(edge, axes)], trusted)
+    rich = [edge for edge in seams.edges(axes, 0.05) if seams.is_rich(edge, axes)]
+    _check_seams(rich, trusted, [outline.name for outline in outlines])
     tiles = np.arange(len(stage))
     doubtful = np.isin(tiles, seams.edges(axes, 0.03)) & ~np.isin(tiles, trusted)
     origins -= origins[0]  # so that the first tile needs no resampling
@@ -68,15 +72,26 @@ def stitch_outlines(outlines: Sequence[Outline], stage: np.ndarray, unit: float)
     return Placement(origins, doubtful, axes, len(trusted), residual)
 
 
-def _check_seams(rich: list[Edge], trusted: list[Edge]) -> None:
-    """Stop if most overlaps that have plenty to match show different tissue on their two sides."""
+def _check_seams(rich: list[Edge], trusted: list[Edge], names: Sequence[str]) -> None:
+    """Stop if overlaps with plenty to match show different tissue on their two sides.
+
+    That must hold of most of them, or of two that alone would tie some tiles to the rest.
+    """
+    from scipy.cluster.hierarchy import DisjointSet
+
+    groups = DisjointSet(range(len(names)))
+    for edge in trusted:
+        groups.merge(*edge)
+    cut = [tile for edge in rich if not groups.connected(*edge) for tile in edge]
+    failures = Counter(groups[tile] for tile in cut)
     matched = len(set(rich) & set(trusted))
     seen = f"{matched} of the {len(rich)} overlaps that hold spots match."
-    if 2 * matched < len(rich):
+    if 2 * matched < len(rich) or max(failures.values(), default=0) > 1:
+        worst = max(cut or [0], key=lambda tile: failures[groups[tile]] / groups.subset_size(tile))
         stop(
             "seams",
-            f"Only {seen} The tiles do not lie where their positions say: check which tile each "
-            "row of --positions names, or the order in --grid.",
+            f"Only {seen} Some tiles, such as {names[worst]}, do not lie where their positions "
+            "say: check which tile each row of --positions names, or the order in --grid.",
         )
     elif rich:
         passed("seams", seen)
@@ -95,9 +110,10 @@ class _Seams:
         return sorted(zip(i[kept].tolist(), j[kept].tolist(), strict=True))
 
     def is_rich(self, edge: Edge, axes: np.ndarray) -> bool:
-        """Whether both tiles have many spots where they are said to overlap."""
+        """Whether both tiles have many clear spots where they are said to overlap."""
         step = axes @ (self.stage[edge[1]] - self.stage[edge[0]])
-        moved = self.outlines[edge[0]].spots - step, self.outlines[edge[1]].spots + step
+        fixed, moving = (self.outlines[index] for index in edge)
+        moved = fixed.spots[fixed.clear] - step, moving.spots[moving.clear] + step
         return all(((m > 0) & (m < self.shape)).all(1).sum() >= _ENOUGH_SPOTS for m in moved)
 
     def find_axes(self) -> np.ndarray:

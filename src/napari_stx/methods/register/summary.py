@@ -74,8 +74,8 @@ def report_placement(experiment: Experiment, placement: Placement) -> None:
     if lost := [tile.name for tile in experiment.tiles if tile.flag]:
         warn(
             f"Nothing in the overlaps of {listed('tile', lost)} matches a neighbour, so the stage "
-            "position was kept. That is harmless where there is no tissue; otherwise check the "
-            "positions and the pixel size."
+            "position was kept. They hold too few spots to test it: if they show tissue, look at "
+            "the seams."
         )
 
 

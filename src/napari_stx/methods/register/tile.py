@@ -10,10 +10,10 @@ import numpy as np
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pairs
 from napari_stx.methods.register.coarse import CoarseSearch, copies
-from napari_stx.methods.register.features import Features, extract_features, shrinkage
-from napari_stx.methods.register.image_quality import image_statistics
+from napari_stx.methods.register.features import CLEAR, Features, extract_features, shrinkage
+from napari_stx.methods.register.image_quality import dead_blocks, image_statistics
 from napari_stx.methods.register.intensity import normalise
-from napari_stx.methods.register.orientation import orientation_evidence
+from napari_stx.methods.register.orientation import image_orientations, orientation_evidence
 from napari_stx.methods.register.point_sets import distinct, poisson_llr, without_dirt
 from napari_stx.methods.register.tissue_loss import find_losses
 from napari_stx.methods.register.warps import TileTransforms
@@ -83,6 +83,7 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
         "arrows": arrows,
         "residuals": residuals,
         "spots": fit.placed[spots[:_SEAM_SPOTS]].astype(np.float32),
+        "clear": fit.strength[spots[:_SEAM_SPOTS]] > CLEAR,
         "thumbnail": _thumbnail(features, next(iter(start.rounds))),
     }
     maps = TileTransforms(found, model, fit.values)
@@ -91,11 +92,20 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     partners = np.c_[ends, ends[::-1]]
     matched = np.isin(np.arange(fit.spots), partners[0])
     hits = np.bincount(fit.round[: fit.spots], matched, len(model.rounds))
+    confirmed = hits > max(20, 0.3 * hits.max())
+    found |= image_statistics(features, model)
+    found |= find_losses(features, fit, partners, maps, settings.codes)
+    # Evenly spread nuclei of other cells can give landmarks by chance.
+    on_nuclei = [i.round for *pair, _ in start.landmarks for i in pair if pair[1].role == "nuclei"]
+    foreign = found.pop("foreign") & np.isin(model.rounds, on_nuclei) & ~confirmed
+    aligned = found["aligned"] & ~foreign
+    aligned[model.rounds.index(next(iter(start.rounds)))] |= not aligned.any()
     return {
         **found,
-        **orientation_evidence(features, model, start, hits > max(20, 0.3 * hits.max()), unit),
-        **image_statistics(features, model),
-        **find_losses(features, fit, partners, maps, settings.codes),
+        **orientation_evidence(features, model, start, confirmed, unit),
+        "image_orientations": image_orientations(features, model, found["correlation"], unit),
+        "aligned": aligned,
+        "dead": dead_blocks(features, maps, found["lost"].shape[1:]),
     }
 
 
@@ -106,7 +116,11 @@ def outline_tile(tile: Tile, settings: Settings) -> Arrays:
     features = extract_features(Tile(tile.name, stacks), settings.sigma)
     spots = np.concatenate([found.spots for found in features.values()])
     kept = distinct(spots[:, :2], spots[:, 3], 2 * settings.unit)[0][:_SEAM_SPOTS]
-    return {"spots": spots[kept, :2].astype(np.float32), "thumbnail": _thumbnail(features, first)}
+    return {
+        "spots": spots[kept, :2].astype(np.float32),
+        "clear": spots[kept, 3] > CLEAR,
+        "thumbnail": _thumbnail(features, first),
+    }
 
 
 def _thumbnail(features: dict[Image, Features], round_: str) -> np.ndarray:
@@ -197,13 +211,17 @@ def _focus_drift(
 
 
 def _profile_shift(fixed: np.ndarray, moving: np.ndarray) -> float:
-    """How many planes further up the contrast of a stain lies in `moving`."""
+    """How many planes further up the contrast of a stain lies in `moving`. Padding has none."""
+    fixed, moving = (np.where(profile > 0, profile, np.nan) for profile in (fixed, moving))
     planes = np.arange(len(fixed))
     shifts = np.arange(-10 * len(fixed), 10 * len(fixed) + 1) * 0.04
     correlations = []
     for shift in shifts:
         seen = planes[(planes + shift >= 0) & (planes + shift <= planes[-1])]
-        pair = fixed[seen], np.interp(seen + shift, planes, moving)
+        pair = np.array([fixed[seen], np.interp(seen + shift, planes, moving)])
+        pair = pair[:, np.isfinite(pair).all(0)]
+        if pair.shape[1] < max(2, min(np.isfinite(one).sum() for one in (fixed, moving)) // 2):
+            pair[:] = 0  # any few planes correlate well
         norm = np.linalg.norm(pair[0]) * np.linalg.norm(pair[1])
         correlations.append(pair[0] @ pair[1] / (norm + 1e-300) - 1e-3 * (shift / len(fixed)) ** 2)
     return float(shifts[np.argmax(correlations)])

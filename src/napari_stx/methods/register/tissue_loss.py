@@ -23,10 +23,13 @@ from napari_stx.numerics.blur import filter_known
 
 _BLOCK = 4  # pixels of a picture along a block's side
 _ALIKE = 0.7  # the correlation at which two rounds show the same thing
+_SAME = 0.8  # the same for outlines alone, in which any two nuclei are somewhat alike
+_SOFT = 0.8  # of a stain's detail: in the benchmarks resampling leaves 0.85, and a 4 px blur 0.7
 _LOST, _INTACT = 0.25, 0.6  # of the contrast, or of the matched spots, that is expected
 _EXPECTED = 20  # spots, of which chance leaves under a quarter once in 60,000 times
 _GLOW = 2.0  # times the light of the spots
 _CALLING = 0.08  # of the matched spots: simulated MERFISH has 0.17 if lost, and up to 0.04 if not
+_SEVERAL_NUCLEI = 100  # blocks
 _REACH = 8  # blocks without evidence over which a loss is taken to go on
 _SMALLEST = 9  # blocks: less is one window's opinion
 
@@ -38,7 +41,9 @@ def find_losses(
     maps: TileTransforms,
     codes: np.ndarray | None,
 ) -> Arrays:
-    """The (round, rows, columns) blocks that lack signal, and stain; and each stain's sharpness.
+    """The (round, rows, columns) blocks that lack signal, lack stain, or are out of focus.
+
+    Also each stain's sharpness, and whether it is "foreign": of other cells than any other round's.
 
     `partners` is (2, pairs): the fit's spots that are one object in two rounds, both ways round.
     """
@@ -48,6 +53,7 @@ def find_losses(
     grid = len(model.rounds), rows, columns
     lost, sharpness = np.zeros(grid, bool), np.full(len(model.rounds), np.nan)
     found = {"lost": lost, "lost_stain": lost.copy(), "stain_sharpness": sharpness}
+    found |= {"defocused": lost.copy(), "foreign": np.zeros(len(model.rounds), bool)}
     if len(fit.start.rounds) < 2:
         return found
     places = maps.to_raw(0, fit.placed[: fit.spots]) / model.shape * (rows, columns)
@@ -90,8 +96,14 @@ def find_losses(
             pictures = _pictures([[layer[0].thumbnail] for layer in layers], at)
             fine, coarse = _band(pictures, 0, 1), _band(pictures, 1, 3)
             gone, intact = _compare(fine + coarse, haze=False)
-            sharpness[some] = _sharpness(fine, coarse)
+            rims = np.array([_steepness(layer[0].thumbnail, model.shape) for layer in layers])
+            rims /= np.quantile(rims, 0.5, method="higher") + 1e-30
+            # Noise adds to the steepness, which may thus show a slight blur but not a great one.
+            sharpness[some] = np.minimum(_sharpness(fine, coarse), np.maximum(rims, _SOFT))
             vouched[some] |= intact
+            found["defocused"][some] |= _defocused(fine, coarse, spots[some])
+            if role == "nuclei":
+                found["foreign"][some] = _foreign(coarse)
         lost[some] |= _regions(gone, intact)
         if role != "signal":
             found["lost_stain"] = lost.copy()
@@ -101,7 +113,9 @@ def find_losses(
         some = np.flatnonzero(lit.any(0) & covered.any((1, 2))).tolist()
         if len(some) > 1:
             gone, intact = _unmatched(spots[some], hits[some], covered[some], lit[:, some])
-            gone &= ~ndimage.maximum_filter(vouched[some], _REACH + 1, axes=(1, 2))
+            # A stain is too coarse to vouch for spots that are there, but lie off their partners.
+            astray = _window(spots[some] - hits[some], 3) > _EXPECTED
+            gone &= astray | ~ndimage.maximum_filter(vouched[some], _REACH + 1, axes=(1, 2))
             for k in np.flatnonzero(gone.sum((1, 2)) >= _SMALLEST):
                 calling = count(_calls_for(some[k], fit, partners, codes)).sum(0)
                 patch = ndimage.label(gone[k], np.ones((3, 3)))[0]
@@ -155,13 +169,8 @@ def _window(blocks: np.ndarray, side: int) -> np.ndarray:
     return ndimage.uniform_filter(blocks, side, mode="constant", axes=(-2, -1)) * side**2
 
 
-def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The (round, rows, columns) blocks that lack the structure of the others, and that have it.
-
-    The reference in each block is the round that most others agree with. Where none agree it is
-    the first, as cells come off after it. A crowded gene adds `haze` to a round, so another round
-    has lost its haze only where it is also flat.
-    """
+def _local_gram(bands: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Around each block: the rounds' products, energies and correlations, and which are seen."""
     count, rows, columns = len(bands), bands.shape[1] // _BLOCK, bands.shape[2] // _BLOCK
     split = bands.reshape(count, rows, _BLOCK, columns, _BLOCK).transpose(1, 3, 0, 2, 4)
     split = split.reshape(rows, columns, count, -1) / (np.nanmax(np.abs(bands), initial=0) + 1e-30)
@@ -169,7 +178,18 @@ def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
     split = np.nan_to_num(split)
     gram = _window((split @ split.swapaxes(2, 3)).transpose(2, 3, 0, 1), 3)
     energy = np.abs(gram[range(count), range(count)]) + 1e-12
-    correlation = gram / np.sqrt(energy * energy[:, None])
+    return gram, energy, gram / np.sqrt(energy * energy[:, None]), seen
+
+
+def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The (round, rows, columns) blocks that lack the structure of the others, and that have it.
+
+    The reference in each block is the round that most others agree with. Where none agree it is
+    the first, as cells come off after it. A crowded gene adds `haze` to a round, so another round
+    has lost its haze only where it is also flat.
+    """
+    gram, energy, correlation, seen = _local_gram(bands)
+    count, rows, columns = seen.shape
     alike = (correlation > _ALIKE) & seen & seen[:, None]
     alike[range(count), range(count)] = False
     votes, relative = alike.sum(1), energy / energy.mean((1, 2), keepdims=True)
@@ -202,6 +222,53 @@ def _sharpness(fine: np.ndarray, coarse: np.ndarray) -> np.ndarray:
     np.fill_diagonal(alike, False)
     shared = np.divide(detail, outline, out=np.zeros_like(detail), where=alike).max(1)
     return np.where(alike.any(1), shared / (shared.max() + 1e-30), np.nan)
+
+
+def _steepness(thumbnail: np.ndarray, shape: tuple[int, int]) -> float:
+    """The energy of a stain's gradients at 2 px over that at 8 px, before any resampling."""
+    sigma = max(2 / shrinkage(shape), 0.6)
+    smooth = (cv2.GaussianBlur(thumbnail, (0, 0), one) for one in (sigma, 4 * sigma))
+    fine, coarse = (np.nansum(np.square(np.diff(one[::2]), dtype=float)) for one in smooth)
+    return float(fine / (coarse + 1e-30))
+
+
+def _foreign(coarse: np.ndarray) -> np.ndarray:
+    """The rounds that share under half of their nuclei with any other, and contradict it.
+
+    A round that has lost cells, or has moved far, shows none where the others have none.
+    """
+    _, energy, correlation, seen = _local_gram(coarse)
+    weight = energy[:, None] * (seen & seen[:, None])
+    shared, overlap = (weight * (correlation > _SAME)).sum((2, 3)), weight.sum((2, 3))
+    whole = energy.sum((1, 2)) * coarse[0].size / (np.isfinite(coarse).sum((1, 2)) + 1)
+    # In a thin overlap, one or two nuclei can match by chance.
+    blocks = (weight > energy.mean((1, 2))[:, None, None, None] / 2).sum((2, 3))
+    ample = (shared > whole[:, None] / 3) | (blocks > _SEVERAL_NUCLEI)
+    same = (shared > 0.5 * whole[:, None]) | (ample & (shared > 0.9 * overlap))
+    np.fill_diagonal(same, False)
+    return ~(same | same.T).any(1)
+
+
+def _defocused(fine: np.ndarray, coarse: np.ndarray, spots: np.ndarray) -> np.ndarray:
+    """The blocks with few spots where a stain has the others' outlines, but not their detail."""
+    detail, power, _, _ = _local_gram(fine)
+    outline, energy, correlation, seen = _local_gram(coarse)
+    alike = (correlation > _SAME) & seen & seen[:, None] & (detail > 0)
+    alike &= energy > 0.2 * energy.mean((1, 2), keepdims=True)
+    alike[range(len(fine)), range(len(fine))] = False
+    # Of the two regression slopes, those are taken that noise and misalignment can only raise.
+    ratio = np.full(alike.shape, np.inf)
+    kept = np.divide(power[:, None] * energy, detail * outline, ratio, where=alike).min(1)
+    best = [np.quantile(k[k < np.inf], 0.9) if (k < np.inf).any() else 1 for k in kept]
+    kept /= np.minimum(best, 1)[:, None, None]
+    blurred = _regions(kept < _SOFT, np.isfinite(kept) & (kept > (1 + _SOFT) / 2))
+    # The stain alone may be off its plane. Spots are counted against the stain at hand.
+    found, tissue = (
+        np.array([(one * part).sum((1, 2)) for part in (blurred, ~blurred)])
+        for one in (spots, np.sqrt(energy))
+    )
+    expected = found[1] * tissue[0] / (tissue[1] + 1e-30)
+    return blurred & ((expected > _EXPECTED) & (found[0] < _LOST * expected))[:, None, None]
 
 
 def _unmatched(

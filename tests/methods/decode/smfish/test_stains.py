@@ -1,5 +1,7 @@
 """A nuclear stain that was given as spots."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -29,3 +31,12 @@ def test_an_unnamed_stain_gives_no_molecules_unless_the_user_insists(pixels):
 def test_a_stain_alone_stops(pixels):
     with pytest.raises(CheckFailed, match="like a nuclear stain"):
         find_spots(pixels[:, 1:])
+
+
+def test_a_named_stain_that_has_changed_places_with_a_gene_stops():
+    images = simulate.experiment(160, code="smfish", molecules_per_cell=200).aligned
+    gene, stain = images.signal[-1], images.with_role("nuclei")[-1]
+    stacks = images.tiles[0].stacks
+    tile = replace(images.tiles[0], stacks={**stacks, gene: stacks[stain], stain: stacks[gene]})
+    with pytest.raises(CheckFailed, match=f"{gene} shows nuclei"):
+        find_spots(replace(images, tiles=(tile,)))

@@ -8,7 +8,7 @@ from itertools import compress
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.smfish.calibration import on_sample
+from napari_stx.methods.decode.smfish.calibration import ENOUGH, on_sample
 from napari_stx.methods.decode.smfish.detection import read_filled
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays
@@ -24,12 +24,10 @@ def find_stains(experiment: Experiment) -> list[Image]:
     The limits were set on the labelled nuclei and the real spots of the benchmarks.
     """
     if experiment.with_role("nuclei"):
+        _check_swaps(experiment)
         return []
     images = experiment.signal
-    totals = on_sample(experiment, _measure, "Looking for stains", images)["bodies"].sum(0)
-    area, convex, spots, repeated = totals.T
-    stained = (convex > 0.5 * area) & ((spots < 5e-4 * area) | (repeated > 0.8 * area))
-    by_channel = stained.reshape(len(experiment.rounds), -1)
+    by_channel = _stained(experiment, images).reshape(len(experiment.rounds), -1)
     found = list(compress(images, (by_channel | (by_channel.mean(0) > 0.7)).ravel()))
     if not found:
         passed(_CHECK, "No image of spots looks like a nuclear stain.")
@@ -47,6 +45,42 @@ def find_stains(experiment: Experiment) -> list[Image]:
         f"--accept {_CHECK}.",
     )
     return found
+
+
+def _stained(experiment: Experiment, images: Sequence[Image]) -> np.ndarray:
+    totals = on_sample(experiment, _measure, "Looking for stains", images)["bodies"].sum(0)
+    area, convex, spots, repeated = totals.T
+    return (convex > 0.5 * area) & ((spots < 5e-4 * area) | (repeated > 0.8 * area))
+
+
+def _check_swaps(experiment: Experiment) -> None:
+    """Stop if a named stain shows no nuclei but spots, and a gene of its round shows nuclei."""
+    named = experiment.with_role("nuclei")
+    spots = on_sample(experiment, _count_spots, "Looking at stains", named)["spots"].sum(0)
+    for stain in compress(named, spots >= ENOUGH):
+        genes = [image for image in experiment.signal if image.round == stain.round]
+        is_stain, *others = _stained(experiment, [stain, *genes])
+        if not is_stain and any(others):
+            stop(
+                _CHECK,
+                f"The image of {genes[others.index(True)]} shows nuclei, and that of {stain} shows "
+                "spots. Swap the names of their files or, if all rounds are so, mend --channels.",
+            )
+            return
+    passed(_CHECK, "No nuclear stain has changed places with an image of spots.")
+
+
+def _count_spots(tile: Tile, window: Window, images: Sequence[Image]) -> Arrays:
+    """Peaks that are far sharper than the dips of noise and texture."""
+    counts = np.zeros((1, len(images)))
+    for index, image in enumerate(images):
+        if image in tile.stacks:
+            plane = np.nan_to_num(tile.raw(image, window).max(0).astype(np.float32))
+            fine = cv2.GaussianBlur(plane, (0, 0), 1.2)
+            peaks, dips = _curvature(fine), _curvature(-fine)
+            tops = peaks[peaks == cv2.dilate(peaks, np.ones((5, 5), np.uint8))]
+            counts[0, index] = np.count_nonzero(tops > 3 * np.quantile(dips[::2, ::2], 0.99))
+    return {"spots": counts}
 
 
 def _measure(tile: Tile, window: Window, images: Sequence[Image]) -> Arrays:
