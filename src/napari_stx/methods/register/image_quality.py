@@ -75,7 +75,7 @@ def dead_blocks(
     model, factor = maps.model, shrinkage(maps.model.shape)
     dead = np.zeros((len(model.images), *grid), bool)
     lines = {image: _dead_lines(found.thumbnail) for image, found in features.items()}
-    corners = np.indices(np.add(grid, 1)).reshape(2, -1).T * np.divide(model.shape, grid)
+    corners = np.indices([n + 1 for n in grid]).reshape(2, -1).T * np.divide(model.shape, grid)
     # What all images lack is outside the field.
     outside = [np.all([one[axis] for one in lines.values()], axis=0) for axis in (0, 1)]
     for image, pair in lines.items():

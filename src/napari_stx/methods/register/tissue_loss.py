@@ -66,6 +66,15 @@ def find_losses(
         return tally.reshape(grid).astype("f4")
 
     spots, hits = count(inside), count(np.isin(np.arange(fit.spots), partners[0]))
+
+    def missed(gone: np.ndarray, some: Sequence[int]) -> np.ndarray:
+        """With barcodes, only the patches whose molecules should have shown in the round."""
+        if codes is not None:
+            for k in np.flatnonzero(gone.sum((1, 2)) >= _SMALLEST).tolist():
+                calling = count(_calls_for(some[k], fit, partners, codes)).sum(0)
+                gone[k] &= _called_patches(gone[k], calling, hits.sum(0))
+        return gone
+
     covered, vouched = np.zeros((2, *grid), bool)
     for role in ("nuclei", "cells", "signal"):
         shown = [
@@ -80,33 +89,24 @@ def find_losses(
         if role == "signal":
             pictures = _pictures([[one.haze for one in layer] for layer in layers], at)
             covered[some] = np.isfinite(pictures[:, ::_BLOCK, ::_BLOCK])
-            if vouched[some].any((1, 2)).all():
-                continue
-            haze = _band(pictures, 1, 4)
             light = _pictures([[one.thumbnail for one in layer] for layer in layers], at)
-            gone, intact = _compare(haze, haze=True)
-            gone &= _is_glow(haze, _band(light - pictures, 1, 4))[:, None, None]
-            gone &= ~vouched[some].any((1, 2), keepdims=True)
-            local = _window(spots[some], 5)
-            usual = [
-                np.mean(n[kept]) if kept.any() else 0 for n, kept in zip(local, intact, strict=True)
-            ]
-            gone &= local <= _LOST * np.reshape(usual, (-1, 1, 1))
+            gone, intact = _without_glow(pictures, light, spots[some])
+            gone = missed(gone & ~vouched[some].any((1, 2), keepdims=True), some)
         else:
             pictures = _pictures([[layer[0].thumbnail] for layer in layers], at)
             fine, coarse = _band(pictures, 0, 1), _band(pictures, 1, 3)
             gone, intact = _compare(fine + coarse, haze=False)
+            if role == "cells":  # a smooth stain, whose pattern may be leakage from crowded spots
+                gone = missed(gone & (_window(hits[some], 3) < _EXPECTED), some)
             rims = np.array([_steepness(layer[0].thumbnail, model.shape) for layer in layers])
             rims /= np.quantile(rims, 0.5, method="higher") + 1e-30
             # Noise adds to the steepness, which may thus show a slight blur but not a great one.
             sharpness[some] = np.minimum(_sharpness(fine, coarse), np.maximum(rims, _SOFT))
             vouched[some] |= intact
             found["defocused"][some] |= _defocused(fine, coarse, spots[some])
-            if role == "nuclei":
-                found["foreign"][some] = _foreign(coarse)
+            found["foreign"][some] |= _foreign(coarse) & (role == "nuclei")
         lost[some] |= _regions(gone, intact)
-        if role != "signal":
-            found["lost_stain"] = lost.copy()
+        found["lost_stain"] |= lost & (role != "signal")
     if codes is not None:
         lit = np.transpose([codes[:, model.round_of == r].any(1) for r in range(grid[0])])
         lit = lit[lit.sum(1) > 1]
@@ -116,12 +116,7 @@ def find_losses(
             # A stain is too coarse to vouch for spots that are there, but lie off their partners.
             astray = _window(spots[some] - hits[some], 3) > _EXPECTED
             gone &= astray | ~ndimage.maximum_filter(vouched[some], _REACH + 1, axes=(1, 2))
-            for k in np.flatnonzero(gone.sum((1, 2)) >= _SMALLEST):
-                calling = count(_calls_for(some[k], fit, partners, codes)).sum(0)
-                patch = ndimage.label(gone[k], np.ones((3, 3)))[0]
-                calls, total = (np.bincount(patch.flat, n.flat) for n in (calling, hits.sum(0)))
-                gone[k] &= (calls > np.maximum(_CALLING * total, _EXPECTED))[patch]
-            lost[some] |= _regions(gone, intact | vouched[some])
+            lost[some] |= _regions(missed(gone, some), intact | vouched[some])
     return found
 
 
@@ -148,9 +143,20 @@ def _pictures(layers: Sequence[Sequence[np.ndarray]], places: Sequence[np.ndarra
     return np.array(pictures)
 
 
-def _is_glow(haze: np.ndarray, spots: np.ndarray) -> np.ndarray:
-    """Whether each round's haze outshines its spots, and so is not just their scattered light."""
-    return np.nansum(haze**2, axis=(1, 2)) > _GLOW**2 * np.nansum(spots**2, axis=(1, 2))
+def _without_glow(
+    haze: np.ndarray, light: np.ndarray, spots: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The blocks where a round has neither the tissue's glow nor spots, and where it has the glow.
+
+    Haze is the tissue's own only if it outshines the spots, which scatter some of their `light`.
+    """
+    bands = _band(haze, 1, 4), _band(light - haze, 1, 4)
+    glow, sparkle = (np.nansum(band**2, axis=(1, 2), keepdims=True) for band in bands)
+    gone, intact = _compare(bands[0], haze=True)
+    local = _window(spots, 5)
+    usual = [np.mean(n[kept]) if kept.any() else 0 for n, kept in zip(local, intact, strict=True)]
+    gone &= local <= _LOST * np.reshape(usual, (-1, 1, 1))
+    return gone & (glow > _GLOW**2 * sparkle), intact
 
 
 def _band(pictures: np.ndarray, narrow: float, wide: float) -> np.ndarray:
@@ -320,6 +326,12 @@ def _calls_for(
         lit, dark = ((part @ (codes[one] > 0).T).max(1, initial=0) for one in (bright, ~bright))
         found.append(lit > 1.1 * dark)
     return np.concatenate(found)
+
+
+def _called_patches(gone: np.ndarray, calling: np.ndarray, hits: np.ndarray) -> np.ndarray:
+    patch = ndimage.label(gone, np.ones((3, 3)))[0]
+    calls, total = (np.bincount(patch.flat, n.flat) for n in (calling, hits))
+    return (calls > np.maximum(_CALLING * total, _EXPECTED))[patch]
 
 
 def _regions(gone: np.ndarray, intact: np.ndarray) -> np.ndarray:
