@@ -139,7 +139,7 @@ def test_a_round_that_is_a_copy_stops_and_if_accepted_does_not_move():
     copied = repaint(raw, lambda _, i, __: raw.tiles[0].raw(i._replace(round="1")))
     with pytest.raises(CheckFailed, match="round 2, A has the same pixels as that of round 1, A"):
         register(copied)
-    found, _ = register(copied, work=Work(accepted=["copied_image"]))
+    found, _ = register(copied, work=Work(accepted=["repeated_round"]))
     warps = found.tiles[0].warps
     for image, warp in warps.items():
         first = warps[image._replace(round="1")]

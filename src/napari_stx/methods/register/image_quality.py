@@ -108,12 +108,12 @@ def check_copies(tiles: Sequence[Tile], fits: Sequence[Arrays], model: AffineMod
                 copies[image] = first[key]
                 where.append(tile.name)
     if not copies:
-        passed("copied_image", "No image of spots is a copy of another.")
+        passed("repeated_round", "No image of spots is a copy of another.")
         return
     copy, original = next(iter(copies.items()))
     more = f", and {len(copies) - 1} more are copies too" * (len(copies) > 1)
     stop(
-        "copied_image",
+        "repeated_round",
         f"In {listed('tile', where)}, the image of {copy} has the same pixels as that of "
         f"{original}{more}. Put the right files in their place, or leave them out with --exclude.",
     )

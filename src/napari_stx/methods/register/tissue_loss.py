@@ -71,7 +71,8 @@ def find_losses(
         """With barcodes, only the patches whose molecules should have shown in the round."""
         if codes is not None:
             for k in np.flatnonzero(gone.sum((1, 2)) >= _SMALLEST).tolist():
-                calling = count(_calls_for(some[k], fit, partners, codes)).sum(0)
+                calls, seen = _calls_for(some[k], fit, partners, codes)
+                calling = (count(calls) - count(calls & seen) / _LOST).sum(0)
                 gone[k] &= _called_patches(gone[k], calling, hits.sum(0))
         return gone
 
@@ -91,13 +92,13 @@ def find_losses(
             covered[some] = np.isfinite(pictures[:, ::_BLOCK, ::_BLOCK])
             light = _pictures([[one.thumbnail for one in layer] for layer in layers], at)
             gone, intact = _without_glow(pictures, light, spots[some])
+            # One crowded gene is a glow of its own, so without barcodes it takes several.
+            gone &= codes is not None or min(map(len, layers)) > 1
             gone = missed(gone & ~vouched[some].any((1, 2), keepdims=True), some)
         else:
             pictures = _pictures([[layer[0].thumbnail] for layer in layers], at)
             fine, coarse = _band(pictures, 0, 1), _band(pictures, 1, 3)
             gone, intact = _compare(fine + coarse, haze=False)
-            if role == "cells":  # a smooth stain, whose pattern may be leakage from crowded spots
-                gone = missed(gone & (_window(hits[some], 3) < _EXPECTED), some)
             rims = np.array([_steepness(layer[0].thumbnail, model.shape) for layer in layers])
             rims /= np.quantile(rims, 0.5, method="higher") + 1e-30
             # Noise adds to the steepness, which may thus show a slight blur but not a great one.
@@ -153,10 +154,14 @@ def _without_glow(
     bands = _band(haze, 1, 4), _band(light - haze, 1, 4)
     glow, sparkle = (np.nansum(band**2, axis=(1, 2), keepdims=True) for band in bands)
     gone, intact = _compare(bands[0], haze=True)
-    local = _window(spots, 5)
+    return gone & _scarce(spots, intact) & (glow > _GLOW**2 * sparkle), intact
+
+
+def _scarce(spots: np.ndarray, intact: np.ndarray) -> np.ndarray:
+    """The blocks around which a round has far fewer spots than where it is intact."""
+    local = np.rint(_window(spots, 5))
     usual = [np.mean(n[kept]) if kept.any() else 0 for n, kept in zip(local, intact, strict=True)]
-    gone &= local <= _LOST * np.reshape(usual, (-1, 1, 1))
-    return gone & (glow > _GLOW**2 * sparkle), intact
+    return local <= _LOST * np.reshape(usual, (-1, 1, 1))
 
 
 def _band(pictures: np.ndarray, narrow: float, wide: float) -> np.ndarray:
@@ -311,21 +316,23 @@ def _unmatched(
 
 def _calls_for(
     round_: int, fit: BundleAdjustment, partners: np.ndarray, codes: np.ndarray
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
     """The spots whose other rounds spell a codeword that is bright in this one, and no dark one.
 
-    Where the genes at hand are simply dark in the round, there are none.
+    Where the genes at hand are simply dark in the round, there are none. Also the spots that the
+    round does show.
     """
     mine = fit.model.round_of == round_
     own, other = np.c_[partners, np.tile(np.unique(partners[0]), (2, 1))]
     light = np.zeros((fit.spots, len(mine)), "f4")
     light[own, fit.image[other]] = fit.strength[other]
+    seen = light[:, mine].sum(1) > 0
     light[:, mine] = 0
     bright, found = codes[:, mine].any(1), []
     for part in np.array_split(light, len(light) * len(codes) // 2**22 + 1):
         lit, dark = ((part @ (codes[one] > 0).T).max(1, initial=0) for one in (bright, ~bright))
         found.append(lit > 1.1 * dark)
-    return np.concatenate(found)
+    return np.concatenate(found), seen
 
 
 def _called_patches(gone: np.ndarray, calling: np.ndarray, hits: np.ndarray) -> np.ndarray:
