@@ -338,7 +338,8 @@ def _calls_for(
 def _called_patches(gone: np.ndarray, calling: np.ndarray, hits: np.ndarray) -> np.ndarray:
     patch = ndimage.label(gone, np.ones((3, 3)))[0]
     calls, total = (np.bincount(patch.flat, n.flat) for n in (calling, hits))
-    return (calls > np.maximum(_CALLING * total, _EXPECTED))[patch]
+    # Each molecule gives at least two spots.
+    return (calls > np.maximum(_CALLING * total, 2 * _EXPECTED))[patch]
 
 
 def _regions(gone: np.ndarray, intact: np.ndarray) -> np.ndarray:
