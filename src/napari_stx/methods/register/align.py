@@ -31,7 +31,7 @@ from napari_stx.model.parameters import Advanced, Names, as_names
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.warp import Warp
-from napari_stx.model.work import record
+from napari_stx.model.work import current, record
 
 _TRUSTABLE = ("blank_image", "focus", "lost_tissue", "mirrored", "registration")
 
@@ -87,6 +87,7 @@ def register_spots(
     experiment, trusted = as_experiment(images), as_names(trust)
     if unknown := [name for name in trusted if name not in _TRUSTABLE]:
         raise InputError(f"There is no check {unknown[0]} to trust: use {', '.join(_TRUSTABLE)}.")
+    trusted += [name for name in _TRUSTABLE if name in current().accepted]
     order, tiles = _frame_first(experiment), experiment.tiles
     stitch = stitch and experiment.placement == "stage" and len(tiles) > 1
     if len(order) < 2 and not stitch:

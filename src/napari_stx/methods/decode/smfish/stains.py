@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_stx.methods.decode.smfish.calibration import ENOUGH, on_sample
 from napari_stx.methods.decode.smfish.detection import read_filled
+from napari_stx.model.checks import Remedy
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import current, passed, put_right, stop
@@ -37,7 +38,13 @@ def find_stains(experiment: Experiment) -> list[Image]:
     evidence = f"{', '.join(names)} shows smooth, round bodies and no spots, like a nuclear stain."
     flag = f"add {','.join(f'{name}=nuclei' for name in names)} to --channels"
     if _CHECK in current().accepted or len(found) == len(images):
-        stop(_CHECK, f"{evidence} If it is one, {flag}.")
+        lone = len(experiment.images) == 1
+        remedy = Remedy("It is the nuclear stain", {"channels": "nuclei"}) if lone else None
+        stop(
+            _CHECK,
+            f"{evidence} If it is one, {'give --channels nuclei' if lone else flag}.",
+            remedy,
+        )
         return []
     put_right(
         _CHECK,
