@@ -102,8 +102,8 @@ def test_volume(trained, flows_3d):
 
 @only_3
 def test_noise_gives_no_cells(trained):
-    with pytest.raises(InputError, match="nothing but noise"):
-        cellpose_nuclei(stain(np.zeros((64, 64), int)), model=trained)
+    with pytest.warns(UserWarning, match=r"Not measured.*nothing but noise"):
+        assert not np.asarray(cellpose_nuclei(stain(np.zeros((64, 64), int)), model=trained)).any()
 
 
 @only_3
