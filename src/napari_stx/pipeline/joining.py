@@ -81,7 +81,16 @@ def _pass_on_findings(samples: Mapping[str, Contents]) -> None:
             for name, one in samples.items()
             if stage in one.store.records
         }
-        ways = {digest(one.method, one.parameters): name for name, one in made.items()}
+        # A parameter that an earlier release did not have is no difference.
+        known = (
+            sorted(set.intersection(*(set(one.parameters) for one in made.values())))
+            if made
+            else []
+        )
+        ways = {
+            digest(one.method, [one.parameters[key] for key in known]): name
+            for name, one in made.items()
+        }
         if len(ways) > 1:
             warn(
                 f"The samples {', '.join(ways.values())} differ in the settings of {stage}: set "
