@@ -73,6 +73,7 @@ nav:
       - measurements/molecules.md
       - measurements/cells.md
       - measurements/analyses.md
+      - Checks: measurements/checks.md
       - measurements/speed.md
       - measurements/data.md
   - Reference:
