@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from outside_package import install
 from scipy import sparse
 
 import napari_stx
@@ -95,3 +96,15 @@ def test_its_results_are_drawn_and_clicked_through_by_their_roles(user, project,
     user.menu(user.dock.workflow.project_bar.project_menu, "Write the report")
     page = (project.folder / "report.html").read_text("utf-8")
     assert "A line through three points" in page and 'alt="zones_chain"' in page
+
+
+def test_an_installed_package_is_found_by_its_entry_point(user, project, monkeypatch, tmp_path):
+    list(registry.all_methods())
+    monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
+    monkeypatch.syspath_prepend(install(tmp_path))
+    registry._import_others.cache_clear()
+    user.open(project.folder)
+    user.menu(user.dock.workflow.add_menu, "type_depth")
+    user.press(user.cards["type_depth"].run)
+    assert user.states()["type_depth"] == "done"
+    assert user.scene.cells.source == ColourBy("obs", "type_depth")
