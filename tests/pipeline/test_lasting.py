@@ -306,3 +306,10 @@ def test_a_region_and_exclusions_stay_with_their_slide(project, raw):
     assert coarser.recipe.region == (0, 100, 80, 180)
     again = stx.run(raw, project.folder, recipe=other, until="open")
     assert again.recipe.step("open").parameters["exclude"] == ["tile1_*"]
+
+
+def test_damaged_cells_are_mended_by_a_method_that_has_results_too(project):
+    project.apply("neighbourhood_vectors")
+    before = project.cells.to_df()
+    scramble(next(project.folder.glob("steps/assign/neighbourhood_vectors-*/cells.h5ad")))
+    pd.testing.assert_frame_equal(stx.open_project(project.folder).run().cells.to_df(), before)

@@ -185,7 +185,7 @@ def _input(contents: Contents, step: Planned, name: str, region: Region | None) 
 def _check_results(contents: Contents, step: str, outputs: dict[str, Any]) -> None:
     """Refuse what could not be shown, and a name that would hide another step's result."""
     results = outputs.get("results", {})
-    cells = outputs.get("cells", contents.edited("cells") if results else None)
+    cells = contents.edited("cells") if results and "cells" not in outputs else outputs.get("cells")
     for name, result in results.items():
         validate(name, result, cells)
     related = [
