@@ -60,7 +60,8 @@ def export(plans: Sequence[Plan], inputs: Collection[Path] = ()) -> list[Path]:
     Files of an earlier export are replaced or removed, unless they have changed since or are among
     the project's `inputs`. No other file ever is.
     """
-    earlier = [_earlier_export(plan, {path.resolve() for path in inputs}) for plan in plans]
+    read = {path.resolve() for path in inputs}
+    earlier = [_earlier_export(plan, read) for plan in plans]
     for plan, ours in zip(plans, earlier, strict=True):
         for name in track(plan.writers, "Exporting"):
             with replacing(plan.folder / name) as target:
@@ -108,7 +109,8 @@ def _earlier_export(plan: Plan, inputs: Collection[Path]) -> dict[str, list[str]
         path, why = folder / name, ""
         if not path.exists():
             continue
-        if any(one.is_relative_to(path.resolve()) or path.is_relative_to(one) for one in inputs):
+        real = path.resolve()
+        if any(one.is_relative_to(real) or path.is_relative_to(one) for one in inputs):
             why = "is among the files that this project reads"
         elif name not in listed:
             why = "exists and is from no earlier export"

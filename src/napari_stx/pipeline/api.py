@@ -201,7 +201,7 @@ def with_data(project: Project, recipe: Recipe, data: Any) -> Recipe:
     if any(row and (row.open or row.accept) for row in back.values()):
         listed = (m.sample.after(back.get(m.folder) or m.sample) for m in found)
         recipe = replace(recipe, samples=tuple(listed))
-    known = [store.folder / SAMPLES / path.name for path in store.folder.glob(f"{SAMPLES}/*")]
+    known = store.folder.glob(f"{SAMPLES}/*")
     members = [member.folder for member in found]
     if moved and not (set(moved.values()) & set(recipe.data) or set(known) & set(members)):
         raise InputError(

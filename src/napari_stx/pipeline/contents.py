@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from napari_stx.methods.decode.coverage import with_missing_counts
+from napari_stx.methods.decode.coverage import has_gaps, with_missing_counts
 from napari_stx.model.checks import Check, CheckFailed
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
@@ -202,7 +202,8 @@ class Contents:
         if cells is None:
             return None
         cells = with_results(cells, self.results(analyses))
-        if "decode" in self.coherent() and (coverage := self.get("decode", "results")):
+        coverage = self.get("decode", "results") if "decode" in self.coherent() else None
+        if coverage and has_gaps(coverage):  # or the outlines would be read for nothing
             cells = with_missing_counts(cells, self.edited("outlines"), coverage)
         cells.uns["unit"] = self.unit
         return cells

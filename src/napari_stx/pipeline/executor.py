@@ -38,11 +38,11 @@ def execute(
     assert wanted is not None and method is not None
     # These two also hang on what the project holds: its names, and its frame.
     for earlier in () if by_hand or step.stage == "register" else [*store.earlier(wanted)]:
-        if not compare(earlier, wanted, method):
+        if not (changes := compare(earlier, wanted, method)):
             return store.commit(earlier)
-        if compare(earlier, wanted, method) == {"refinement"} and step.changes != {"refinement"}:
+        if changes == {"refinement"} and step.changes != changes:
             store.commit(earlier)
-            step = replace(step, record=earlier, changes=frozenset({"refinement"}))
+            step = replace(step, record=earlier, changes=changes)
     start = time.perf_counter()
     work = replace(work, checkpoints=store.checkpoints(wanted))
     with work.active():

@@ -16,6 +16,9 @@ from napari_stx.model.work import track
 Fingerprints = dict[str, list[Any]]
 """By path: the size, the time of change, how many blocks were read (0 for all), and their hash."""
 
+LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+"""What file browsers leave in a folder."""
+
 _WHOLE_BYTES = 2**30  # about a second of hashing
 _BLOCKS, _BLOCK_BYTES = 16, 2**14
 
@@ -70,8 +73,7 @@ def survey(known: Mapping[Path, list[Any]], aside: Collection[Path] = ()) -> Sur
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.is_file() else []
-    litter = {".DS_Store", "Thumbs.db", "desktop.ini"}
-    found = (one for one in path.rglob("*") if one.name not in litter and one.name[:2] != "._")
+    found = (one for one in path.rglob("*") if one.name not in LITTER and one.name[:2] != "._")
     return sorted(filter(Path.is_file, found), key=Path.as_posix)
 
 

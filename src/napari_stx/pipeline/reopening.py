@@ -127,10 +127,7 @@ def _fill(contents: Contents, record: Record, dataset: Dataset) -> None:
 def relink(store: Store, recipe: Recipe, place: Path, sample: str = "") -> Recipe:
     """Point results at the place that their data has moved to. Nothing runs again."""
     members = study.members(store, recipe)
-    if sample and sample not in members:
-        raise InputError(
-            f"There is no sample {sample!r}: choose from {', '.join(members) or 'none'}."
-        )
+    study.check_name(sample, members)
     if not members:
         return _relink(store, recipe, place)
     for name, member in members.items():

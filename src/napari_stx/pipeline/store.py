@@ -32,7 +32,7 @@ INDEX, RECIPE, FRAME, NAMES, SAMPLES = (
 )
 STAGE_STEPS = STAGES[:-1]
 _RECORD, _DAMAGED, _STOPS, _LOCK = "record.json", "damaged.txt", "stopped.json", ".lock"
-_LITTER = {_LOCK, ".DS_Store", "Thumbs.db", "desktop.ini"}
+_LITTER = {_LOCK, *fingerprints.LITTER}
 
 
 class Store:

@@ -120,6 +120,13 @@ def _parsed(recipe: Path, content: bytes) -> Recipe:
     return Recipe.load(recipe)
 
 
+def check_name(sample: str, names: Collection[str]) -> None:
+    """Refuse a sample that is named, and is none of these."""
+    if sample and sample not in names:
+        known = ", ".join(names) or "none"
+        raise InputError(f"There is no sample {sample!r}: choose from {known}.")
+
+
 def with_settings(
     store: Store, recipe: Recipe, sample: str, opened: Mapping[str, Any], accept: Sequence[str]
 ) -> Recipe:
@@ -129,10 +136,7 @@ def with_settings(
     taken, if some other sample has passed that step as it is.
     """
     found, shared, accepted = members(store, recipe), dict(opened), list(accept)
-    if sample and sample not in found:
-        raise InputError(
-            f"There is no sample {sample!r}: choose from {', '.join(found) or 'none'}."
-        )
+    check_name(sample, found)
     stores = {name: Store(member.folder) for name, member in found.items()}
     rows = {name: member.sample for name, member in found.items()}
     if sample:

@@ -93,6 +93,12 @@ def callable_words(codes: np.ndarray, here: np.ndarray, elsewhere: np.ndarray) -
     return found
 
 
+def has_gaps(coverage: Mapping[str, Result]) -> bool:
+    """Whether any gene was not measured somewhere. `coverage` is the map, flattened."""
+    table = coverage.get(extra_name(COVERAGE, _MISSING))
+    return isinstance(table, Table) and len(table.table) > 0
+
+
 def with_missing_counts(
     cells: AnnData, outlines: pd.Series | None, coverage: Mapping[str, Result]
 ) -> AnnData:
@@ -104,7 +110,7 @@ def with_missing_counts(
     from scipy import sparse
 
     classes, table = coverage.get(COVERAGE), coverage.get(extra_name(COVERAGE, _MISSING))
-    if not (isinstance(classes, Map) and isinstance(table, Table) and len(table.table)):
+    if not (isinstance(classes, Map) and isinstance(table, Table) and has_gaps(coverage)):
         return cells
     area = _area_by_class(cells, outlines, classes)
     column = cells.var_names.get_indexer(table.table["gene"])
