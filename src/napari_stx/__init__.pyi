@@ -77,12 +77,14 @@ from .methods.decode.classic.graph_iss import link_spots as link_spots
 from .methods.decode.classic.merlin import decode_pixels as decode_pixels
 from .methods.decode.classic.per_round_maximum import per_round_maximum as per_round_maximum
 from .methods.decode.matching_pursuit import matching_pursuit as matching_pursuit
+from .methods.decode.smfish.learned import predict_spots as predict_spots
 from .methods.decode.smfish.spots import find_spots as find_spots
 from .methods.register.align import place_tiles as place_tiles
 from .methods.register.align import register_spots as register_spots
 from .methods.registry import method as method
 from .methods.segment.cellpose import cellpose_cells as cellpose_cells
 from .methods.segment.cellpose import cellpose_nuclei as cellpose_nuclei
+from .methods.segment.learned import predict_nuclei as predict_nuclei
 from .methods.segment.nuclei import find_nuclei as find_nuclei
 from .methods.segment.watershed import watershed_cells as watershed_cells
 from .model.cells import Assignment as Assignment

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from napari_stx.methods.decode.smfish.spots import genes_of_images
+from napari_stx.methods.decode.smfish.genes import genes_of_images
 from napari_stx.model.codebook import Codebook, kind_of
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.mosaic import bounds, boxes

@@ -33,7 +33,7 @@ _WIDEST_UM, _CAMERA_PITCH_UM = 60.0, 2.0
 _NARROWEST_UM = 0.3  # a bacterium's nucleoid is wider
 
 
-@method(recommended=True)
+@method
 def find_nuclei(
     nuclear_stain: Raster,
     *,

@@ -33,14 +33,20 @@ def on_sample(
     experiment: Experiment, function: Callable[..., Arrays], label: str, *settings: Any
 ) -> dict[str, np.ndarray]:
     """The joined results of ``function(tile, window, *settings)`` on windows across the slide."""
+    windows, task_bytes = sample_windows(experiment)
+    jobs = [(*place, *settings) for place in windows]
+    parts = list(run_tasks(function, jobs, label, task_bytes=task_bytes))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def sample_windows(experiment: Experiment) -> tuple[list[tuple[Tile, Window]], float]:
+    """Windows from across the slide, and the memory that finding spots in one needs."""
     cost = bytes_per_pixel(len(experiment.signal), experiment.planes)
     side = chunk_side(cost, largest=512 if experiment.planes == 1 else 256)
     windows = [(tile, part) for tile in experiment.tiles for part in even_windows(tile.shape, side)]
     # Steps of the golden ratio fall in no pattern with the rows of tiles.
     chosen = np.argsort(np.arange(len(windows)) * 0.618034 % 1)[:_WINDOWS]
-    jobs = [(*windows[i], *settings) for i in sorted(chosen)]
-    parts = list(run_tasks(function, jobs, label, task_bytes=cost * side**2))
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return [windows[i] for i in sorted(chosen)], cost * side**2
 
 
 def calibrate(
@@ -77,10 +83,12 @@ def _measure_spots(tile: Tile, window: Window, images: Sequence[Image], sigma: f
         log_filter, positions = _clear_spots(volume, seen[index], sigma, grey_step)
         narrow, wide = (replace(log_filter, texture=by) for by in (1, 0))
         fine, coarse = (one.apply(volume, across_planes=False) for one in (narrow, wide))
-        widths = _widths(values_at(coarse, positions) / values_at(fine, positions), narrow, wide)
+        widths = spot_widths(
+            values_at(coarse, positions) / values_at(fine, positions), narrow, wide
+        )
         width = np.median(widths) if len(widths) else sigma
         height = values_at(fine, positions) / narrow.peak_response(width)
-        depths = _depths(coarse, positions)
+        depths = spot_depths(coarse, positions)
         found.append(np.c_[positions, np.full(len(positions), index), widths, depths, height])
         texture.append(_texture(fine[seen[index]], coarse[seen[index]], narrow, wide))
     spots, common = np.concatenate(found), LoGFilter(sigma)
@@ -113,13 +121,13 @@ def _clear_spots(
     return max(tried, key=lambda one: len(one[1]))
 
 
-def _widths(ratio: np.ndarray, narrow: LoGFilter, wide: LoGFilter) -> np.ndarray:
+def spot_widths(ratio: np.ndarray, narrow: LoGFilter, wide: LoGFilter) -> np.ndarray:
     """The wider a spot, the more a wide filter answers to it compared with a narrow one."""
     expected = [wide.peak_response(one) / narrow.peak_response(one) for one in _SIGMAS]
     return np.interp(ratio, expected, _SIGMAS)
 
 
-def _depths(response: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def spot_depths(response: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Sigmas along z, from how the response falls off in the planes either side."""
     last = len(response) - 1
     sides = [positions + (step, 0, 0) for step in (-1, 1)]  # noqa: RUF005

@@ -46,9 +46,7 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
     nearby, which tells how often that happens through crowding alone.
     """
     stack, seen = read_filled(tile, detector.images, window)
-    if np.count_nonzero(detector.crosstalk) > len(stack):
-        unmix = np.linalg.inv(detector.crosstalk).T.astype(np.float32)
-        stack = np.tensordot(unmix, stack, 1)
+    stack = unmixed(stack, detector.crosstalk)
     found = []
     for index, log_filter in enumerate(detector.filters):
         fit = fit_spots(
@@ -65,10 +63,8 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
         found.append(rows[fit.snr >= detector.lowest_snr])
     spots = np.concatenate(found)
     word, height = spots[:, 3].astype(np.int32), spots[:, 4].astype(np.float32)
-    aside = spots[:, :3] + (0, 0, 5 * detector.filters[0].sigma)
-    everywhere, by_chance = (
-        shows_everywhere(table_at(stack, at) > 0.1 * height[:, None], table_at(seen, at), word)
-        for at in (spots, aside)
+    everywhere, by_chance = coincidences(
+        stack, seen, spots, word, height, detector.filters[0].sigma
     )
     return {
         **dict(zip("zyx", spots.T, strict=False)),
@@ -78,6 +74,29 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
         "everywhere": everywhere,
         "by_chance": by_chance,
     }
+
+
+def unmixed(stack: np.ndarray, crosstalk: np.ndarray) -> np.ndarray:
+    """(image, z, y, x) pixels without the light of the other images."""
+    if np.count_nonzero(crosstalk) == len(stack):
+        return stack
+    return np.tensordot(np.linalg.inv(crosstalk).T.astype(np.float32), stack, 1)
+
+
+def coincidences(
+    evident: np.ndarray,
+    seen: np.ndarray,
+    positions: np.ndarray,
+    word: np.ndarray,
+    height: np.ndarray,
+    sigma: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether the other images show something at each spot, and whether at a place beside it."""
+    here, beside = (
+        shows_everywhere(table_at(evident, at) > 0.1 * height[:, None], table_at(seen, at), word)
+        for at in (positions, np.add(positions[:, :3], (0, 0, 5 * sigma)))
+    )
+    return here, beside
 
 
 def grey_step_of(tile: Tile, image: Image) -> float:

@@ -41,14 +41,11 @@ def fit_spots(
     """Fit the spots in the `seen` voxels of a finite (z, y, x) stack.
 
     `single` is the usual height of one molecule, or 0 if that is unknown. A spot that is both too
-    bright and too long for one molecule is split in two. `grey_step` bounds the noise from below
-    where most pixels count no photon.
+    bright and too long for one molecule is split in two.
     """
     widths = log_filter.sigma, log_filter.sigma_z
     residual = np.array(stack, np.float32)
-    rounding = _ROUNDING * float(np.abs(residual).max())
-    least = max(rounding, 0.7 * grey_step * log_filter.white_noise, 1e-15)
-    noise_of = LocalNoise(log_filter, seen, least)
+    noise_of = local_noise(residual, seen, log_filter, grey_step)
     response = whole = log_filter.apply(residual)
     noise = noise_of(response)
     spots = np.zeros((0, 6))
@@ -61,17 +58,11 @@ def fit_spots(
             faintest = np.maximum(faintest, _wings(spots, seen.shape, log_filter))
             seeds = local_maxima(response, seen & (response > faintest))
             if single:
-                spots = _split(spots, log_filter.sigma, single, values_at(noise, spots))
+                spots = split(spots, is_pair(spots, single, values_at(noise, spots)), widths[0])
             new = np.c_[seeds, values_at(response, seeds), np.zeros((len(seeds), 2))]
             spots = np.r_[spots, new]
         draw(residual, spots, *widths, -1.0)
-        for _ in range(2):
-            # The smooth background is held out, so that its slopes do not pull at the spots.
-            background = _smooth(residual, log_filter.sigma)
-            residual -= background
-            for _ in range(_SWEEPS):
-                refine(residual, spots, *widths)
-            residual += background
+        settle(residual, spots, log_filter)
         response = log_filter.apply(residual)
         signal = spots[:, HEIGHT] + values_at(response, spots)
         if iteration < passes:
@@ -91,6 +82,26 @@ def fit_spots(
     return SpotFit(spots[:, :3], spots[:, HEIGHT], snr, np.where(whole > 3 * noise, whole, 0))
 
 
+def settle(residual: np.ndarray, spots: np.ndarray, log_filter: LoGFilter) -> None:
+    """Fit the places and heights of spots, given the stack without them. Both are updated."""
+    for _ in range(2):
+        # The smooth background is held out, so that its slopes do not pull at the spots.
+        background = _smooth(residual, log_filter.sigma)
+        residual -= background
+        for _ in range(_SWEEPS):
+            refine(residual, spots, log_filter.sigma, log_filter.sigma_z)
+        residual += background
+
+
+def local_noise(
+    stack: np.ndarray, seen: np.ndarray, log_filter: LoGFilter, grey_step: float
+) -> LocalNoise:
+    """What measures the noise of responses. `grey_step` bounds it where pixels count no photon."""
+    rounding = _ROUNDING * float(np.abs(stack).max())
+    least = max(rounding, 0.7 * grey_step * log_filter.white_noise, 1e-15)
+    return LocalNoise(log_filter, seen, least)
+
+
 def _smooth(stack: np.ndarray, sigma: float) -> np.ndarray:
     side = int(8 * sigma) | 1
     return np.array([cv2.blur(cv2.blur(plane, (side, side)), (side, side)) for plane in stack])
@@ -103,11 +114,21 @@ def _wings(spots: np.ndarray, size: tuple[int, ...], log_filter: LoGFilter) -> n
     return heights
 
 
-def _split(spots: np.ndarray, sigma: float, single: float, noise: np.ndarray) -> np.ndarray:
+def is_pair(spots: np.ndarray, single: float, noise: np.ndarray, gap: float = 0.5) -> np.ndarray:
+    """Whether each fit is both too bright for one molecule, and longer than `half_gap` `gap`."""
+    pattern = np.hypot(spots[:, STRETCH], spots[:, SKEW])
+    return (pattern > 2 * noise) & (half_gap(spots) > gap) & (spots[:, HEIGHT] > 1.3 * single)
+
+
+def half_gap(spots: np.ndarray) -> np.ndarray:
     """Two equal spots at a distance h either side of a fit leave a pattern of height h * h / 4."""
     pattern = np.hypot(spots[:, STRETCH], spots[:, SKEW])
-    half = 2 * np.sqrt(pattern / np.maximum(spots[:, HEIGHT], 1e-30))
-    long = (pattern > 2 * noise) & (half > 0.5) & (spots[:, HEIGHT] > 1.3 * single)
+    return 2 * np.sqrt(pattern / np.maximum(spots[:, HEIGHT], 1e-30))
+
+
+def split(spots: np.ndarray, long: np.ndarray, sigma: float) -> np.ndarray:
+    """The spots that are not `long`, then one half of each that is, then the other halves."""
+    half = half_gap(spots)
     halves = spots[long]
     halves[:, HEIGHT] *= 0.55
     angle = np.arctan2(halves[:, SKEW], halves[:, STRETCH]) / 2

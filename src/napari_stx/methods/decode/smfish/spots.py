@@ -12,11 +12,10 @@ from pydantic import Field
 from napari_stx.methods.decode.chunks import find_in_chunks
 from napari_stx.methods.decode.smfish.calibration import ENOUGH, calibrate, on_sample
 from napari_stx.methods.decode.smfish.detection import LOWEST_SNR, Detector, bytes_per_pixel, detect
-from napari_stx.methods.decode.smfish.stains import find_stains
+from napari_stx.methods.decode.smfish.genes import images_of_genes
 from napari_stx.methods.decode.smfish.thresholds import Threshold, choose_threshold
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
-from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Tile, as_experiment
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced
@@ -28,7 +27,7 @@ from napari_stx.numerics.windows import Window
 _REASONS = ("", "faint", "autofluorescence")
 
 
-@method(recommended=True)
+@method
 def find_spots(
     images: Experiment | Array,
     codebook: Codebook | None = None,
@@ -82,9 +81,7 @@ def find_spots(
     >>> sample.score(stx.find_spots(sample.aligned, sample.codebook)).f1 > 0.8
     True
     """
-    experiment = as_experiment(images)
-    names, gene_of = genes_of_images(experiment, codebook)
-    experiment, names, gene_of = _without_stains(experiment, names, gene_of)
+    experiment, names, gene_of = images_of_genes(as_experiment(images), codebook)
     detector = calibrate(experiment, spot_sigma_px, spot_sigma_planes, remove_crosstalk)
     detector = replace(detector, lowest_snr=min(min_snr or LOWEST_SNR, LOWEST_SNR))
     trial = on_sample(experiment, _trial, "Choosing thresholds", replace(detector, passes=2))
@@ -128,58 +125,6 @@ def _trial(tile: Tile, window: Window, detector: Detector) -> Arrays:
     planes = max(stack.shape[0] for stack in tile.stacks.values())
     voxels = planes * np.prod([side.stop - side.start for side in window])
     return {**detect(tile, window, detector), "voxels": np.array([voxels])}
-
-
-def genes_of_images(
-    experiment: Experiment, codebook: Codebook | None
-) -> tuple[list[str], np.ndarray]:
-    """The genes' names, and each image's index among them: -1 if it shows none."""
-    images = experiment.signal
-    if not images:
-        raise InputError("The images hold only stains: mark the channels with spots as signal.")
-    if codebook is None:
-        names = [f"channel {i.channel}" if i.channel.isdigit() else i.channel for i in images]
-        if len(experiment.rounds) > 1:
-            names = [f"round {i.round} {name}" for i, name in zip(images, names, strict=True)]
-        return names, np.arange(len(images))
-    rounds, channels = codebook.codes.shape[1:]
-    if (rounds, channels) != (len(experiment.rounds), len(experiment.channels)):
-        raise InputError(
-            f"The codebook has {rounds} rounds of {channels} channels, and the images have "
-            f"{len(experiment.rounds)} of {len(experiment.channels)}: give one that fits."
-        )
-    if codebook.is_barcoded:
-        raise InputError(
-            "The codebook has barcodes, which find_spots cannot read: use matching_pursuit."
-        )
-    names = list(dict.fromkeys(codebook.names))
-    gene_of = np.full(len(images), -1)
-    for row, image in np.argwhere(codebook.codes.reshape(-1, len(images))):
-        if gene_of[image] >= 0:
-            raise InputError(
-                f"The codebook gives {images[image]} to both {names[gene_of[image]]} and "
-                f"{codebook.names[row]}: give each image one gene."
-            )
-        gene_of[image] = names.index(codebook.names[row])
-    return names, gene_of
-
-
-def _without_stains(
-    experiment: Experiment, names: list[str], gene_of: np.ndarray
-) -> tuple[Experiment, list[str], np.ndarray]:
-    """The same, without the images that turn out to show a stain, and without their genes."""
-    if not (stains := find_stains(experiment)):
-        return experiment, names, gene_of
-    tiles = tuple(
-        replace(
-            tile, stacks={i: s for i, s in tile.stacks.items() if i not in stains} or tile.stacks
-        )
-        for tile in experiment.tiles
-    )
-    stained = np.array([image in stains for image in experiment.signal])
-    kept = np.setdiff1d(range(len(names)), np.setdiff1d(gene_of[stained], gene_of[~stained]))
-    gene_of = np.where(stained | (gene_of < 0), -1, np.searchsorted(kept, gene_of))
-    return replace(experiment, tiles=tiles), [names[i] for i in kept], gene_of
 
 
 def _shows_autofluorescence(trial: Arrays, images: int) -> np.ndarray:

@@ -53,9 +53,14 @@ def choose_threshold(
     if len(heights) < ENOUGH:
         faintest = 0.1 * float(np.median(heights)) if len(heights) and not given else 0.0
         return Threshold(threshold, steepness, faintest, 0.0, np.inf)
-    single, upper = np.percentile(heights, (50, 84))
-    cluster = single * max(1.7, (upper / single) ** 3.5)
+    single, cluster = single_and_cluster(heights)
     return Threshold(threshold, steepness, 0.0 if given else 0.25 * single, single, cluster)
+
+
+def single_and_cluster(heights: np.ndarray) -> tuple[float, float]:
+    """The height of one molecule, and the height that one does not reach."""
+    single, upper = np.percentile(heights, (50, 84))
+    return single, single * max(1.7, (upper / single) ** 3.5)
 
 
 def _noise_threshold(snr: np.ndarray, voxels: float, log_filter: LoGFilter) -> float:

@@ -1,0 +1,136 @@
+"""Single molecules, found by a small network that comes with the package."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from napari_stx.methods.decode.chunks import find_in_chunks
+from napari_stx.methods.decode.smfish.detection import bytes_per_pixel
+from napari_stx.methods.decode.smfish.genes import images_of_genes
+from napari_stx.methods.decode.smfish.learned.calibration import measure_molecules
+from napari_stx.methods.decode.smfish.learned.detection import Detector, detect
+from napari_stx.methods.registry import method
+from napari_stx.model.codebook import Codebook
+from napari_stx.model.experiment import Experiment, as_experiment
+from napari_stx.model.molecules import as_molecules
+from napari_stx.model.parameters import Advanced
+from napari_stx.model.raster import Array
+from napari_stx.model.work import record
+from napari_stx.numerics.networks.runtime import Network, read_network, shipped
+
+_REASONS = ("", "faint", "autofluorescence")
+
+
+@method(recommended=True)
+def predict_spots(
+    images: Experiment | Array,
+    codebook: Codebook | None = None,
+    *,
+    model: Path | None = None,
+    min_snr: Annotated[float, Field(ge=2)] | None = None,
+    count_clusters: bool = True,
+    reject_autofluorescence: bool = True,
+    remove_crosstalk: Advanced[bool] = True,
+    spot_sigma_px: Advanced[Annotated[float, Field(ge=0.5, le=20)] | None] = None,
+    spot_sigma_planes: Advanced[Annotated[float, Field(ge=0.3, le=20)] | None] = None,
+) -> pd.DataFrame:
+    """U-Net: find single molecules in images that each show one gene, with no threshold to set.
+
+    The network tells molecules from edges, fibres, blobs and faint clutter, and gives each its
+    probability. Gaussian fits give their places and heights.
+
+    Parameters
+    ----------
+    images
+        Aligned images, flat or in 3D.
+    codebook
+        The gene of each image. Without one, genes are named after their channel and round.
+    model
+        A model that was taught your spots, in place of the one that comes with napari-stx.
+    min_snr
+        Keep the network's candidates that reach this many times the local noise. By default, those
+        are kept that are more likely molecules than not.
+    count_clusters
+        Count clusters, and cells that are too crowded for single spots, by their summed light.
+    reject_autofluorescence
+        Reject spots that show in several rounds, or in every channel and unlike molecules.
+    remove_crosstalk
+        Subtract the measured share of each image from the other channels and from the next round.
+    spot_sigma_px
+        The standard deviation of a spot across the image, in pixels.
+    spot_sigma_planes
+        The standard deviation of a spot along z, in planes.
+
+    Returns
+    -------
+    DataFrame
+        A row for each molecule, with its ``quality``, ``intensity`` (peak height), ``snr`` and
+        ``cluster_size``.
+
+    References
+    ----------
+    Eichenberger et al. (2021). deepBlink: threshold-independent detection and localization of
+    diffraction-limited spots. Nucleic Acids Research 49, 7292-7297.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(96, code="smfish")
+    >>> sample.score(stx.predict_spots(sample.aligned, sample.codebook)).f1 > 0.8
+    True
+    """
+    network = spot_network(model)
+    experiment, names, gene_of = images_of_genes(as_experiment(images), codebook)
+    widths = spot_sigma_px, spot_sigma_planes
+    molecules, crosstalk = measure_molecules(experiment, network, widths, remove_crosstalk)
+    detector = Detector(network, experiment.signal, molecules, crosstalk, count_clusters)
+    _record(experiment, detector)
+    spots = find_in_chunks(
+        experiment,
+        detect,
+        (detector,),
+        halo=int(max(20, 14 * max(molecule.sigma for molecule in molecules))),
+        label="Finding spots",
+        bytes_per_pixel=bytes_per_pixel(len(gene_of), experiment.planes),
+    )
+    spots = spots[gene_of[spots["word"]] >= 0]
+    faint = spots["snr"] < min_snr if min_snr else spots["quality"] <= 0.5
+    rejected = spots["debris"] & reject_autofluorescence
+    reason = np.where(rejected, 2, faint)
+    size = np.where(reason == 0, spots["cluster_size"], 1).astype(np.int32)
+    table = spots[["x", "y", "z", "tile", "snr"]].assign(
+        gene=pd.Categorical.from_codes(gene_of[spots["word"]], names),
+        quality=spots["quality"].mask(rejected, spots["quality"].clip(upper=0.5)),
+        rejected=pd.Categorical.from_codes(reason, _REASONS),
+        intensity=(spots["intensity"] / size).astype(np.float32),
+        cluster_size=size,
+    )
+    return as_molecules(table.iloc[np.repeat(np.arange(len(table)), size)])
+
+
+def spot_network(model: Path | None = None) -> Network:
+    """The user's model, or else the shipped one."""
+    return read_network(Path(model), "spots") if model else shipped(Path(__file__).parent, "spots")
+
+
+def _record(experiment: Experiment, detector: Detector) -> None:
+    labels = [str(image) for image in detector.images]
+    sigma, sigma_z, single = np.array(
+        [(m.sigma, m.sigma_z, m.single) for m in detector.molecules]
+    ).T
+    record(
+        spot_sigma_px=np.median(sigma),
+        spot_sigma_px_by_image=dict(zip(labels, sigma, strict=True)),
+        molecule_height_by_image=dict(zip(labels, single, strict=True)),
+        prior_by_image={
+            label: m.prior for label, m in zip(labels, detector.molecules, strict=True)
+        },
+        crosstalk=detector.crosstalk,
+    )
+    if experiment.planes > 1:
+        record(spot_sigma_planes=np.median(sigma_z))

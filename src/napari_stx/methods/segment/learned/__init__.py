@@ -1,0 +1,104 @@
+"""Nuclei from a nuclear stain, by a small network that comes with the package."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import PositiveFloat
+
+from napari_stx.methods.registry import method
+from napari_stx.methods.segment.learned.inputs import WIDTH
+from napari_stx.methods.segment.learned.scale import level_of, measure_width
+from napari_stx.methods.segment.learned.segmenter import Segmenter
+from napari_stx.methods.segment.nuclei import check_width
+from napari_stx.methods.segment.sampling import sample_stain
+from napari_stx.methods.segment.tiling import blank_like, segment_slide
+from napari_stx.model.parameters import Advanced
+from napari_stx.model.raster import Masks, Raster, as_raster
+from napari_stx.model.work import record
+from napari_stx.numerics.networks.runtime import Network, read_network, shipped
+
+_HALO = 4  # widths: half of the widest nucleus, and what the network sees around its edge
+
+
+@method(recommended=True)
+def predict_nuclei(
+    nuclear_stain: Raster,
+    *,
+    diameter_um: PositiveFloat | None = None,
+    model: Path | None = None,
+    threshold: Advanced[PositiveFloat | None] = None,
+) -> Masks:
+    """U-Net: find nuclei in tissue or culture, flat or in a stack, with nothing to download.
+
+    The network measures the size of the nuclei, says which pixels lie in one, and points each to
+    its centre. In a stack it looks at the planes above and below, so that a mask ends where the
+    nucleus does and not where its glow does.
+
+    Parameters
+    ----------
+    nuclear_stain
+        DAPI or the like, flat or a volume. NaN marks pixels that were not imaged.
+    diameter_um
+        The width of a usual nucleus; those from a third to three times as wide are found. Raise
+        it if nuclei fall to pieces, and lower it if small ones are missed.
+    model
+        A model that was taught your tissue, in place of the one that comes with napari-stx.
+    threshold
+        Leave out nuclei that rise less than this above their background, in the image's own values.
+
+    Returns
+    -------
+    Masks
+        ``nuclei``, a lazy label image on the stain's grid, with ids from 1 in reading order.
+
+    References
+    ----------
+    Stringer et al. (2021). Cellpose: a generalist algorithm for cellular segmentation. Nature
+    Methods 18, 100-106.
+
+    Examples
+    --------
+    >>> import napari_stx as stx
+    >>> sample = stx.simulate.experiment(128)
+    >>> stain = sample.images.tiles[0].raw(sample.images.with_role("nuclei")[0])[0]
+    >>> int(stx.predict_nuclei(stain).nuclei.data.max())
+    4
+    """
+    stain = as_raster(nuclear_stain)
+    backend = fit_segmenter(stain, nuclei_network(model), diameter_um, threshold)
+    if backend is None:
+        return Masks(nuclei=blank_like(stain))
+    record(diameter_um=backend.width * stain.pixel_um)
+    nuclei = segment_slide(
+        backend,
+        [stain],
+        "Finding nuclei",
+        halo=int(_HALO * backend.width),
+        align=backend.block,
+        bytes_per_pixel=16 + 80 * backend.zoom**2 / (backend.binning if stain.data.ndim > 2 else 1),
+    )
+    return Masks(nuclei=nuclei)
+
+
+def nuclei_network(model: Path | None = None) -> Network:
+    """The user's model, or else the shipped one."""
+    return (
+        read_network(Path(model), "nuclei") if model else shipped(Path(__file__).parent, "nuclei")
+    )
+
+
+def fit_segmenter(
+    stain: Raster, network: Network, diameter_um: float | None, threshold: float | None = None
+) -> Segmenter | None:
+    """The network with this slide's scale and brightness; None if the stain shows no nuclei."""
+    planes = [sample.pixels for sample in sample_stain(stain)]
+    if not planes:
+        return None
+    width = diameter_um / stain.pixel_um if diameter_um else measure_width(planes)
+    if width is None:
+        return None
+    if not diameter_um:
+        check_width(width, stain.pixel_um)
+    level, depth = level_of(planes, WIDTH / width), stain.plane_um / stain.pixel_um
+    return Segmenter(network, width, level, depth, threshold or 0.0)

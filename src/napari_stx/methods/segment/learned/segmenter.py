@@ -1,0 +1,100 @@
+"""The nuclei of one patch: scale it, run the network, follow the flows, and scale back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from napari_stx.methods.segment.filters import clean, planes
+from napari_stx.methods.segment.learned.flows import follow_flows
+from napari_stx.methods.segment.learned.inputs import (
+    FLOW,
+    LOGIT,
+    PERIOD,
+    WIDTH,
+    above_floor,
+    around,
+    compress,
+    zoomed,
+)
+from napari_stx.numerics.networks.runtime import Network
+
+# Both were chosen on a tenth of the Data Science Bowl's images and on the simulator.
+_SMALLEST = 0.04  # of a usual nucleus's area
+_SUREST = 0.5  # the mean length of a nucleus's flows, times the probability of its pixels
+_NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """Labels the nuclei of one patch. Lengths are in the patch's pixels."""
+
+    network: Network
+    width: float
+    level: float
+    depth: float = 1.0
+    threshold: float = 0.0
+
+    @property
+    def block(self) -> int:
+        """So many pixels become one period of the network, which makes all patches agree."""
+        return max(2, round(PERIOD * self.width / WIDTH))
+
+    @property
+    def zoom(self) -> float:
+        return PERIOD / self.block
+
+    @property
+    def binning(self) -> int:
+        return max(1, int(_NEAREST_PLANES / (self.depth * self.zoom)))
+
+    def __call__(self, patch: np.ndarray) -> np.ndarray:
+        stack = planes(patch)
+        starts = range(0, len(stack), self.binning)
+        small = np.concatenate([self._scaled(stack[z : z + self.binning]) for z in starts])
+        signal, depth = above_floor(small), self.depth * self.zoom * self.binning
+        given = compress(signal / np.float32(self.level))
+        answer = np.empty((FLOW.stop, *given.shape), np.float32)
+        for z in range(len(given)):
+            answer[:, z] = self.network(given[around(z, len(given), depth)])[: FLOW.stop]
+        labels = follow_flows((answer[LOGIT] > 0) & ~np.isnan(small), answer[FLOW], depth)
+        labels = self._credible(labels, answer, signal)
+        return self._full_size(labels, answer[LOGIT], stack).reshape(patch.shape)
+
+    def _scaled(self, some: np.ndarray) -> np.ndarray:
+        margins = [(0, 0), *((0, -side % self.block) for side in some.shape[1:])]
+        pixels = np.pad(np.asarray(some, np.float32), margins, constant_values=np.nan)
+        if self.zoom > 0.5:  # any finer, and a hot pixel is lost in the mean
+            pixels = np.where(pixels > clean(pixels) + self.level, clean(pixels), pixels)
+        pixels[np.isinf(pixels)] = np.nan
+        return zoomed(pixels, self.zoom).mean(0, keepdims=True)
+
+    def _credible(self, labels: np.ndarray, answer: np.ndarray, signal: np.ndarray) -> np.ndarray:
+        """Without specks, and without objects of which the network is unsure."""
+        at = np.nonzero(labels)
+        ids, count = labels[at], labels.max() + 1
+        logit, _, flow_y, flow_x = answer[:, *at]
+        size = np.bincount(ids, minlength=count).clip(1)
+        sure = np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit)), count) / size
+        areas = np.bincount(at[0] * count + ids, minlength=count * len(labels))
+        kept = areas.reshape(-1, count).max(0) > _SMALLEST * np.pi / 4 * WIDTH**2
+        kept &= (sure > _SUREST) & (np.bincount(ids, signal[at], count) >= self.threshold * size)
+        labels[at] = ids * kept[ids]
+        return labels
+
+    def _full_size(self, labels: np.ndarray, logit: np.ndarray, stack: np.ndarray) -> np.ndarray:
+        """Labels on the patch's own grid, with outlines from the interpolated probability."""
+        out, (rows, columns) = np.zeros(stack.shape, np.int32), stack.shape[1:]
+        size = [side // PERIOD * self.block for side in labels.shape[:0:-1]]
+        for z, plane in enumerate(out):
+            at = np.clip((z + 0.5) / self.binning - 0.5, 0, len(labels) - 1)
+            near, far = (int(at), int(np.ceil(at)))[:: 1 if at % 1 <= 0.5 else -1]
+            ids = np.where(labels[near] > 0, labels[near], labels[far]).astype(np.float32)
+            ids = np.where(ids > 0, ids, cv2.dilate(ids, np.ones((3, 3), np.uint8)))
+            share = float(abs(at - near))
+            inside = cv2.resize((1 - share) * logit[near] + share * logit[far], size) > 0
+            ids = cv2.resize(ids, size, interpolation=cv2.INTER_NEAREST_EXACT)
+            plane[:] = (ids * inside)[:rows, :columns] * np.isfinite(stack[z])
+        return out

@@ -1,0 +1,1 @@
+"""Small convolutional networks: run through ONNX, and trained with torch if that is installed."""
