@@ -71,7 +71,7 @@ def fit_spots(
             clutter = residual.copy()
             draw(clutter, spots[signal < clear], *widths, 1.0)
             noise = noise_of(log_filter.apply(clutter))
-        share = _own_share(spots, log_filter)
+        share = own_share(spots, log_filter)
         snr = signal * share / values_at(noise, spots)
         plausible = (spots[:, HEIGHT] * share > 0.4 * single) & (single > 0)
         plausible &= iteration < passes - 1
@@ -82,9 +82,9 @@ def fit_spots(
     return SpotFit(spots[:, :3], spots[:, HEIGHT], snr, np.where(whole > 3 * noise, whole, 0))
 
 
-def settle(residual: np.ndarray, spots: np.ndarray, log_filter: LoGFilter) -> None:
+def settle(residual: np.ndarray, spots: np.ndarray, log_filter: LoGFilter, rounds: int = 2) -> None:
     """Fit the places and heights of spots, given the stack without them. Both are updated."""
-    for _ in range(2):
+    for _ in range(rounds):
         # The smooth background is held out, so that its slopes do not pull at the spots.
         background = _smooth(residual, log_filter.sigma)
         residual -= background
@@ -137,7 +137,7 @@ def split(spots: np.ndarray, long: np.ndarray, sigma: float) -> np.ndarray:
     return np.r_[spots[~long], halves + step, halves - step]
 
 
-def _own_share(spots: np.ndarray, log_filter: LoGFilter) -> np.ndarray:
+def own_share(spots: np.ndarray, log_filter: LoGFilter) -> np.ndarray:
     """How much of each spot would be left if a brighter neighbour grew and moved to cover it."""
     from scipy.spatial import KDTree
 

@@ -28,7 +28,12 @@ class Threshold(NamedTuple):
 
     def quality(self, snr: np.ndarray) -> np.ndarray:
         """The probability that spots are molecules, which is a half at the threshold."""
-        return 0.5 + 0.5 * np.tanh(0.5 * self.steepness * np.log(snr / self.snr))
+        return molecule_probability(snr, self.snr, self.steepness)
+
+
+def molecule_probability(snr: np.ndarray, threshold: float, steepness: float) -> np.ndarray:
+    """A logistic curve in the logarithm of the signal to noise."""
+    return 0.5 + 0.5 * np.tanh(0.5 * steepness * np.log(snr / threshold))
 
 
 def choose_threshold(
@@ -37,24 +42,33 @@ def choose_threshold(
     """The threshold for (spots,) that were found in so many voxels. `given` fixes its SNR."""
     threshold = given or _noise_threshold(snr, voxels, log_filter)
     steepness = threshold**2  # of a normal tail
-    if not given and (snr > threshold).sum() >= 2 * ENOUGH:
-        crossing, clutter_steepness = _clutter_threshold(snr)
-        # If molecules are themselves faint, the mixture mistakes them for clutter.
-        limit = threshold
-        for _ in range(8):
-            limit = max(limit, 0.7 * float(np.median(snr[snr > limit])))
-        raised = min(crossing, limit)
-        lost = height[(snr > threshold) & (snr <= raised)]
-        # Clutter is dim, unlike molecules in a crowd, and it reaches down into the noise.
-        dim = len(lost) and np.median(lost) < 0.7 * np.median(height[snr > raised])
-        if dim and (snr < 1.6 * LOWEST_SNR).sum() > 0.2 * (snr <= raised).sum():
-            threshold, steepness = raised, clutter_steepness
+    if not given:
+        threshold, steepness = clutter_threshold(snr, height, threshold) or (threshold, steepness)
     heights = height[snr > threshold]
     if len(heights) < ENOUGH:
         faintest = 0.1 * float(np.median(heights)) if len(heights) and not given else 0.0
         return Threshold(threshold, steepness, faintest, 0.0, np.inf)
     single, cluster = single_and_cluster(heights)
     return Threshold(threshold, steepness, 0.0 if given else 0.25 * single, single, cluster)
+
+
+def clutter_threshold(
+    snr: np.ndarray, height: np.ndarray, least: float
+) -> tuple[float, float] | None:
+    """The SNR above `least` up to which spots are mostly clutter, and its steepness, if any are."""
+    if (snr > least).sum() < 2 * ENOUGH:
+        return None
+    crossing, steepness = _mixture_crossing(snr)
+    # If molecules are themselves faint, the mixture mistakes them for clutter.
+    limit = least
+    for _ in range(8):
+        limit = max(limit, 0.7 * float(np.median(snr[snr > limit])))
+    raised = min(crossing, limit)
+    lost = height[(snr > least) & (snr <= raised)]
+    # Clutter is dim, unlike molecules in a crowd, and it reaches down into the noise.
+    dim = len(lost) and np.median(lost) < 0.7 * np.median(height[snr > raised])
+    deep = (snr < 1.6 * LOWEST_SNR).sum() > 0.2 * (snr <= raised).sum()
+    return (raised, steepness) if dim and deep else None
 
 
 def single_and_cluster(heights: np.ndarray) -> tuple[float, float]:
@@ -74,7 +88,7 @@ def _noise_threshold(snr: np.ndarray, voxels: float, log_filter: LoGFilter) -> f
     return float(candidates[np.argmax(false <= _FALSE_SHARE * np.maximum(calls, 1))])
 
 
-def _clutter_threshold(snr: np.ndarray) -> tuple[float, float]:
+def _mixture_crossing(snr: np.ndarray) -> tuple[float, float]:
     """Where log-normal molecules overtake a power law of clutter, and how steeply; by EM."""
     x = np.log(snr[:: len(snr) // 5000 + 1] / LOWEST_SNR)
     posterior = (x > np.median(x)) * 0.9 + 0.05

@@ -120,16 +120,13 @@ def spot_network(model: Path | None = None) -> Network:
 
 def _record(experiment: Experiment, detector: Detector) -> None:
     labels = [str(image) for image in detector.images]
-    sigma, sigma_z, single = np.array(
-        [(m.sigma, m.sigma_z, m.single) for m in detector.molecules]
-    ).T
+    facts = [(m.sigma, m.sigma_z, m.single, m.clutter_snr) for m in detector.molecules]
+    sigma, sigma_z, single, clutter = np.transpose(facts)
     record(
         spot_sigma_px=np.median(sigma),
         spot_sigma_px_by_image=dict(zip(labels, sigma, strict=True)),
         molecule_height_by_image=dict(zip(labels, single, strict=True)),
-        prior_by_image={
-            label: m.prior for label, m in zip(labels, detector.molecules, strict=True)
-        },
+        clutter_snr_by_image=dict(zip(labels, clutter, strict=True)),
         crosstalk=detector.crosstalk,
     )
     if experiment.planes > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.decode.smfish.learned.calibration import Molecule
+from napari_stx.methods.decode.smfish.learned.molecule import Molecule
 
 _WIDE = 1.3  # times a molecule's sigma
 _SURE = 0.9

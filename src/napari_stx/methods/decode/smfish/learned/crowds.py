@@ -8,7 +8,7 @@ import numpy as np
 from napari_stx.methods.decode.pixels import local_maxima, values_at
 from napari_stx.methods.decode.smfish.gaussians import draw
 from napari_stx.methods.decode.smfish.laplacian import LoGFilter
-from napari_stx.methods.decode.smfish.learned.calibration import Molecule
+from napari_stx.methods.decode.smfish.learned.molecule import Molecule
 from napari_stx.methods.decode.smfish.learned.peaks import Peaks, binned
 from napari_stx.numerics.blur import gaussian_blur, normalised_convolution
 
@@ -31,17 +31,21 @@ def hidden_molecules(
     sigma, sigma_z = molecule.sigma / steps[1], molecule.sigma_z / steps[0]
     planes = max(np.sqrt(2 * np.pi) * sigma_z, 1) if len(stack) > 1 else 1
     volume, side = 2 * np.pi * sigma**2 * planes, (int(12 * sigma) | 1,) * 2
-    mean = np.array([cv2.blur(plane, side) for plane in peaks.density]) * volume
-    if len(mean) > 1:
-        mean = ndimage.gaussian_filter1d(mean, sigma_z, 0)
-    if not molecule.single or mean.max() < _CROWDED:
+
+    def overlap(density: np.ndarray) -> np.ndarray:
+        mean = np.array([cv2.blur(plane, side) for plane in density]) * volume
+        return ndimage.gaussian_filter1d(mean, sigma_z, 0) if len(mean) > 1 else mean
+
+    if not molecule.single or not (seeds := overlap(peaks.density) > _CROWDED).any():
         return np.zeros((0, 3)), np.zeros(len(peaks.positions), bool)
-    crowded = _grown(mean > _CROWDED, side)
-    regions, count = ndimage.label(crowded)
     small, light = binned(stack, binning), np.float32(molecule.light * volume)
+    by_grain = _grain(small, sigma) / np.float32(molecule.power * max(planes / 2**0.5, 1))
+    # The network takes the thick of a crowd for a blob, so its crowds spread over all such grain.
+    grainy = ndimage.label(seeds | (overlap(by_grain) > 2 * _CROWDED))[0]
+    crowded = _grown(np.isin(grainy, np.unique(grainy[seeds])), side)
+    regions, count = ndimage.label(crowded)
     glow = small - light * gaussian_blur(peaks.density, sigma, sigma / sigma_z)
     by_light = (small - _background(glow, crowded, 15 * sigma)) / light
-    by_grain = _grain(small, sigma) / (molecule.power * max(planes / 2**0.5, 1))
     expected, most, total = (
         np.bincount(regions.ravel(), by.ravel()) for by in (peaks.density, by_grain, by_light)
     )
@@ -50,7 +54,9 @@ def hidden_molecules(
     placed = at[peaks.probability > 0.5]
     missing = np.rint(total) - np.bincount(values_at(regions, placed), minlength=count + 1)
     missing[0] = 0
-    density = peaks.density * (total / expected.clip(1e-6)).astype(np.float32)[regions]
+    shown = by_light.clip(0) * crowded
+    lacking = (total - expected).clip(0) / np.bincount(regions.ravel(), shown.ravel()).clip(1e-6)
+    density = peaks.density + shown * lacking.astype(np.float32)[regions]
     return (_place(density, regions, placed, missing) + 0.5) * steps - 0.5, values_at(crowded, at)
 
 
@@ -82,7 +88,7 @@ def _place(
 ) -> np.ndarray:
     """Put each region's missing molecules where most of the expected density is unaccounted for."""
     left, added = density.copy(), [np.zeros((0, 3))]
-    for _ in range(20):
+    for _ in range(40):
         at = np.rint(placed).astype(int).clip(0, np.subtract(left.shape, 1))
         np.subtract.at(left, tuple(at.T), 1)
         unexplained = gaussian_blur(left, 1.0, 2.0)
@@ -91,9 +97,10 @@ def _place(
             break
         region, merit = values_at(regions, placed), values_at(unexplained, placed)
         order = np.lexsort((-merit, region))
-        placed, region = placed[order], region[order]
-        rank = np.arange(len(region)) - np.searchsorted(region, region)
-        taken = rank < np.ceil(missing[region] / 2)
+        placed, region, merit = placed[order], region[order], merit[order]
+        best = np.searchsorted(region, region)
+        taken = np.arange(len(region)) - best < np.ceil(missing[region] / 2)
+        taken &= merit >= np.minimum(0.3 * merit[best], merit[best])
         placed = placed[taken]
         missing = missing - np.bincount(region[taken], minlength=len(missing))
         added.append(placed)

@@ -15,15 +15,25 @@ from napari_stx.methods.decode.smfish.detection import (
     unmixed,
 )
 from napari_stx.methods.decode.smfish.learned.autofluorescence import debris
-from napari_stx.methods.decode.smfish.learned.calibration import Molecule
 from napari_stx.methods.decode.smfish.learned.crowds import hidden_molecules
-from napari_stx.methods.decode.smfish.learned.photometry import fit_peaks, shapes, summed_light
+from napari_stx.methods.decode.smfish.learned.molecule import Molecule
+from napari_stx.methods.decode.smfish.learned.peaks import LEAST_PROBABILITY
+from napari_stx.methods.decode.smfish.learned.photometry import (
+    Pairs,
+    fit_peaks,
+    shapes,
+    summed_light,
+)
+from napari_stx.methods.decode.smfish.thresholds import molecule_probability
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.numerics.networks.runtime import Network
 from napari_stx.numerics.windows import Window
 
-_PAIR = 1.1  # molecules that the network must expect of a peak, before a fit may split it
+# These were set on simulations.
+_PAIR = 1.1  # molecules that the network must expect of an odd-shaped spot, for a fit to split it
+_DISTINCT = 4.6  # the SNR at which a spot that only the fit found is as likely as not
+_LOWEST = 0.2  # of a molecule's height
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,35 +71,43 @@ def _spots(
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """One image's spots, and the filter's response to it where that stands out of the noise."""
     finder = molecule.finder(detector.network)
-    peaks = finder(volume)
-    peaks = peaks._replace(probability=molecule.posterior(peaks))
-    places, quality = peaks.positions, peaks.probability
-    crowded = np.zeros(len(places), bool)
+    peaks = finder(volume, seen)
+    hidden, crowded = np.zeros((0, 3)), np.zeros(len(peaks.positions), bool)
     if detector.count_clusters:
         hidden, crowded = hidden_molecules(volume, peaks, molecule, finder.binning)
-        places, quality = np.r_[places, hidden], np.r_[quality, np.full(len(hidden), np.nan)]
-        crowded = np.r_[crowded, np.ones(len(hidden), bool)]
-    heavy = np.zeros(len(places), bool)
-    heavy[: len(peaks.expected)] = (peaks.expected > _PAIR) & (peaks.probability > 0.5)
-    heavy &= ~crowded & (molecule.single > 0)
-    at = np.flatnonzero(values_at(seen, places))
+    hidden = hidden[values_at(seen, hidden)]
+
+    def padded(values: np.ndarray, if_hidden: float = 0, if_fitted: float = 0) -> np.ndarray:
+        """A value for each peak, then for each hidden spot, and last for those that fits add."""
+        return np.r_[values, np.full(len(hidden), if_hidden), if_fitted].astype(values.dtype)
+
+    # Among Gaussians of one width and little else, least squares parts pairs that the network
+    # cannot. Along z, real spots are never quite Gaussian.
+    gaussian = bool(molecule.uniform and not molecule.clutter_snr and len(volume) == 1)
+    likely = (peaks.probability > 0.5) & ~crowded & (molecule.single > 0)
+    heavy = likely & (gaussian | (peaks.expected > _PAIR))
+    pairs = Pairs(
+        molecule.single, molecule.longest, *(padded(x)[:-1] for x in (heavy, likely & gaussian))
+    )
     fits = fit_peaks(
-        volume,
-        seen,
-        places[at],
-        molecule.filter,
-        grey_step,
-        (molecule.single, molecule.longest),
-        heavy[at],
+        volume, seen, np.r_[peaks.positions, hidden], molecule.filter, grey_step, pairs
     )
-    places, quality, alone = fits.positions, quality[at[fits.peak]], ~crowded[at[fits.peak]]
-    size, bright = (
-        np.ones(len(places)),
-        alone & (fits.height > molecule.cluster) & detector.count_clusters,
+
+    alone, probability = (
+        padded(~crowded, 0, 1)[fits.peak],
+        padded(peaks.probability, np.nan)[fits.peak],
     )
+    by_fit = molecule_probability(fits.distinct.clip(1e-3), _DISTINCT, 8)
+    by_fit *= 0.9 * padded(peaks.of_any / peaks.share * gaussian, 0, 1)[fits.peak]
+    by_fit *= fits.height > _LOWEST * molecule.single
+    quality = np.where(
+        alone, molecule.quality(np.maximum(probability, by_fit), fits.snr), probability
+    )
+    size = np.ones(len(quality))
+    bright = alone & (fits.height > molecule.cluster) & detector.count_clusters
     size[bright] = summed_light(fits, bright, molecule.sigma) / molecule.light
     several = len(detector.images) > 1
-    width = shapes(volume, places, molecule.sigma)[0] if several else np.zeros(len(places))
+    width = shapes(volume, fits.positions, molecule.sigma)[0] if several else 0 * size
     spots = dict(zip("zyx", fits.positions.T, strict=True)) | {
         "quality": quality.astype(np.float32),
         "intensity": fits.height.astype(np.float32),
@@ -97,4 +115,5 @@ def _spots(
         "width": width.astype(np.float32),
         "cluster_size": np.rint(size).clip(1).astype(np.int32),
     }
-    return spots, fits.evident
+    reported = ~(quality < LEAST_PROBABILITY / 2) & values_at(seen, fits.positions)
+    return {name: values[reported] for name, values in spots.items()}, fits.evident

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_stx.methods.decode.pixels import local_maxima
+from napari_stx.methods.decode.pixels import local_maxima, values_at
 from napari_stx.methods.decode.smfish.learned.inputs import ANY, DENSITY, NEAR, around, prepare
 from napari_stx.numerics.networks.runtime import Network
 
-LEAST_PROBABILITY = 0.03
+LEAST_PROBABILITY = 0.1
 """Less likely peaks are not reported, even as rejected calls."""
 _AROUND = np.indices((3, 3, 3)).reshape(3, -1).T - 1
 _FURTHER = np.indices((3, 5, 5)).reshape(3, -1).T - (1, 2, 2)
@@ -23,9 +23,11 @@ class Peaks(NamedTuple):
     positions: np.ndarray
     """Rows of z, y, x."""
     probability: np.ndarray
-    """Of being a molecule, not knowing whether the image has stray probes."""
+    """Of being a molecule."""
     of_any: np.ndarray
     """The probability of being a point of light, however faint."""
+    share: np.ndarray
+    """The chance of being a spot of its own and not part of a neighbour, which both include."""
     expected: np.ndarray
     """How many molecules it expects of each."""
     density: np.ndarray
@@ -40,14 +42,16 @@ class SpotNetwork:
     height: float
     binning: tuple[int, int] = (1, 1)
     """How many planes, and how many pixels along each side, are averaged first."""
+    prior: float = 0.0
+    """What is added to the log odds of a molecule."""
 
     @property
     def steps(self) -> np.ndarray:
         """The size of a shrunk voxel along z, y and x."""
         return np.array([self.binning[0], self.binning[1], self.binning[1]])
 
-    def __call__(self, stack: np.ndarray) -> Peaks:
-        """The peaks of a finite (z, y, x) stack."""
+    def __call__(self, stack: np.ndarray, seen: np.ndarray | None = None) -> Peaks:
+        """The peaks of a finite (z, y, x) stack, in the voxels that were `seen`."""
         given = prepare(binned(stack, self.binning), self.height)
         planes, rows, columns = given.shape
         near, point, density = np.empty((3, *given.shape), np.float32)
@@ -60,10 +64,12 @@ class SpotNetwork:
         probability, of_any = (_sigmoid(one[tuple(voxels.T)]) for one in (near, point))
         of_any = np.maximum(of_any, probability)
         expected, share = _shares(density, voxels, probability)
+        probability = np.minimum(_sigmoid(near[tuple(voxels.T)] + self.prior), of_any)
         positions = np.minimum((centres + 0.5) * self.steps - 0.5, np.subtract(stack.shape, 0.51))
         likely = of_any * share > LEAST_PROBABILITY
-        columns_ = positions, probability * share, of_any * share, expected
-        return Peaks(*(column[likely] for column in columns_), density)
+        likely &= True if seen is None else values_at(seen, positions)
+        found = positions, probability * share, of_any * share, share, expected
+        return Peaks(*(column[likely] for column in found), density)
 
 
 def _gather(density: np.ndarray, voxels: np.ndarray, offsets: np.ndarray) -> np.ndarray:

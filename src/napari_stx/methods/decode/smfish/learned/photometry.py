@@ -7,9 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_stx.methods.decode.pixels import values_at
+from napari_stx.methods.decode.pixels import local_maxima, values_at
 from napari_stx.methods.decode.smfish.calibration import spot_depths, spot_widths
-from napari_stx.methods.decode.smfish.fitting import half_gap, is_pair, local_noise, settle, split
+from napari_stx.methods.decode.smfish.fitting import (
+    half_gap,
+    is_pair,
+    local_noise,
+    own_share,
+    settle,
+    split,
+)
 from napari_stx.methods.decode.smfish.gaussians import HEIGHT, draw
 from napari_stx.methods.decode.smfish.laplacian import LoGFilter
 
@@ -20,9 +27,11 @@ class Fits(NamedTuple):
     positions: np.ndarray
     """Rows of z, y, x."""
     peak: np.ndarray
-    """Which of the peaks each came from."""
+    """Which of the peaks each came from; -1 for one that the fit found."""
     height: np.ndarray
     snr: np.ndarray
+    distinct: np.ndarray
+    """The part of the SNR that no brighter neighbour could explain."""
     length: np.ndarray
     """How far apart two spots would lie, in sigmas either side, to look as long."""
     residual: np.ndarray
@@ -31,47 +40,69 @@ class Fits(NamedTuple):
     """The filter's response to the whole stack where it stands out of the noise, or else zero."""
 
 
+class Pairs(NamedTuple):
+    """Where a fit may find two molecules that the network saw as one."""
+
+    single: float
+    """The height of one molecule."""
+    longest: float
+    """The `length` that one does not reach."""
+    heavy: np.ndarray
+    """The peaks that are split if they exceed both."""
+    parents: np.ndarray
+    """The peaks beside which what the fit leaves may be another."""
+
+
 def fit_peaks(
     stack: np.ndarray,
     seen: np.ndarray,
     peaks: np.ndarray,
     log_filter: LoGFilter,
     grey_step: float,
-    single: tuple[float, float] = (0.0, 0.0),
-    may_split: np.ndarray | bool = False,
+    pairs: Pairs | None = None,
 ) -> Fits:
-    """Fit all (peaks, 3) of a finite (z, y, x) stack together.
-
-    Those that `may_split` become two if they exceed the height and length of a `single` molecule.
-    """
+    """Fit all (peaks, 3) of a finite (z, y, x) stack together, and then the `pairs` among them."""
     widths = log_filter.sigma, log_filter.sigma_z
     residual, whole = np.array(stack, np.float32), log_filter.apply(stack)
     spots = np.c_[peaks, values_at(whole, peaks).clip(0), np.zeros((len(peaks), 2))]
     draw(residual, spots, *widths, -1.0)
-    settle(residual, spots, log_filter)
-    noise = local_noise(stack, seen, log_filter, grey_step)(log_filter.apply(residual))
-    long = may_split & is_pair(spots, single[0], values_at(noise, spots), single[1])
-    peak = np.arange(len(peaks))
-    if long.any():
+    settle(residual, spots, log_filter, rounds=1 if pairs else 2)
+    response, peak = log_filter.apply(residual), np.arange(len(peaks))
+    noise = local_noise(stack, seen, log_filter, grey_step)(response)
+    if pairs:
+        beside = _beside(spots[pairs.parents], response, noise, pairs.single, log_filter)
+        long = is_pair(spots, pairs.single, values_at(noise, spots), pairs.longest) & pairs.heavy
         draw(residual, spots[long], *widths, 1.0)
-        spots, peak = split(spots, long, widths[0]), np.r_[peak[~long], peak[long], peak[long]]
-        peaks = np.r_[peaks[~long], spots[(~long).sum() :, :3]]
-        draw(residual, spots[(~long).sum() :], *widths, -1.0)
+        spots, kept = np.r_[split(spots, long, widths[0]), beside], (~long).sum()
+        peaks = np.r_[peaks[~long], spots[kept:, :3]]
+        draw(residual, spots[kept:], *widths, -1.0)
         settle(residual, spots, log_filter)
+        halves = spots[kept : len(spots) - len(beside), HEIGHT].reshape(2, -1)
+        brighter = np.where(halves.argmax(0) == [[0], [1]], peak[long], -1)
+        peak = np.r_[peak[~long], brighter.ravel(), np.full(len(beside), -1)]
     # An edge or a brighter neighbour can pull a fit away, which does not mislead the network.
-    pulled = np.hypot(*(spots[:, 1:3] - peaks[:, 1:]).T) > 0.6 * log_filter.sigma
+    pulled = np.hypot(*(spots[:, 1:3] - peaks[:, 1:]).T) > log_filter.sigma
     pulled |= np.abs(spots[:, 0] - peaks[:, 0]) > log_filter.sigma_z
     positions, height = np.where(pulled[:, None], peaks, spots[:, :3]), spots[:, HEIGHT]
-    snr = height / values_at(noise, positions)
-    return Fits(
-        positions,
-        peak,
-        height,
-        snr,
-        half_gap(spots),
-        residual,
-        np.where(whole > 3 * noise, whole, 0),
-    )
+    snr, evident = height / values_at(noise, positions), np.where(whole > 3 * noise, whole, 0)
+    distinct = snr * own_share(spots, log_filter) * ~pulled
+    return Fits(positions, peak, height, snr, distinct, half_gap(spots), residual, evident)
+
+
+def _beside(
+    spots: np.ndarray, response: np.ndarray, noise: np.ndarray, single: float, log_filter: LoGFilter
+) -> np.ndarray:
+    """New spots at the clear peaks of the residual's response that lie close to some others."""
+    from scipy.spatial import KDTree
+
+    if not len(spots):
+        return spots
+    seeds = local_maxima(response, response > np.maximum(3 * noise, 0.15 * single))
+    unit = log_filter.sigma_z, log_filter.sigma, log_filter.sigma
+    gap, nearest = KDTree(spots[:, :3] / unit).query(seeds / unit)
+    # A spot that is not quite Gaussian leaves light around it too.
+    seeds = seeds[(gap < 3.5) & (values_at(response, seeds) > 0.1 * spots[nearest, HEIGHT])]
+    return np.c_[seeds, values_at(response, seeds), np.zeros((len(seeds), 2))]
 
 
 def shapes(stack: np.ndarray, peaks: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,179 @@
+"""What one molecule looks like in an image, measured on those that the network finds there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from napari_stx.methods.decode.pixels import local_maxima, values_at
+from napari_stx.methods.decode.smfish.calibration import ENOUGH
+from napari_stx.methods.decode.smfish.detection import LOWEST_SNR
+from napari_stx.methods.decode.smfish.laplacian import LoGFilter
+from napari_stx.methods.decode.smfish.learned.inputs import DEEPEST, WIDEST
+from napari_stx.methods.decode.smfish.learned.peaks import SpotNetwork
+from napari_stx.methods.decode.smfish.learned.photometry import fit_peaks, shapes, summed_light
+from napari_stx.methods.decode.smfish.thresholds import (
+    clutter_threshold,
+    molecule_probability,
+    single_and_cluster,
+)
+from napari_stx.numerics.networks.runtime import Network
+
+CLEAR = 5
+"""A peak this many times the noise may be a molecule."""
+USUAL = 0.7
+"""The network's unit is this quantile of molecules' heights, which faint clutter barely moves."""
+# The share of molecules among points of light, between which an image passes from having stray
+# probes to having none, and what that adds to the log odds. Set on simulations and three images.
+_SHARES, _PRIORS = (0.55, 0.75), (0.0, 1.6)
+
+
+@dataclass(frozen=True)
+class Molecule:
+    """What one molecule looks like in one image."""
+
+    sigma: float
+    sigma_z: float
+    unit: float
+    """The height by which the network's input is divided."""
+    single: float = 0.0
+    """Its median height; 0 if too few were seen."""
+    cluster: float = np.inf
+    """The height that one does not reach."""
+    light: float = 0.0
+    """Its mean `summed_light`."""
+    power: float = 0.0
+    """The mean square of its height."""
+    longest: float = np.inf
+    """The `length` of a fit that one does not reach."""
+    uniform: bool = False
+    """Whether all are round and of one width, so that what a fit leaves is another molecule."""
+    prior: float = 0.0
+    """What is added to the network's log odds, if the image has few stray probes."""
+    clutter_snr: float = 0.0
+    """Below this, clutter outnumbers molecules; 0 if it nowhere does."""
+    steepness: float = 0.0
+
+    @property
+    def filter(self) -> LoGFilter:
+        return LoGFilter(self.sigma, self.sigma_z)
+
+    def finder(self, network: Network) -> SpotNetwork:
+        binning = int(np.ceil(self.sigma_z / DEEPEST)), int(np.ceil(self.sigma / WIDEST))
+        return SpotNetwork(network, self.unit, binning, self.prior)
+
+    def quality(self, probability: np.ndarray, snr: np.ndarray) -> np.ndarray:
+        """The network's probability, or that by the whole image's clutter if it is lower."""
+        if not self.clutter_snr:
+            return probability
+        by_snr = molecule_probability(snr.clip(1e-3), self.clutter_snr, self.steepness)
+        return np.minimum(probability, by_snr)
+
+
+def molecule_in(
+    volumes: Sequence[tuple[np.ndarray, np.ndarray]],
+    network: Network,
+    log_filter: LoGFilter,
+    widths: tuple[float | None, float | None] = (None, None),
+    grey_step: float = 0.0,
+) -> Molecule:
+    """Find spots in (pixels, seen) patches, measure them, and find them again with that measure.
+
+    The first try is set low, so that it finds faint spots as well as bright ones. Molecules are
+    taken to be those that hold most of the light.
+    """
+    _, heights, noises = zip(*(filter_peaks(*one, log_filter) for one in volumes), strict=True)
+    noise, peaks = min(noises), np.concatenate(heights)
+    if not np.isfinite(noise):
+        return Molecule(log_filter.sigma, log_filter.sigma_z, 1.0)
+    clear, least = peaks[peaks > CLEAR * noise], max(CLEAR * noise, 2 * grey_step)
+    unit = max(float(np.median(clear)) if len(clear) else 0, 1.4 * least)
+    molecule = Molecule(log_filter.sigma, log_filter.sigma_z, unit)
+    for attempt in range(4):
+        spots = pd.concat([_measure(*one, network, molecule, grey_step) for one in volumes])
+        found = spots[spots["probability"] > 0.5]
+        if len(found) < 3:
+            break
+        height = found["height"].to_numpy()
+        unit = np.quantile(height, USUAL)
+        if not attempt:
+            light = np.minimum(height, np.quantile(height, 0.98))
+            unit = 1.1 * np.quantile(height, 0.5, weights=light, method="inverted_cdf")
+        # Crowded spots pass for noise until they are fitted.
+        least = min(least, max(CLEAR * np.median(height / found["snr"]), 2 * grey_step))
+        last, molecule = molecule, _summary(found, float(max(unit, least)), molecule, widths)
+        changes = np.log([molecule.unit / last.unit, (molecule.sigma / last.sigma) ** 1.5])
+        if (np.abs(changes) < 0.1).all():
+            break
+    return molecule if "taught" in network.facts else _with_clutter(molecule, spots)
+
+
+def _with_clutter(molecule: Molecule, spots: pd.DataFrame) -> Molecule:
+    """What the whole image says of faint spots, where the network sees only a small part of it."""
+    if not molecule.single:  # with hardly any molecules, a faint spot is more likely noise
+        return replace(molecule, clutter_snr=1.2 * CLEAR, steepness=CLEAR**2)
+    above = spots[spots["snr"] > LOWEST_SNR]
+    clutter = clutter_threshold(above["snr"].to_numpy(), above["height"].to_numpy(), CLEAR)
+    if clutter:
+        return replace(molecule, clutter_snr=clutter[0], steepness=clutter[1])
+    share = spots["probability"].sum() / (spots["of_any"].sum() + 1)
+    return replace(molecule, prior=float(np.interp(share, _SHARES, _PRIORS)))
+
+
+def filter_peaks(
+    volume: np.ndarray, seen: np.ndarray, log_filter: LoGFilter
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The places and heights of a filter's peaks, and its noise: infinite in a constant image."""
+    response = log_filter.apply(volume)
+    some = np.abs(response[:, ::3, ::3][seen[:, ::3, ::3]])
+    some = some[some > 1e-5 * np.abs(volume).max()]  # not where pixels are clipped or masked
+    noise = 1.48 * float(np.median(some)) if len(some) else np.inf
+    peaks = local_maxima(response, seen & (response > 2 * noise))
+    return peaks, values_at(response, peaks), noise
+
+
+def _measure(
+    volume: np.ndarray, seen: np.ndarray, network: Network, molecule: Molecule, grey_step: float
+) -> pd.DataFrame:
+    from scipy.spatial import KDTree
+
+    peaks = molecule.finder(network)(volume, seen)
+    fits = fit_peaks(volume, seen, peaks.positions, molecule.filter, grey_step)
+    scaled = peaks.positions / (molecule.sigma_z, molecule.sigma, molecule.sigma)
+    width, depth = shapes(volume, peaks.positions, molecule.sigma)
+    likely, light = peaks.probability > 0.5, np.zeros(len(scaled))
+    light[likely] = summed_light(fits, likely, molecule.sigma)
+    columns = {"probability": peaks.probability, "of_any": peaks.of_any}
+    columns |= {"height": fits.height, "snr": fits.snr, "length": fits.length, "light": light}
+    columns |= {"width": width, "depth": depth}
+    columns["gap"] = KDTree(scaled[likely]).query(scaled, [2])[0][:, 0]
+    return pd.DataFrame({name: values[fits.height > 0] for name, values in columns.items()})
+
+
+def _summary(
+    found: pd.DataFrame, unit: float, last: Molecule, widths: tuple[float | None, float | None]
+) -> Molecule:
+    noise = found["height"] / found["snr"]  # high in a crowd, where a lone peak is several
+    alone = found[(found["gap"] > 4) & (noise < 2 * noise.quantile(0.3))]
+    found = alone if len(alone) >= ENOUGH else found
+    bright = found[found["height"] > 0.5 * min(unit, found["height"].max())]
+    sigma, sigma_z = (
+        given or (float(bright[name].median()) if bright[name].count() >= 5 else otherwise)
+        for given, name, otherwise in zip(
+            widths, ("width", "depth"), (last.sigma, last.sigma_z), strict=True
+        )
+    )
+    if len(found) < ENOUGH:
+        return Molecule(sigma, sigma_z, unit)
+    single, cluster = single_and_cluster(found["height"].to_numpy())
+    height, light = found.loc[found["height"] < cluster, ["height", "light"]].to_numpy().T
+    mean_light, power = height.mean() * np.median(light / height), np.mean(height**2)
+    # Noise alone gives a round spot a pattern of about its own height over the SNR.
+    pattern = np.median(bright["length"] ** 2 / 4 - 1.05 / bright["snr"])
+    odd = np.abs(np.log(bright["width"] / sigma)) > 0.2 + 1.5 / bright["snr"]
+    uniform = pattern < 0.025 and odd.mean() < 0.1
+    longest = 0.5 if uniform else max(0.5, 1.7 * found["length"].median())
+    return Molecule(sigma, sigma_z, unit, single, cluster, mean_light, power, longest, uniform)
