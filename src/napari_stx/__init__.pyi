@@ -84,6 +84,8 @@ from .methods.register.align import register_spots as register_spots
 from .methods.registry import method as method
 from .methods.segment.cellpose import cellpose_cells as cellpose_cells
 from .methods.segment.cellpose import cellpose_nuclei as cellpose_nuclei
+from .methods.segment.ilastik import classify_pixels as classify_pixels
+from .methods.segment.ilastik.teaching import teach_pixels as teach_pixels
 from .methods.segment.learned import predict_nuclei as predict_nuclei
 from .methods.segment.nuclei import find_nuclei as find_nuclei
 from .methods.segment.watershed import watershed_cells as watershed_cells

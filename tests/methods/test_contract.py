@@ -2,10 +2,11 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import napari_stx
-from napari_stx import Recipe, Step, simulate
+from napari_stx import Raster, Recipe, Step, simulate
 from napari_stx.io.export import write_h5ad
 from napari_stx.methods.registry import REQUIRED, all_methods
 from napari_stx.model.parameters import Hint
@@ -48,6 +49,10 @@ def tissue(tmp_path_factory):
     values = {"reference": folder / "reference.h5ad", "pairs": folder / "pairs.csv", "names": "1=A"}
     values |= {Hint.GENE: genes[0], Hint.LABELS: "leiden", Hint.PATH: [(5, 5), (95, 95)]}
     values[Hint.RESULT] = "pca"
+    images = made.images
+    stain = Raster(images.tiles[0].raw(images.with_role("nuclei")[0])[0], images.pixel_um)
+    strokes = 1 + (np.array(napari_stx.find_nuclei(stain)) > 0)
+    values["model"] = napari_stx.teach_pixels(stain, None, strokes, folder / "pixels.npz")
     project.apply("pca")
     return project.folder, values
 
