@@ -1,15 +1,12 @@
 """What was stored by the first release opens whole, and stays current."""
 
-import json
 import shutil
 from dataclasses import fields
 from pathlib import Path
 
-import anndata
-import numpy as np
 import pandas as pd
 import pytest
-import tifffile
+from released.exports import assert_same_exports
 
 import napari_stx as stx
 from napari_stx.methods.registry import methods_of
@@ -25,24 +22,6 @@ HERE = Path(__file__).parent
 def stored(tmp_path):
     shutil.unpack_archive(HERE / "format-1.zip", tmp_path / "stored")
     return tmp_path / "stored"
-
-
-def assert_same_exports(new, old):
-    for path in old.rglob("*.*"):
-        other = new / path.relative_to(old)
-        if path.suffix == ".h5ad":
-            a, b = anndata.read_h5ad(path), anndata.read_h5ad(other)
-            pd.testing.assert_frame_equal(b.to_df(), a.to_df())
-            pd.testing.assert_frame_equal(b.obs[a.obs.columns], a.obs)
-            for name, values in a.obsm.items():
-                pd.testing.assert_frame_equal(pd.DataFrame(b.obsm[name]), pd.DataFrame(values))
-        elif path.suffix == ".tif":
-            np.testing.assert_array_equal(tifffile.imread(other), tifffile.imread(path))
-        elif path.name == "export.json":
-            a, b = json.loads(path.read_text()), json.loads(other.read_text())
-            assert set(a.pop("files")) <= set(b["files"]) and a.items() <= b.items()
-        else:
-            assert other.read_text("utf-8") == path.read_text("utf-8"), path.name
 
 
 @pytest.mark.parametrize("name", ["project", "study"])

@@ -59,4 +59,5 @@ def with_methods_of(recipe: Recipe, loaded: Recipe) -> Recipe:
             analyses[free_name(name, [*analyses, *kept])] = analyses.pop(name)
         analyses.setdefault(name, step)
     named = {**new.named, **recipe.named}
+    new = replace(new, former_defaults={**recipe.former_defaults, **new.former_defaults})
     return replace(new, samples=new.samples or recipe.samples, analyses=analyses, named=named)

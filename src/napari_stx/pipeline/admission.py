@@ -11,7 +11,9 @@ from napari_stx.model.atomic import remove, replacing
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline import naming, opening
 from napari_stx.pipeline.contents import Contents
+from napari_stx.pipeline.former_defaults import method_used, stored_recipe
 from napari_stx.pipeline.history import EDITS
+from napari_stx.pipeline.plan import DEFAULTS
 from napari_stx.pipeline.recipe import Recipe, Sample, Step
 from napari_stx.pipeline.store import FRAME, INDEX, NAMES, RECIPE, SAMPLES, STAGE_STEPS, Store
 from napari_stx.pipeline.study import GIVEN, Member, free_name
@@ -47,7 +49,7 @@ def _bring(source: Path, member: Member) -> None:
     if origin.exists() and origin.read_text("utf-8") == str(source):
         return
     _refuse_if_corrected(member, Store(source))
-    own = Recipe.load(source / RECIPE)
+    own = stored_recipe(source / RECIPE)
     with replacing(member.folder) as target:
         _copy_project(Store(source), target)
         naming.secure(Contents(Store(source)), own, into=Store(target))
@@ -57,7 +59,9 @@ def _bring(source: Path, member: Member) -> None:
                 shutil.copy2(names, target / NAMES)
         # Its own settings stand until the study changes them.
         stages = {name: step for name, step in own.stages.items() if name != "open"}
-        replace(member.recipe, stages=stages | dict(member.recipe.stages)).save(target / RECIPE)
+        former = {**own.former_defaults, **member.recipe.former_defaults}
+        stages |= member.recipe.stages
+        replace(member.recipe, stages=stages, former_defaults=former).save(target / RECIPE)
         member.given.save(target / GIVEN)
         (target / _ORIGIN).write_text(str(source), "utf-8")
 
@@ -85,13 +89,15 @@ def with_projects(recipe: Recipe, *, adopt: bool) -> Recipe:
     """A copy in which each sample whose data is a project has that project's data and settings.
 
     The steps that name cells are added. With `adopt`, so are the settings of stages on which all
-    such projects agree, for the other samples to share.
+    such projects agree, for the other samples to share, and a former default unless one of the
+    projects has gone on to its successor.
     """
     samples = list(recipe.samples or map(Sample, recipe.data))
     joining = [i for i, one in enumerate(samples) if (one.data / INDEX).is_file()]
     settings: list[Mapping[str, Step]] = []
+    former: dict[str, str] = {}
     for at in joining if recipe.samples or len(samples) > 1 else ():
-        folder, own = samples[at].data, Recipe.load(samples[at].data / RECIPE)
+        folder, own = samples[at].data, stored_recipe(samples[at].data / RECIPE)
         if len(own.data) != 1 or own.samples:
             raise InputError(f"{folder} is a study: list the projects in its folder {SAMPLES}.")
         opened = {**own.step("open").parameters, **samples[at].open}
@@ -99,6 +105,7 @@ def with_projects(recipe: Recipe, *, adopt: bool) -> Recipe:
             samples[at], data=own.data[0], project=folder, open=opened, accept=own.accept
         )
         settings.append(own.stages)
+        former |= own.former_defaults
         analyses = dict(recipe.analyses)
         for name, step in _naming_steps(own).items():
             clash = name in analyses and analyses[name] != step and step.is_by_hand
@@ -116,7 +123,10 @@ def with_projects(recipe: Recipe, *, adopt: bool) -> Recipe:
     for name in STAGE_STEPS[1:] if adopt and settings else ():
         first, *others = (stages.get(name) for stages in settings)
         if first and name not in recipe.stages and all(other == first for other in others):
-            recipe = recipe.with_step(name, first)
+            recipe = replace(recipe, stages={**recipe.stages, name: first})
+        used = (method_used(one.project, name) for one in samples if one.project)
+        if name in former and DEFAULTS[name] not in used:
+            recipe = replace(recipe, former_defaults={**recipe.former_defaults, name: former[name]})
     return recipe
 
 

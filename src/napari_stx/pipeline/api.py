@@ -16,6 +16,7 @@ from napari_stx.model.parameters import as_names
 from napari_stx.model.work import Work, current
 from napari_stx.pipeline import admission, study
 from napari_stx.pipeline import opening as open_step
+from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import OF_SLIDE, Recipe, Sample
 from napari_stx.pipeline.runner import OnStep
@@ -140,12 +141,13 @@ def prepare(
     project = Project(out)
     stored = chosen = project.recipe
     if recipe is not None:
-        chosen = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+        chosen = recipe if isinstance(recipe, Recipe) else stored_recipe(Path(recipe))
         if stored.data:
             chosen = replace(
                 chosen,
                 analyses={**stored.analyses, **chosen.analyses},
                 named={**chosen.named, **stored.named},
+                former_defaults={**stored.former_defaults, **chosen.former_defaults},
             )
     if samples is not None:
         if data:

@@ -91,7 +91,14 @@ def _pass_on_findings(samples: Mapping[str, Contents]) -> None:
             digest(one.method, [one.parameters[key] for key in known]): name
             for name, one in made.items()
         }
-        if len(ways) > 1:
+        methods = {one.method: name for name, one in made.items()}
+        if len(methods) > 1:
+            used = ", ".join(f"{name} has {method}" for method, name in methods.items())
+            warn(
+                f"The samples differ in the settings of {stage} ({used}): choose one method for "
+                "the whole study before you compare these samples."
+            )
+        elif len(ways) > 1:
             warn(
                 f"The samples {', '.join(ways.values())} differ in the settings of {stage}: set "
                 "them for the whole study before you compare these samples."

@@ -30,7 +30,13 @@ A refinement changes only parameters that are marked `Refines`. With more result
 such as the default labels has come to name an analysis that the stored result did not draw on.
 """
 
-_DEFAULTS = {"register": "register_spots", "segment": "find_nuclei", "assign": "learn_cells"}
+DEFAULTS = {
+    "register": "register_spots",
+    "decode": "predict_spots",
+    "segment": "predict_nuclei",
+    "assign": "learn_cells",
+}
+_BARCODE_DECODER = "matching_pursuit"
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,7 @@ def _plan_step(
     edits: str,
 ) -> Planned:
     step, record = recipe.step(name), records.get(name)
-    method = find_method(step.method or _default_method(stage, offered), stage)
+    method = find_method(step.method or _default_method(stage, recipe, offered), stage)
     kinds = [key for key, kind in KINDS.items() if (kind.load or kind.read) and key != "results"]
     for key in method.inputs.keys() - kinds:
         raise InputError(
@@ -228,10 +234,15 @@ def _analyses_used(
     return [name for name in among if name in named or f"results:{name}" in hung]
 
 
-def _default_method(stage: str, offered: Mapping[str, str]) -> str:
-    if stage == "decode":
-        return "matching_pursuit" if "barcodes" in offered or not offered else "find_spots"
-    return _DEFAULTS[stage]
+def _default_method(stage: str, recipe: Recipe, offered: Mapping[str, str]) -> str:
+    default = recipe.former_defaults.get(stage, DEFAULTS[stage])
+    if stage != "decode":
+        return default
+    given = recipe.step(stage).parameters.keys()
+    if given and "images" not in offered:  # before opening, and in a study, only these can tell
+        fits = given <= find_method(default, stage).parameters.keys()
+        return default if fits else _BARCODE_DECODER
+    return _BARCODE_DECODER if "barcodes" in offered or not offered else default
 
 
 def _already_there(stage: str, recipe: Recipe, offered: Mapping[str, str]) -> str | None:

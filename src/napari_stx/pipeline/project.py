@@ -27,6 +27,7 @@ from napari_stx.model.work import Work, current, warn
 from napari_stx.pipeline import executor, exporting, naming, qc, reopening, study
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.digests import digest
+from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.history import History
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.plan import Planned
@@ -155,7 +156,7 @@ class Project:
             return Recipe()
         if self._store.records and not path.read_bytes().strip(b"\0 \r\n"):
             raise InputError(f"{path} is empty: restore it, or remove it and run the data again.")
-        return Recipe.load(path)
+        return stored_recipe(path)
 
     @contextmanager
     def _running(

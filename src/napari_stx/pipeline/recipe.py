@@ -29,7 +29,9 @@ from napari_stx.pipeline.recipe_yaml import (
 )
 from napari_stx.pipeline.steps import OPEN
 
-FORMAT = 2
+FORMAT = 3
+FORMER_DEFAULTS = {"decode": "find_spots", "segment": "find_nuclei"}
+"""The automatic methods of formats 1 and 2, where those differ. Barcodes have their own decoder."""
 
 OF_SLIDE = {name for name, one in OPEN.parameters.items() if Hint.OF_SLIDE in one.hints}
 _NAME = re.compile(r"\w[\w+-]{0,59}")
@@ -57,6 +59,8 @@ class Recipe:
     """A study's table, in the order of `data`. It is empty if the paths say all."""
     named: Mapping[str, str] = field(default_factory=dict)
     """For each step that names clusters, by its digest, a digest of those very clusters."""
+    former_defaults: Mapping[str, str] = field(default_factory=dict)
+    """By stage, an earlier release's automatic method, which stands until the stage is set anew."""
 
     def __post_init__(self) -> None:
         paths = [self.data] if isinstance(self.data, str | PathLike) else self.data
@@ -68,6 +72,8 @@ class Recipe:
         object.__setattr__(self, "samples", samples if rows.keys() & set(self.data) else ())
         object.__setattr__(self, "accept", tuple(as_names(self.accept)))
         _check_names(self.analyses)
+        for stage, method in self.former_defaults.items() - FORMER_DEFAULTS.items():
+            raise InputError(f"{method} is no former default of {stage}: name it under its stage.")
         stages = {
             k: step.with_absolute_paths(k) for k, step in self.stages.items() if step != Step()
         }
@@ -84,7 +90,8 @@ class Recipe:
     def with_step(self, name: str, step: Step) -> Recipe:
         """A copy with a stage's step, or the analysis of this name, set or added."""
         if name in STAGES[:-1]:
-            return replace(self, stages={**self.stages, name: step})
+            former = {k: v for k, v in self.former_defaults.items() if k != name}
+            return replace(self, stages={**self.stages, name: step}, former_defaults=former)
         return self.with_analysis(name, step)
 
     def with_analysis(self, name: str, step: Step) -> Recipe:
@@ -101,7 +108,8 @@ class Recipe:
     def with_parameters(self, name: str, /, **parameters: Any) -> Recipe:
         """A copy with some of a step's parameters changed."""
         step = self.step(name)
-        return self.with_step(name, Step(step.method, {**step.parameters, **parameters}))
+        changed = self.with_step(name, Step(step.method, {**step.parameters, **parameters}))
+        return replace(changed, former_defaults=self.former_defaults)
 
     def without(self, name: str) -> Recipe:
         """A copy that lacks an analysis."""
@@ -191,6 +199,8 @@ class Recipe:
             }
         document |= {k: list(v) for k, v in (("region", self.region), ("accept", self.accept)) if v}
         document |= {stage: step_entry(self.step(stage)) for stage in STAGES[:-1]}
+        if self.former_defaults:
+            document["former_defaults"] = dict(self.former_defaults)
         document["analyse"] = {name: step_entry(step) for name, step in self.analyses.items()}
         if self.named:
             document["named"] = dict(self.named)
@@ -204,11 +214,16 @@ class Recipe:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Recipe:
         """Read a recipe. Nothing in it is ever run as code."""
-        path = Path(path)
-        try:
-            return _from_document(read_yaml(path), path.parent)
-        except InputError as error:
-            raise InputError(f"In the recipe {path}: {error}") from None
+        return read_recipe(Path(path))[0]
+
+
+def read_recipe(path: Path) -> tuple[Recipe, bool]:
+    """A recipe, and whether it is from the time of `FORMER_DEFAULTS`."""
+    try:
+        entries = {key.lower(): value for key, value in as_mapping(read_yaml(path), "it").items()}
+        return _from_entries(entries, path.parent), entries.get("format") in (1, 2)
+    except InputError as error:
+        raise InputError(f"In the recipe {path}: {error}") from None
 
 
 def _check_names(analyses: Mapping[str, Step]) -> None:
@@ -236,11 +251,10 @@ def _as_region(values: Any) -> Region:
     raise InputError(f"The region cannot be {values!r}: give top, left, bottom and right.")
 
 
-def _from_document(document: Any, folder: Path) -> Recipe:
-    entries = {key.lower(): value for key, value in as_mapping(document, "it").items()}
-    if entries.get("format", FORMAT) not in (1, FORMAT):
+def _from_entries(entries: Mapping[str, Any], folder: Path) -> Recipe:
+    if entries.get("format", FORMAT) not in (1, 2, FORMAT):
         raise InputError(f"its format is {entries['format']}, not {FORMAT}; upgrade napari-stx.")
-    known = ("format", "data", "region", "accept", "samples", "named", *STAGES)
+    known = ("format", "data", "region", "accept", "samples", "named", "former_defaults", *STAGES)
     for key in entries.keys() - known:
         raise InputError(f"{key!r} is none of {', '.join(known)}; correct or remove it.")
     data = entries.get("data") or []
@@ -249,7 +263,10 @@ def _from_document(document: Any, folder: Path) -> Recipe:
     if not isinstance(rows := entries.get("samples") or [], list):
         raise InputError("samples must be a list, with an entry that starts '- data:' for each.")
     samples = tuple(read_sample(row, folder) for row in rows)
-    named = {key: str(value) for key, value in as_mapping(entries.get("named"), "named").items()}
+    named, former = (
+        {key: str(value) for key, value in as_mapping(entries.get(name), name).items()}
+        for name in ("named", "former_defaults")
+    )
     accept = as_texts(entries.get("accept"))
     recipe = Recipe(
         tuple(paths),
@@ -258,6 +275,7 @@ def _from_document(document: Any, folder: Path) -> Recipe:
         accept=accept,
         samples=samples,
         named=named,
+        former_defaults=former,
     )
     if "analyse" not in entries:
         return recipe

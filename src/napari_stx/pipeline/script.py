@@ -35,7 +35,9 @@ def as_python(project: Project) -> str:
         f"    region={recipe.region!r},\n"
         f"    accept={recipe.accept!r},\n"
         f"    named={dict(recipe.named)!r},\n"
-        ")\n"
+        + f"    former_defaults={dict(recipe.former_defaults)!r},\n"
+        * bool(recipe.former_defaults)
+        + ")\n"
         f"data = {[str(path) for path in recipe.data]!r}\n"
         f"out = {str(project.folder)!r}\n"
         f"{_corrections(project)}"

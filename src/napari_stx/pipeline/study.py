@@ -16,7 +16,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.pipeline import opening
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.plan import Change, Planned, plan
-from napari_stx.pipeline.recipe import Recipe, Sample
+from napari_stx.pipeline.recipe import FORMER_DEFAULTS, Recipe, Sample, read_recipe
 from napari_stx.pipeline.records import EACH_SAMPLE, Record
 from napari_stx.pipeline.steps import OPEN, all_parameters
 from napari_stx.pipeline.store import RECIPE, SAMPLES, STAGE_STEPS, Store
@@ -94,7 +94,9 @@ def _own_recipe(given: Recipe, folder: Path) -> Recipe:
         return wanted
     base, own = _flat(_load(folder / GIVEN)), _load(folder / RECIPE)
     accept = (*wanted.accept, *(name for name in own.accept if name not in base.accept))
-    return replace(wanted.merged(base, own), data=wanted.data, accept=accept)
+    merged = wanted.merged(base, own)
+    former = {k: v for k, v in merged.former_defaults.items() if not merged.step(k).method}
+    return replace(merged, data=wanted.data, accept=accept, former_defaults=former)
 
 
 def _flat(given: Recipe) -> Recipe:
@@ -117,7 +119,9 @@ def _load(recipe: Path) -> Recipe:
 
 @functools.lru_cache(maxsize=2 * MOST_SAMPLES)
 def _parsed(recipe: Path, content: bytes) -> Recipe:
-    return Recipe.load(recipe)
+    """Of its former defaults, a sample keeps those that the study does."""
+    found, is_older = read_recipe(recipe)
+    return replace(found, former_defaults=FORMER_DEFAULTS) if is_older else found
 
 
 def check_name(sample: str, names: Collection[str]) -> None:

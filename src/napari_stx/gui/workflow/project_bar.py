@@ -19,9 +19,9 @@ from napari_stx.gui.wording import for_dock
 from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_of
 from napari_stx.model.work import current
 from napari_stx.pipeline.demo import demo_project
+from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.opening import absent
 from napari_stx.pipeline.project import Project
-from napari_stx.pipeline.recipe import Recipe
 from napari_stx.pipeline.script import as_python
 from napari_stx.report.page import write_report
 
@@ -179,7 +179,7 @@ class ProjectBar(QWidget):
         """Take a recipe's methods and parameters for the data that is open."""
         if path := widgets.ask_file(self, "Load a recipe", "Recipe (*.yaml *.yml)"):
             with self._session.reporting_errors():
-                loaded = Recipe.load(path)
+                loaded = stored_recipe(path)
                 recipe = with_methods_of(self._session.recipe, loaded)
                 self._session.set_recipe(recipe)
                 kept = [k for k, step in recipe.analyses.items() if loaded.analyses.get(k) != step]

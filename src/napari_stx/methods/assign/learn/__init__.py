@@ -70,7 +70,7 @@ def learn_cells(
     masks = checked_masks(molecules, masks)
     if from_nuclei:
         if masks.nuclei is None:
-            raise InputError("The masks hold no nuclei to start from: run find_nuclei first.")
+            raise InputError("The masks hold no nuclei to start from: run predict_nuclei first.")
         masks = Masks(masks.nuclei)
     if masks.cells is not None:
         return expand(molecules, masks)

@@ -110,7 +110,7 @@ def decode(
     """
     experiment = as_experiment(images)
     if not codebook.is_barcoded:
-        raise InputError("The codebook has one image for each gene, not barcodes: use find_spots.")
+        raise InputError("The codebook has one image per gene, not barcodes: use predict_spots.")
     codebook, _ = add_blanks(codebook)
     codes = barcodes(codebook)
     readable = codes.any((1, 2))

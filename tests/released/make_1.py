@@ -1,4 +1,4 @@
-"""Write ``format-N.zip`` with a released napari-stx: ``python make.py EMPTY_FOLDER format-N.zip``.
+"""Write the archive with the release 253e26a: ``python make_1.py EMPTY_FOLDER format-1.zip``.
 
 The archive holds a project with corrections, names and every analysis; a study of two samples with
 corrections; their exports; and the files that the analyses read. The raw data is left out.
