@@ -48,7 +48,7 @@ def gaussian_blur(image: np.ndarray, sigma: float, depth: float = np.inf) -> np.
             cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
             for plane in values.reshape(-1, *values.shape[-2:])
         ]
-        deep = ndimage.gaussian_filter(np.stack(planes), (sigma / depth, 0, 0))
+        deep = ndimage.gaussian_filter(np.stack(planes), (sigma / depth * (len(planes) > 1), 0, 0))
         return deep.reshape(values.shape)
 
     return filter_known(linear, image)

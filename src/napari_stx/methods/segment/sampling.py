@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -25,12 +27,21 @@ class Sample:
 
     pixels: np.ndarray
     noise: float
-    energy: np.ndarray
-    """How strong the round, bright things are at each scale."""
+
+    @cached_property
+    def energy(self) -> np.ndarray:
+        """How strong the round, bright things are at each scale."""
+        energy = list(_blob_energy(self.pixels, self.noise))
+        return np.pad(energy, (0, len(_SIGMAS) - len(energy)))
 
 
 def sample_stain(stain: Raster) -> list[Sample]:
     """A few windows from all over the slide, the strongest first; none if it is only noise."""
+    return sorted(stained_windows(stain), key=lambda sample: -sample.energy.max())
+
+
+def stained_windows(stain: Raster) -> list[Sample]:
+    """A few windows from all over the slide that show more than noise."""
     samples: list[Sample] = []
     for window in scattered(stain, _SIDE // (stain.data.ndim - 1)):
         progress("Measuring the stain", len(samples), _WINDOWS)
@@ -38,12 +49,11 @@ def sample_stain(stain: Raster) -> list[Sample]:
         raw = max(stack, key=_contrast) if len(stack) > 1 else stack[0]
         raw = _without_padding(raw)
         noise, pixels = pixel_noise(raw), clean(raw)
-        energy = _blob_energy(pixels, noise)
-        if energy.any():
-            samples.append(Sample(pixels, noise, energy))
+        if any(_blob_energy(pixels, noise)):
+            samples.append(Sample(pixels, noise))
         if len(samples) == _WINDOWS:
             break
-    return sorted(samples, key=lambda sample: -sample.energy.max())
+    return samples
 
 
 def blob_width(samples: list[Sample]) -> float:
@@ -112,12 +122,11 @@ def _contrast(plane: np.ndarray) -> float:
     return float(known.std()) if known.size else 0.0
 
 
-def _blob_energy(pixels: np.ndarray, noise: float) -> np.ndarray:
+def _blob_energy(pixels: np.ndarray, noise: float) -> Iterator[float]:
     """At each scale, the peaks of curvature in the flatter direction, which edges lack."""
-    energy = np.zeros(len(_SIGMAS))
     known = pixels[~np.isnan(pixels)]
     if not known.size:
-        return energy
+        return
     dark, rounding = np.quantile(known[::7], 0.05), 1e-5 * np.abs(known).max()
     edges = []
     for index, sigma in enumerate(_SIGMAS):
@@ -140,5 +149,4 @@ def _blob_energy(pixels: np.ndarray, noise: float) -> np.ndarray:
         # A speck stands on a bright nucleus, so it counts for less than one on the background.
         height = np.maximum(smooth[peaks] - dark, clear[peaks]).astype(float)
         # By count, specks within nuclei would win, and by area, nests of nuclei.
-        energy[index] = np.sum(clear[peaks] * (clear[peaks] / height)) * sigma**1.25
-    return energy
+        yield np.sum(clear[peaks] * (clear[peaks] / height)) * sigma**1.25

@@ -17,7 +17,6 @@ from napari_stx.numerics.windows import even_windows, with_halo
 _GPUS = ("CUDAExecutionProvider", "DmlExecutionProvider")
 _OPERATORS = {"Conv", "Relu", "MaxPool", "Resize", "Add", "DepthToSpace"}
 _LARGEST_FILE = 100 * 2**20
-_SIDE = 384
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,23 @@ class Network:
         """Moving an image by a multiple of this many pixels only moves the answer."""
         return int(self.facts["period"])
 
-    def __call__(self, image: np.ndarray) -> np.ndarray:
-        """The (outputs, y, x) answer to an (inputs, y, x) image of any size."""
+    def __call__(self, image: np.ndarray, planes: np.ndarray, side: int, halo: int) -> np.ndarray:
+        """The (outputs, y, x) answer to some planes of a (z, y, x) image of any size.
+
+        It is put together from pieces `side` pixels wide at most, each with a `halo` around it.
+        """
         shape, period = image.shape[1:], self.period
         answer = np.empty((_session(self.content).get_outputs()[0].shape[1], *shape), np.float32)
-        for core in even_windows(shape, _SIDE):
-            chunk = with_halo(core, 5 * period, shape, period)
-            answer[:, *core] = self.whole(image[:, *chunk.window])[:, *chunk.inner]
+        for core in even_windows(shape, side):
+            chunk = with_halo(core, halo, shape, period)
+            answer[:, *core] = self.whole(image[planes, *chunk.window])[:, *chunk.inner]
         return answer
 
     def whole(self, image: np.ndarray) -> np.ndarray:
         """The answer to a small image, once zeros have made its sides whole periods."""
         check_cancelled()
         session = _session(self.content)
-        margins = [(0, 0), *((0, -side % self.period) for side in image.shape[1:])]
+        margins = [(0, 0), *((0, -length % self.period) for length in image.shape[1:])]
         given = np.pad(image.astype(np.float32, copy=False), margins)[None]
         return session.run(None, {session.get_inputs()[0].name: given})[0][0]
 
@@ -94,9 +96,8 @@ def _session(content: bytes) -> Any:
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    # Tasks run side by side already, and an arena would hold on to the memory of the largest.
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.intra_op_num_threads = 1  # tasks run side by side already
+    options.enable_mem_pattern = False  # it would keep a block for each size of piece
     options.log_severity_level = 3
     gpus = [name for name in _GPUS if name in onnxruntime.get_available_providers()]
     return onnxruntime.InferenceSession(content, options, providers=[*gpus, "CPUExecutionProvider"])

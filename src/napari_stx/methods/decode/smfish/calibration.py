@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,11 +31,15 @@ _MOST_CROSSTALK = 0.5  # more is taken for two probes on one molecule
 
 
 def on_sample(
-    experiment: Experiment, function: Callable[..., Arrays], label: str, *settings: Any
+    experiment: Experiment,
+    function: Callable[..., Arrays],
+    label: str,
+    *settings: Any,
+    places: Sequence[tuple[Tile, Window]] = (),
 ) -> dict[str, np.ndarray]:
-    """The joined results of ``function(tile, window, *settings)`` on windows across the slide."""
+    """The joined results of ``function(tile, window, *settings)`` across the slide, or at `places`."""
     windows, task_bytes = sample_windows(experiment)
-    jobs = [(*place, *settings) for place in windows]
+    jobs = [(*place, *settings) for place in places or windows]
     parts = list(run_tasks(function, jobs, label, task_bytes=task_bytes))
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
@@ -50,11 +55,17 @@ def sample_windows(experiment: Experiment) -> tuple[list[tuple[Tile, Window]], f
 
 
 def calibrate(
-    experiment: Experiment, sigma: float | None, sigma_z: float | None, unmix: bool
+    experiment: Experiment,
+    sigma: float | None,
+    sigma_z: float | None,
+    unmix: bool,
+    places: Sequence[tuple[Tile, Window]] = (),
 ) -> Detector:
     """A detector with a filter for each image. Widths that are given are used as they are."""
     images = experiment.signal
-    seen = on_sample(experiment, _measure_spots, "Measuring spots", images, sigma or 1.4)
+    seen = on_sample(
+        experiment, _measure_spots, "Measuring spots", images, sigma or 1.4, places=places
+    )
     word, own = seen["word"], ~seen["everywhere"]
     if own.sum() < ENOUGH:
         own[:] = True
@@ -123,8 +134,12 @@ def _clear_spots(
 
 def spot_widths(ratio: np.ndarray, narrow: LoGFilter, wide: LoGFilter) -> np.ndarray:
     """The wider a spot, the more a wide filter answers to it compared with a narrow one."""
-    expected = [wide.peak_response(one) / narrow.peak_response(one) for one in _SIGMAS]
-    return np.interp(ratio, expected, _SIGMAS)
+    return np.interp(ratio, _expected_ratios(narrow, wide), _SIGMAS)
+
+
+@functools.lru_cache(64)
+def _expected_ratios(narrow: LoGFilter, wide: LoGFilter) -> list[float]:
+    return [wide.peak_response(one) / narrow.peak_response(one) for one in _SIGMAS]
 
 
 def spot_depths(response: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from napari_stx.methods.segment.learned.inputs import WIDTH
 from napari_stx.methods.segment.learned.scale import level_of, measure_width
 from napari_stx.methods.segment.learned.segmenter import Segmenter
 from napari_stx.methods.segment.nuclei import check_width
-from napari_stx.methods.segment.sampling import sample_stain
+from napari_stx.methods.segment.sampling import stained_windows
 from napari_stx.methods.segment.tiling import blank_like, segment_slide
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster, as_raster
@@ -92,7 +92,7 @@ def fit_segmenter(
     stain: Raster, network: Network, diameter_um: float | None, threshold: float | None = None
 ) -> Segmenter | None:
     """The network with this slide's scale and brightness; None if the stain shows no nuclei."""
-    planes = [sample.pixels for sample in sample_stain(stain)]
+    planes = [sample.pixels for sample in stained_windows(stain)]
     if not planes:
         return None
     width = diameter_um / stain.pixel_um if diameter_um else measure_width(planes)

@@ -24,6 +24,7 @@ from napari_stx.numerics.networks.runtime import Network
 # Both were chosen on a tenth of the Data Science Bowl's images and on the simulator.
 _SMALLEST = 0.04  # of a usual nucleus's area
 _SUREST = 0.5  # the mean length of a nucleus's flows, times the probability of its pixels
+_SIDE, _HALO = 208, 24
 _NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
 
 
@@ -58,7 +59,7 @@ class Segmenter:
         given = compress(signal / np.float32(self.level))
         answer = np.empty((FLOW.stop, *given.shape), np.float32)
         for z in range(len(given)):
-            answer[:, z] = self.network(given[around(z, len(given), depth)])[: FLOW.stop]
+            answer[:, z] = self.network(given, around(z, len(given), depth), _SIDE, _HALO)
         labels = follow_flows((answer[LOGIT] > 0) & ~np.isnan(small), answer[FLOW], depth)
         labels = self._credible(labels, answer, signal)
         return self._full_size(labels, answer[LOGIT], stack).reshape(patch.shape)
@@ -67,7 +68,8 @@ class Segmenter:
         margins = [(0, 0), *((0, -side % self.block) for side in some.shape[1:])]
         pixels = np.pad(np.asarray(some, np.float32), margins, constant_values=np.nan)
         if self.zoom > 0.5:  # any finer, and a hot pixel is lost in the mean
-            pixels = np.where(pixels > clean(pixels) + self.level, clean(pixels), pixels)
+            mended = clean(pixels)
+            np.copyto(pixels, mended, where=pixels > mended + self.level)
         pixels[np.isinf(pixels)] = np.nan
         return zoomed(pixels, self.zoom).mean(0, keepdims=True)
 
@@ -86,7 +88,10 @@ class Segmenter:
 
     def _full_size(self, labels: np.ndarray, logit: np.ndarray, stack: np.ndarray) -> np.ndarray:
         """Labels on the patch's own grid, with outlines from the interpolated probability."""
-        out, (rows, columns) = np.zeros(stack.shape, np.int32), stack.shape[1:]
+        out, (rows, columns) = (
+            np.zeros(stack.shape, np.min_scalar_type(labels.max())),
+            stack.shape[1:],
+        )
         size = [side // PERIOD * self.block for side in labels.shape[:0:-1]]
         for z, plane in enumerate(out):
             at = np.clip((z + 0.5) / self.binning - 0.5, 0, len(labels) - 1)
@@ -95,6 +100,7 @@ class Segmenter:
             ids = np.where(ids > 0, ids, cv2.dilate(ids, np.ones((3, 3), np.uint8)))
             share = float(abs(at - near))
             inside = cv2.resize((1 - share) * logit[near] + share * logit[far], size) > 0
-            ids = cv2.resize(ids, size, interpolation=cv2.INTER_NEAREST_EXACT)
-            plane[:] = (ids * inside)[:rows, :columns] * np.isfinite(stack[z])
+            y, x = (((np.arange(side) + 0.5) * self.zoom).astype(int) for side in plane.shape)
+            plane[:] = ids.astype(out.dtype)[y][:, x]
+            plane *= inside[:rows, :columns] & np.isfinite(stack[z])
         return out

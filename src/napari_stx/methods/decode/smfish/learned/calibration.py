@@ -21,7 +21,8 @@ from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.numerics.networks.runtime import Network
 from napari_stx.numerics.windows import Window, even_windows
 
-_PATCH_VOXELS = 400_000  # of each image, on which the network is tried
+_PATCH_VOXELS = 300_000  # of each image, on which the network is tried
+_PATCH_SIDES = 256, 128  # flat, and in a stack
 
 
 def measure_molecules(
@@ -31,18 +32,20 @@ def measure_molecules(
     unmix: bool,
 ) -> tuple[list[Molecule], np.ndarray]:
     """Each image's molecule, and the crosstalk. `widths` that are given are used as they are."""
-    first = calibrate(experiment, *widths, unmix)
     windows, task_bytes = sample_windows(experiment)
-    widest = max(one.sigma for one in first.filters)
-    side = int(np.clip(90 * widest, 128, 512) if experiment.planes > 1 else max(176, 110 * widest))
-    jobs = [(*place, first.images, first.filters, first.crosstalk, side) for place in windows]
+    side = _PATCH_SIDES[experiment.planes > 1]
+    jobs = [(*place, experiment.signal, LoGFilter(widths[0] or 1.6), side) for place in windows]
     scores = run_tasks(_score_patches, jobs, "Looking for spots", task_bytes=task_bytes)
-    merit = np.concatenate([part["merit"] for part in scores])
+    ranks = np.argsort(-np.concatenate([part["merit"] for part in scores]), 0, kind="stable")
     patches = [(tile, part) for tile, window in windows for part in _patches(window, side)]
-    count = max(2, int(_PATCH_VOXELS * max(widest / 1.6, 1) ** 2 / side**2 / experiment.planes))
+    count = max(2, round(_PATCH_VOXELS / side**2 / experiment.planes))
+    first = calibrate(experiment, *widths, unmix, [patches[at] for at in np.unique(ranks[:count])])
     trials = []
     for index, log_filter in enumerate(first.filters):
-        best = [patches[at] for at in np.argsort(-merit[:, index], kind="stable")[:count]]
+        # Wide spots are fewer, and are shrunk for the network.
+        best = [
+            patches[at] for at in ranks[: int(count * max(log_filter.sigma / 1.6, 1) ** 2), index]
+        ]
         mixed = np.r_[index, np.setdiff1d(np.flatnonzero(first.crosstalk[:, index]), index)]
         sources = [first.images[at] for at in mixed], first.crosstalk[np.ix_(mixed, mixed)]
         trials.append((best, *sources, network, log_filter, widths))
@@ -63,16 +66,15 @@ def _score_patches(
     tile: Tile,
     window: Window,
     images: Sequence[Image],
-    filters: Sequence[LoGFilter],
-    crosstalk: np.ndarray,
+    log_filter: LoGFilter,
     side: int,
 ) -> Arrays:
     """How many spots each patch of a window has in each image, where the bright count for more."""
     stack, seen = read_filled(tile, images, window)
     parts = even_windows(stack.shape, side)
     merit = np.zeros((len(parts), len(images)))
-    for index, volume in enumerate(unmixed(stack, crosstalk)):
-        peaks, heights, noise = filter_peaks(volume, seen[index], filters[index])
+    for index, volume in enumerate(stack):
+        peaks, heights, noise = filter_peaks(volume, seen[index], log_filter)
         weights = np.zeros(volume.shape[1:], np.float32)
         weights[peaks[:, 1], peaks[:, 2]] = np.sqrt(heights) * np.where(
             heights > CLEAR * noise, 1, 0.02

@@ -13,6 +13,7 @@ from napari_stx.methods.decode.smfish.learned.peaks import Peaks, binned
 from napari_stx.numerics.blur import gaussian_blur, normalised_convolution
 
 _CROWDED = 0.3  # the mean light, in heights of a molecule, above which spots hide each other
+_FEW = 3  # molecules; no more than these are hidden where fitting can find them
 _DOUBT = 1.25  # how far the count by light may exceed the count by grain
 
 
@@ -36,7 +37,9 @@ def hidden_molecules(
         mean = np.array([cv2.blur(plane, side) for plane in density]) * volume
         return ndimage.gaussian_filter1d(mean, sigma_z, 0) if len(mean) > 1 else mean
 
-    if not molecule.single or not (seeds := overlap(peaks.density) > _CROWDED).any():
+    at = (peaks.positions + 0.5) / steps - 0.5
+    placed, seeds = at[peaks.probability > 0.5], overlap(peaks.density) > _CROWDED
+    if not molecule.single or peaks.density[seeds].sum() < values_at(seeds, placed).sum() + _FEW:
         return np.zeros((0, 3)), np.zeros(len(peaks.positions), bool)
     small, light = binned(stack, binning), np.float32(molecule.light * volume)
     by_grain = _grain(small, sigma) / np.float32(molecule.power * max(planes / 2**0.5, 1))
@@ -50,8 +53,6 @@ def hidden_molecules(
         np.bincount(regions.ravel(), by.ravel()) for by in (peaks.density, by_grain, by_light)
     )
     total = np.maximum(np.minimum(total, _DOUBT * most), np.minimum(expected, total))
-    at = (peaks.positions + 0.5) / steps - 0.5
-    placed = at[peaks.probability > 0.5]
     missing = np.rint(total) - np.bincount(values_at(regions, placed), minlength=count + 1)
     missing[0] = 0
     shown = by_light.clip(0) * crowded

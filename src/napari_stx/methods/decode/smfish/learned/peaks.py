@@ -13,6 +13,7 @@ from napari_stx.numerics.networks.runtime import Network
 
 LEAST_PROBABILITY = 0.1
 """Less likely peaks are not reported, even as rejected calls."""
+_SIDE, _HALO = 192, 8
 _AROUND = np.indices((3, 3, 3)).reshape(3, -1).T - 1
 _FURTHER = np.indices((3, 5, 5)).reshape(3, -1).T - (1, 2, 2)
 
@@ -53,10 +54,10 @@ class SpotNetwork:
     def __call__(self, stack: np.ndarray, seen: np.ndarray | None = None) -> Peaks:
         """The peaks of a finite (z, y, x) stack, in the voxels that were `seen`."""
         given = prepare(binned(stack, self.binning), self.height)
-        planes, rows, columns = given.shape
+        planes = len(given)
         near, point, density = np.empty((3, *given.shape), np.float32)
         for z in range(planes):
-            answer = self.network.whole(given[around(z, planes)])[:, :rows, :columns]
+            answer = self.network(given, around(z, planes), _SIDE, _HALO)
             near[z], point[z], density[z] = answer[NEAR], answer[ANY], _sigmoid(answer[DENSITY])
         voxels = local_maxima(density, point > np.log(LEAST_PROBABILITY))
         mass = _gather(density, voxels, _AROUND)
