@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import networkx as nx
@@ -44,6 +45,7 @@ def test_sparse_iss_is_decoded_with_every_filter(iss, decoder, filter):
     [
         (decode_pixels, {"code": "merfish"}),
         (per_round_maximum, {"anchor": True}),
+        (partial(link_spots, probability="network"), {"size": 96, "planes": 6}),
         *((decoder, {"size": 96, "planes": 6}) for decoder in DECODERS),
     ],
 )
@@ -52,7 +54,17 @@ def test_other_experiments_are_decoded(decoder, options):
     assert sample.score(decoder(sample.aligned, sample.codebook)).f1 > 0.88
 
 
-@pytest.mark.parametrize("decoder", DECODERS)
+def test_the_network_links_as_many_crowded_molecules_as_heights_do():
+    sample = simulate.experiment(160, rounds=5, molecules_per_cell=150, crosstalk=0.25)
+    plain, learned = (
+        sample.score(link_spots(sample.aligned, sample.codebook, probability=one))
+        for one in ("height", "network")
+    )
+    assert learned.precision > 0.95 and learned.recall > plain.recall - 0.02
+    assert learned != plain and learned.error_um < 0.1
+
+
+@pytest.mark.parametrize("decoder", [*DECODERS, partial(link_spots, probability="network")])
 def test_a_lost_round_is_missing_and_the_others_decide(iss, decoder):
     (tile,) = iss.aligned.tiles
     stacks = {image: s * (image.round != "3") for image, s in tile.stacks.items()}

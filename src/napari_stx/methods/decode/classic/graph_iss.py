@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,11 @@ from pydantic import Field, PositiveFloat
 from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
 from napari_stx.methods.decode.classic.common import Filter, Reader, barcodes, decode
 from napari_stx.methods.decode.error_rate import ErrorRate
+from napari_stx.methods.decode.pixels import values_at
+from napari_stx.methods.decode.smfish.detection import read_filled
+from napari_stx.methods.decode.smfish.learned import spot_network
+from napari_stx.methods.decode.smfish.learned.inputs import DEEPEST, WIDEST
+from napari_stx.methods.decode.smfish.learned.peaks import Peaks, SpotNetwork
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
@@ -20,10 +25,12 @@ from napari_stx.model.experiment import Experiment, Tile
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
+from napari_stx.numerics.networks.runtime import Network
 from napari_stx.numerics.windows import Window
 
 _STEP_COST = 1.0  # k in the affinity 1 / (1 + k d), with d in spot sigmas
 _HALF_SURE = 0.35  # the height, as a share of the typical molecule, of a spot as likely as not
+_UNIT = 1.25  # the network's unit, the 0.7 quantile of heights, over the typical molecule
 
 
 @method
@@ -33,6 +40,7 @@ def link_spots(
     *,
     error_rate: ErrorRate = 0.05,
     filter: Filter = "band_pass",
+    probability: Literal["height", "network"] = "height",
     max_step_sigmas: Advanced[Annotated[float, Field(gt=0, le=6)]] = 2.0,
     min_intensity: Advanced[PositiveFloat] = 0.2,
 ) -> pd.DataFrame:
@@ -51,6 +59,9 @@ def link_spots(
         codeword.
     filter
         How the background is removed.
+    probability
+        What gives each spot its chance of being real: its height, or the network of
+        `predict_spots`, which also finds the spots, parts more of the close ones, and is slower.
     max_step_sigmas
         How far a spot may move from one round to the next, in sigmas of a spot.
     min_intensity
@@ -80,7 +91,8 @@ def link_spots(
             "link_spots needs codes with one channel lit in every round, which this codebook "
             "lacks: use matching_pursuit or decode_pixels."
         )
-    settings = max_step_sigmas, min_intensity
+    network = spot_network() if probability == "network" else None
+    settings = max_step_sigmas, min_intensity, network
     return decode(images, codebook, filter, error_rate, _link_window, *settings)
 
 
@@ -123,17 +135,25 @@ def min_cost_paths(
 
 
 def _link_window(
-    tile: Tile, window: Window, reader: Reader, reach: float, min_intensity: float
+    tile: Tile,
+    window: Window,
+    reader: Reader,
+    reach: float,
+    min_intensity: float,
+    network: Network | None,
 ) -> Arrays:
     stack, known = reader.read(tile, window), reader.calibration
     widths = np.array([known.sigma_z or 1, known.sigma, known.sigma])
     rounds = np.flatnonzero(np.isfinite(stack).any((1, 2, 3, 4)))
     positions, intensity, costs = [], [], []
-    for channels in stack[rounds]:
-        spots, readings = _candidates(channels, min_intensity)
+    learned = (
+        _network_peaks(tile, window, reader, network, rounds) if network else [[]] * len(rounds)
+    )
+    for step, channels in enumerate(stack[rounds]):
+        spots, readings, cost = _candidates(channels, min_intensity, learned[step])
         positions.append(spots / widths)
         intensity.append(readings)
-        costs.append(np.log1p((_HALF_SURE / np.fmax.reduce(readings, axis=1)) ** 4))
+        costs.append(cost)
     paths = min_cost_paths(positions, costs, reach)
     readings = np.full((len(paths), *stack.shape[:2]), np.nan, np.float32)
     track = np.zeros((len(paths), max(len(rounds), 1), 3))
@@ -145,13 +165,33 @@ def _link_window(
     return dict(zip("zyx", (centre * widths).T, strict=True)) | calls
 
 
-def _candidates(channels: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
-    """A round's peaks that are brightest in their own channel, and every channel's light there."""
-    positions, readings = [], []
+def _network_peaks(
+    tile: Tile, window: Window, reader: Reader, network: Network, rounds: np.ndarray
+) -> list[list[Peaks]]:
+    """The network's peaks in each channel of `rounds`, from unmixed but unfiltered pixels."""
+    known = reader.calibration
+    stack, seen = read_filled(tile, reader.images, window)
+    known.unmix(stack)
+    binning = max(1, int(np.ceil(known.sigma_z / DEEPEST))), int(np.ceil(known.sigma / WIDEST))
+    finder = SpotNetwork(network, _UNIT, binning)
+    images = np.arange(len(stack)).reshape(reader.codes.shape[1:])[rounds]
+    return [[finder(stack[image], seen[image]) for image in channels] for channels in images]
+
+
+def _candidates(channels: np.ndarray, least: float, learned: list[Peaks]) -> tuple[np.ndarray, ...]:
+    """A round's peaks that are brightest in their own channel, every channel's light there, and
+    the negative log of their probabilities. They are the network's, if it was run."""
+    found = []
     for channel, volume in enumerate(channels):
-        voxels, exact = find_peaks(volume, least)
+        if learned:
+            bright = values_at(volume, learned[channel].positions) > least
+            exact = learned[channel].positions[bright]
+            voxels = np.rint(exact).astype(int).clip(0)
+            cost = -np.log(learned[channel].probability[bright].clip(0.01))
+        else:
+            voxels, exact = find_peaks(volume, least)
+            cost = np.log1p((_HALF_SURE / volume[*voxels.T]) ** 4)
         intensity = channels[:, *voxels.T].T
         own = np.nan_to_num(intensity).argmax(1) == channel
-        positions.append(exact[own])
-        readings.append(intensity[own])
-    return np.concatenate(positions), np.concatenate(readings)
+        found.append((exact[own], intensity[own], cost[own]))
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
