@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 
 from napari_stx.methods.registry import method
 from napari_stx.methods.segment import filters
-from napari_stx.methods.segment.nuclei import find_nuclei
+from napari_stx.methods.segment.learned import predict_nuclei
 from napari_stx.methods.segment.sampling import (
     blurred_noise,
     grey_step,
@@ -27,7 +27,7 @@ _WORKING_RADIUS = 10  # pixels; the cells of wider nuclei are found in a shrunk 
 _NEARNESS = 0.4  # the cost of the whole reach, against 1 for the usual stain
 
 
-@method
+@method(version=2)
 def watershed_cells(
     nuclear_stain: Raster,
     cell_stain: Raster,
@@ -40,7 +40,7 @@ def watershed_cells(
     """Seeded watershed: grow nuclei over a stain of the cell (polyT, Nissl) or its membrane.
 
     Cells meet where a filling stain is dimmest or a membrane is brightest, and half way between
-    their nuclei where the stain shows no border. Each cell has one nucleus, from `find_nuclei`.
+    their nuclei where the stain shows no border. Each cell has one nucleus, from `predict_nuclei`.
 
     Parameters
     ----------
@@ -75,7 +75,7 @@ def watershed_cells(
     4
     """
     nuclear_stain, cell_stain = on_one_grid(nuclear_stain, cell_stain)
-    nuclei = find_nuclei(nuclear_stain, diameter_um=diameter_um).widest
+    nuclei = predict_nuclei(nuclear_stain, diameter_um=diameter_um).widest
     areas = measure_labels(nuclei)["area"]
     if areas.empty:
         return Masks(nuclei, nuclei)

@@ -15,7 +15,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from napari_stx.methods.registry import method
 from napari_stx.methods.segment.cellpose.weights import check_weights, find_weights, major_version
 from napari_stx.methods.segment.filters import link_planes
-from napari_stx.methods.segment.nuclei import check_width, find_nuclei, nucleus_width
+from napari_stx.methods.segment.learned import predict_nuclei
+from napari_stx.methods.segment.learned.scale import measure_width
+from napari_stx.methods.segment.nuclei import check_width, nucleus_width
 from napari_stx.methods.segment.sampling import Sample, sample_stain, stained_level
 from napari_stx.methods.segment.tiling import blank_like, grow_slide, on_one_grid, segment_slide
 from napari_stx.model.errors import InputError
@@ -30,7 +32,7 @@ Logit = Annotated[float, Field(ge=-6, le=6)]
 _LOCK = threading.Lock()
 
 
-@method(needs="cellpose")
+@method(needs="cellpose", version=2)
 def cellpose_nuclei(
     nuclear_stain: Raster,
     *,
@@ -84,7 +86,7 @@ def cellpose_nuclei(
     return Masks(nuclei=_segment(stains, model or _default("nuclei"), diameter_um, options))
 
 
-@method(needs="cellpose")
+@method(needs="cellpose", version=2)
 def cellpose_cells(
     cell_stain: Raster,
     nuclear_stain: Raster | None = None,
@@ -103,7 +105,7 @@ def cellpose_cells(
     cell_stain
         A stain of the cytoplasm or the membrane, flat or a volume.
     nuclear_stain
-        The network's second channel, on the same grid. What `find_nuclei` finds of it within a
+        The network's second channel, on the same grid. What `predict_nuclei` finds of it within a
         cell is that cell's nucleus.
     model
         One of Cellpose's names, which is downloaded once, or the path of your own model. By
@@ -141,10 +143,11 @@ def cellpose_cells(
     options = _Options(flow_threshold, cellprob_threshold, flows_3d, gpu)
     model = model or _default("cyto3")
     if nuclear_stain is None:
-        return Masks(cells=_segment([as_raster(cell_stain)], model, diameter_um, options))
+        stains = [as_raster(cell_stain)]
+        return Masks(cells=_segment(stains, model, diameter_um, options, has_nuclei=False))
     nuclear_stain, cell_stain = on_one_grid(nuclear_stain, cell_stain)
     find_weights(model)  # a wrong name is refused before any long work
-    nuclei = find_nuclei(nuclear_stain).widest
+    nuclei = predict_nuclei(nuclear_stain).widest
     cells = _segment([cell_stain, nuclear_stain], model, diameter_um, options)
     return Masks(grow_slide(_within, [cells, nuclei], "Pairing nuclei with cells", halo=0), cells)
 
@@ -168,7 +171,12 @@ def _within(cells: np.ndarray, nuclei: np.ndarray) -> np.ndarray:
 
 
 def _segment(
-    stains: list[Raster], model: str, diameter_um: float | None, options: _Options
+    stains: list[Raster],
+    model: str,
+    diameter_um: float | None,
+    options: _Options,
+    *,
+    has_nuclei: bool = True,
 ) -> Raster:
     path, first = find_weights(model), stains[0]
     check_weights(path)
@@ -176,10 +184,13 @@ def _segment(
     if not samples[0]:
         return blank_like(first)
     samples = [one for one in samples if one]
-    width = (
-        diameter_um / first.pixel_um if diameter_um else len(samples) * nucleus_width(samples[-1])
-    )
-    if not diameter_um:
+    if diameter_um:
+        width = diameter_um / first.pixel_um
+    else:
+        # The network of scale knows only nuclei.
+        nuclear = len(samples) == len(stains) and has_nuclei
+        learned = measure_width([one.pixels for one in samples[-1]]) if nuclear else None
+        width = len(samples) * (learned or nucleus_width(samples[-1]))
         check_width(width / len(samples), first.pixel_um)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
