@@ -41,3 +41,27 @@ def strokes_of(labels, count=6, seed=0):
         near = ndimage.binary_dilation(own, iterations=40)
         strokes[cross & near & clear & (labels == 0)] = 1
     return strokes
+
+
+def culture(seed, *, side=512, count=9, glow=0.5, strays=0.03):
+    """Spread cells on unevenly lit glass: their labels, nuclei, an image of spots, and the spots.
+
+    The cytoplasm thins towards the edge, and beside a nucleus adds `glow` times the glass's light.
+    """
+    rng, (y, x) = np.random.default_rng(seed), np.indices((side, side))
+    nuclei = ellipses(seed, side=side, radius=12, count=count, spacing=3)
+    depths = []
+    for row, column in ndimage.center_of_mass(nuclei > 0, nuclei, range(1, nuclei.max() + 1)):
+        place = x - column + 1j * (y - row)
+        waves = [np.cos(k * np.angle(place) + rng.uniform(0, 7)) * 0.6 / k for k in (2, 3, 5)]
+        depths.append(np.abs(place) / (rng.uniform(36, 48) * np.exp(sum(waves))))
+    depth = np.min(depths, 0)
+    cells = np.where(nuclei > 0, nuclei, (np.argmin(depths, 0) + 1) * (depth < 1))
+    chance = np.where(cells > 0, 1, strays).ravel()
+    spots = np.c_[np.divmod(rng.choice(side**2, 60 * count, p=chance / chance.sum()), side)]
+    points = np.zeros((side, side))
+    points[*spots.T] = 30 * rng.lognormal(0, 0.3, len(spots))
+    body = (cells > 0) * (1.5 - 1.2 * depth) * rng.lognormal(0, 0.25, count + 1)[cells]
+    light = 1 + glow * ndimage.gaussian_filter(body, 1.5) + ndimage.gaussian_filter(points, 1.3)
+    light *= 1 - 0.3 * ((y / side - 0.5) ** 2 + (x / side - 0.5) ** 2)
+    return cells, nuclei, (rng.poisson(200 * light) + 100).astype(np.uint16), spots
