@@ -141,5 +141,7 @@ from .pipeline.entries import Sample as Sample
 from .pipeline.entries import Step as Step
 from .pipeline.project import Project as Project
 from .pipeline.recipe import Recipe as Recipe
+from .training.nuclei.teaching import teach_nuclei as teach_nuclei
+from .training.spots.teaching import teach_spots as teach_spots
 
 __version__: str

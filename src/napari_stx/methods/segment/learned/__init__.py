@@ -95,10 +95,20 @@ def fit_segmenter(
     planes = [sample.pixels for sample in stained_windows(stain)]
     if not planes:
         return None
-    width = diameter_um / stain.pixel_um if diameter_um else measure_width(planes)
+    known = diameter_um / stain.pixel_um if diameter_um else taught_width(network, stain)
+    width = known or measure_width(planes)
     if width is None:
         return None
-    if not diameter_um:
+    if not known:
         check_width(width, stain.pixel_um)
     level, depth = level_of(planes, WIDTH / width), stain.plane_um / stain.pixel_um
     return Segmenter(network, width, level, depth, threshold or 0.0)
+
+
+def taught_width(network: Network, stain: Raster) -> float | None:
+    """The width in pixels of the nuclei that a model was taught, if it is not to be measured."""
+    if "width_px" not in network.facts:
+        return None
+    width, pixel_um = float(network.facts["width_px"]), float(network.facts["pixel_um"])
+    # A pixel size of 1 is an unknown one, and then the magnification is taken to be the same.
+    return width if 1 in (pixel_um, stain.pixel_um) else width * pixel_um / stain.pixel_um
