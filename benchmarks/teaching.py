@@ -96,7 +96,10 @@ def spots(name):
     else:
         folder = public_data() / "images/smfish-piscis"
         image = read(next(folder.glob("*.tif"))).squeeze()[1]
-        points = [one["coordinates"][0] for one in json.loads(next(folder.glob("*.json")).read_text())["annotations"]]
+        points = [
+            one["coordinates"][0]
+            for one in json.loads(next(folder.glob("*.json")).read_text())["annotations"]
+        ]
         clicks = pd.DataFrame(points)[["y", "x"]] - 0.5
     middle = clicks["y"].median()
 

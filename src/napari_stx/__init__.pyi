@@ -139,6 +139,7 @@ from .pipeline.api import open_project as open_project
 from .pipeline.api import run as run
 from .pipeline.entries import Sample as Sample
 from .pipeline.entries import Step as Step
+from .pipeline.lessons import Lesson as Lesson
 from .pipeline.project import Project as Project
 from .pipeline.recipe import Recipe as Recipe
 from .training.nuclei.teaching import teach_nuclei as teach_nuclei

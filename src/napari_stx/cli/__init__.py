@@ -14,6 +14,7 @@ _COMMANDS = {
     "inspect": "print the layout that was recognised, and what is missing",
     "run": "take raw data as far as it can go, or resume",
     "apply": "run one method on a project",
+    "teach": "train a model on corrected nuclei, spots or cells, and run it",
     "methods": "list the methods by stage, or describe one",
     "relink": "say where a project's raw data has moved to",
     "view": "open a project in napari",

@@ -7,19 +7,21 @@ import itertools
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from napari_stx.cli.console import Console
 from napari_stx.cli.flags import add_flags, read_flags
 from napari_stx.methods.registry import STAGES, find_method, methods_of
 from napari_stx.model.errors import InputError
+from napari_stx.model.parameters import as_names
 from napari_stx.model.results import families
 from napari_stx.model.work import Work
 from napari_stx.numerics.jit import import_compiling
 from napari_stx.pipeline import api
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.plan import Planned
-from napari_stx.pipeline.runner import spared_name
+from napari_stx.pipeline.runner import OnStep, spared_name
 from napari_stx.pipeline.steps import OPEN
 
 _DATA = "a folder of raw images, one image, a molecule table, a vendor's folder or an .h5ad"
@@ -117,7 +119,36 @@ def apply(parser: ArgumentParser, arguments: list[str]) -> None:
     given, console = parser.parse_args(arguments), Console()
     project = api.open_project(given.project)
     name = (given.name or method.name) if method.stage == "analyse" else method.stage
-    untold = {name, spared_name(name)}
+    with console.watching(_resources(given)):
+        project.apply(
+            method.name,
+            given.name,
+            on_step=_telling_of({name, spared_name(name)}, console),
+            accept=",".join(given.accept),
+            **read_flags(given, method),
+        )
+    if method.stage == "analyse":
+        name = name if name in project.recipe.analyses else spared_name(name)
+        made = families(project.results).get(name, [name])
+        print(f"Made {', '.join(made)}: see `napari-stx view`, `report` or `export`.")
+
+
+def teach(parser: ArgumentParser, arguments: list[str]) -> None:
+    from napari_stx.cli import teaching
+
+    teaching.add_flags(parser)
+    _add_run_flags(parser)
+    given, console = parser.parse_args(arguments), Console()
+    project = api.open_project(given.project)
+    accepted = (*project.recipe.accept, *as_names(",".join(given.accept)))
+    project.recipe = replace(project.recipe, accept=accepted)
+    with console.watching(_resources(given)):
+        model = teaching.teach(project, given, _telling_of(set(), console))
+    print(f"The model is {model or 'the one that comes with napari-stx'}.")
+
+
+def _telling_of(untold: set[str], console: Console) -> OnStep:
+    """Print these steps once, and any other that runs."""
 
     def on_step(step: Planned) -> None:
         if step.state == "running":
@@ -127,18 +158,7 @@ def apply(parser: ArgumentParser, arguments: list[str]) -> None:
             untold.remove(step.name)
             console.step(step)
 
-    with console.watching(_resources(given)):
-        project.apply(
-            method.name,
-            given.name,
-            on_step=on_step,
-            accept=",".join(given.accept),
-            **read_flags(given, method),
-        )
-    if method.stage == "analyse":
-        name = name if name in project.recipe.analyses else spared_name(name)
-        made = families(project.results).get(name, [name])
-        print(f"Made {', '.join(made)}: see `napari-stx view`, `report` or `export`.")
+    return on_step
 
 
 def methods(parser: ArgumentParser, arguments: list[str]) -> None:

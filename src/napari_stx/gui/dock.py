@@ -14,6 +14,7 @@ from napari_stx.gui.panels.molecule import MoleculePanel
 from napari_stx.gui.panels.registration import RegistrationPanel
 from napari_stx.gui.panels.results import ResultsPanel
 from napari_stx.gui.panels.summary import SummaryPanel
+from napari_stx.gui.panels.teaching import TeachingPanel
 from napari_stx.gui.scene.cells import NAME as CELLS
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.scene.updater import SceneUpdater
@@ -22,7 +23,7 @@ from napari_stx.gui.widgets import ComboBox, Label, button, column, fill, labell
 from napari_stx.gui.workflow.page import WorkflowPage
 
 WIDTH = 430
-_TABS = ("Run", "Genes", "Molecule", "Cells", "Results", "Quality", "Edit")
+_TABS = ("Run", "Genes", "Molecule", "Cells", "Results", "Quality", "Edit", "Teach")
 ALL = "All, side by side"
 
 
@@ -42,13 +43,13 @@ class Dock(QWidget):
         self.genes, self.molecule = GenesPanel(self.scene), MoleculePanel(self.scene)
         self.cells, self.results = CellsPanel(self.scene), ResultsPanel(self.scene)
         self.decoding, self.registration = DecodingPanel(self.scene), RegistrationPanel(self.scene)
-        self.corrections = CorrectionsPanel(self.scene)
+        self.corrections, self.teaching = CorrectionsPanel(self.scene), TeachingPanel(self.scene)
         self.summary, self.quality = SummaryPanel(self.scene), QTabWidget()
         self.quality.addTab(self.summary, "Summary")
         self.quality.addTab(self.decoding, "Decoding")
         self.quality.addTab(self.registration, "Registration")
         panels = self.genes, self.molecule, self.cells, self.results, self.quality, self.corrections
-        for panel, title in zip((self.workflow, *panels), _TABS, strict=True):
+        for panel, title in zip((self.workflow, *panels, self.teaching), _TABS, strict=True):
             self.tabs.addTab(panel, title)
         self.workflow.cards["decode"].add(button("Preview in view", self._preview))
         self.molecule.cell_wanted.connect(self._show_cell)
@@ -115,6 +116,9 @@ class Dock(QWidget):
         tab = self.tabs.currentWidget()
         if tab is self.corrections:
             self.corrections.click(y, x)
+            return
+        if tab is self.teaching:
+            self.teaching.layers.click(y, x)
             return
         about_cells = tab in (self.cells, self.results) and self.scene.cells.shapes
         molecule = None if about_cells else self.scene.molecule_at(y, x)

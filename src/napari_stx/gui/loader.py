@@ -44,7 +44,7 @@ class Loader:
     """Reads one project, and remembers enough not to read anything twice."""
 
     def __init__(self) -> None:
-        self.on_step: Callable[[Planned], None] | None = None
+        self.on_step: Callable[[Planned], None] = lambda step: None
         self._snapshot = Snapshot()
         self._previewed: object = None
         self._preview: Planned | None = None

@@ -23,9 +23,12 @@ from napari_stx.model.edits import Edit
 from napari_stx.model.errors import Cancelled, InputError
 from napari_stx.model.work import Work
 from napari_stx.pipeline import api
+from napari_stx.pipeline.lessons import LESSONS
+from napari_stx.pipeline.models import MODELS
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import Recipe, Step
+from napari_stx.pipeline.runner import OnStep
 from napari_stx.pipeline.store import NAMES, RECIPE, SAMPLES
 
 Task = Callable[[Project], Any]
@@ -185,7 +188,8 @@ class Session:
     def check_writable(self, path: Path) -> None:
         """Refuse to save a file among the raw data, or over one that the project reads."""
         folder, path = self.folder, path.resolve()
-        own = [folder / name for name in (RECIPE, NAMES, SAMPLES, "steps", "inputs") if folder]
+        names = RECIPE, NAMES, SAMPLES, LESSONS, MODELS, "steps", "inputs"
+        own = [folder / name for name in names if folder]
         if any(map(path.is_relative_to, (*self.recipe.data, *self.status.files, *own))):
             raise InputError(f"{path} is among the files that this project reads: choose another.")
 
@@ -256,6 +260,11 @@ class Session:
         """Add an analysis and run it on the results that are on show."""
         loader = self._loader
         self.call(lambda project: project.apply(method, name, on_step=loader.on_step, **parameters))
+
+    def run_task(self, task: Callable[[Project, OnStep], Any], done: Callable[[Any], Any]) -> None:
+        """`call`, for a task that runs steps, whose states and results are shown as they come."""
+        loader, self._until = self._loader, None
+        self.call(lambda project: task(project, loader.on_step), done)
 
     def remedy(self, name: str, *, accept: bool = False) -> None:
         """Take the remedy of the check that stopped a step, or accept the check, and go on."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -21,19 +21,20 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Region
 from napari_stx.model.molecules import passing
 from napari_stx.model.parameters import as_names
-from napari_stx.model.raster import Masks
+from napari_stx.model.raster import Masks, Raster
 from napari_stx.model.results import Result
 from napari_stx.model.work import Work, current, warn
-from napari_stx.pipeline import executor, exporting, naming, qc, reopening, study
+from napari_stx.pipeline import executor, exporting, models, naming, qc, reopening, study, teaching
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.history import History
 from napari_stx.pipeline.kinds import KINDS
+from napari_stx.pipeline.lessons import Lesson, Subject, read_lessons
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe, Step
 from napari_stx.pipeline.runner import OnStep, Renew, Runner
-from napari_stx.pipeline.store import RECIPE, SAMPLES, Store
+from napari_stx.pipeline.store import RECIPE, SAMPLES, Store, plain_disk_errors
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -167,6 +168,9 @@ class Project:
         try:
             yield runner
         finally:
+            if self._store.exists:  # so that another slide's project need not stay where it is
+                with suppress(OSError):
+                    models.carry(runner.recipe.stages.values(), self.folder)
             self.recipe, self._saved = runner.recipe, self._stored_recipe()
 
     def run(
@@ -274,6 +278,91 @@ class Project:
         if step.state == "skipped" and (step.stage == "analyse" or not self.samples):
             assert step.method is not None
             raise InputError(step.message.replace("Skipped:", f"{step.method.name} cannot run:"))
+
+    @property
+    def lessons(self) -> list[Lesson]:
+        """What has been marked for models to learn. In a study, each sample has its own."""
+        return read_lessons(self.folder)
+
+    def lesson(
+        self, subject: Subject, region: Region | None = None, *, image: str = "", sample: str = ""
+    ) -> Lesson:
+        """The present "nuclei", "spots" or strokes on "cells" of a region, to correct and `teach`.
+
+        For spots, `image` names one of several. In a study, name the `sample`.
+        """
+        return teaching.draft(self._aligned(sample)._contents, subject, region, image)
+
+    def pictures_of(self, lesson: Lesson, *, sample: str = "") -> dict[str, Raster]:
+        """By name, the images under a lesson, as far as its region reaches."""
+        found = teaching.pictures(self._aligned(sample)._contents, lesson.subject, lesson.image)
+        return {name: teaching.within(one, lesson.on(one).region) for name, one in found.items()}
+
+    def teach(
+        self,
+        lesson: Lesson | Subject,
+        *,
+        sample: str = "",
+        steps: int | None = None,
+        seed: int = 0,
+        on_step: OnStep | None = None,
+    ) -> Path:
+        """Keep a lesson, train on all of its subject, and run the step again with the new model.
+
+        With only a subject, the lessons that are kept are used. They stay, whatever becomes of the
+        training. A study learns from one `sample`, and uses the model for all. Returns its file.
+        """
+        own = self._aligned(sample)
+        subject = lesson.subject if isinstance(lesson, Lesson) else lesson
+        stage, method, _ = teaching.taught(subject)
+        options = {"seed": seed} | ({} if steps is None else {"steps": steps})
+        with plain_disk_errors(self.folder):
+            if isinstance(lesson, Lesson):
+                teaching.checked(own._contents, lesson).save(own.folder)
+            step = own._named_step(stage)
+            with self._store.writing(), replace(current(), accepted=own.recipe.accept).active():
+                model = teaching.train(own._contents, step, subject, self.folder, **options)
+        step = teaching.with_model(self._named_step(stage), subject, model)
+        # Saved first, so that the model stays in use if a check stops the step.
+        self.recipe = self.recipe.with_step(stage, step)
+        self.save()
+        self.apply(method, on_step=on_step, **step.parameters)
+        return model
+
+    def use_model(
+        self,
+        subject: Subject,
+        model: str | PathLike[str] | None = None,
+        *,
+        on_step: OnStep | None = None,
+    ) -> Path | None:
+        """Run a step with another slide's model, which is copied in, or with the shipped one."""
+        stage, _, suffix = teaching.taught(subject)
+        path = Path(model).expanduser() if model else None
+        if path and not (path.is_file() and path.suffix == suffix):
+            raise InputError(f"{path} is no model of {subject}: choose a {suffix} file.")
+        with self._store.writing():
+            self.refresh()
+            path = path and models.keep(path, self.folder, subject)
+            step = teaching.with_model(self._named_step(stage), subject, path)
+            self.apply(str(step.method), on_step=on_step, **step.parameters)
+        return path
+
+    def _named_step(self, stage: str) -> Step:
+        """A stage's step, with the name of the method that it uses by default."""
+        step, method = self.recipe.step(stage), self.status(stage).method
+        return replace(step, method=step.method or (method.name if method else None))
+
+    def _aligned(self, sample: str) -> Project:
+        """The project of one sample, once its images are where they will stay."""
+        self.refresh()
+        study.check_name(sample, self.samples)
+        if self.samples and not sample:
+            raise InputError(f"Name the sample to learn from: one of {', '.join(self.samples)}.")
+        own = self.samples.get(sample, self)
+        if "register" not in own._contents.coherent() and own.status("register").state != "skipped":
+            self.run("register", on_step=lambda _: None)
+        return self.samples.get(sample, self)
 
     @property
     def edits(self) -> tuple[Edit, ...]:

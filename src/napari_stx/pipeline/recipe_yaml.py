@@ -10,6 +10,7 @@ import yaml
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import as_names
 from napari_stx.pipeline.entries import Sample, Step
+from napari_stx.pipeline.models import with_nearest_model
 
 MAX_BYTES = 20 * 2**20
 MAX_DEPTH = 20
@@ -46,7 +47,8 @@ def read_step(entry: Any, stage: str, folder: Path, name: str | None = None) -> 
     parameters = as_mapping({"method": entry} if isinstance(entry, str) else entry, name or stage)
     parameters = {key.replace("-", "_"): value for key, value in parameters.items()}
     chosen = parameters.pop("method", name)
-    return Step(chosen and str(chosen), parameters).with_absolute_paths(stage, folder)
+    step = Step(chosen and str(chosen), parameters).with_absolute_paths(stage, folder)
+    return with_nearest_model(step, folder)
 
 
 def as_texts(value: Any) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from napari_stx.gui.widgets import Label, button, fill, menu_button, row, toolti
 from napari_stx.gui.wording import for_dock
 from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_of
 from napari_stx.model.work import current
+from napari_stx.pipeline import models
 from napari_stx.pipeline.demo import demo_project
 from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.opening import absent
@@ -172,6 +173,7 @@ class ProjectBar(QWidget):
         if path := widgets.ask_new_file(self, "Save the recipe", "recipe.yaml", _RECIPES):
             with self._session.reporting_errors():
                 self._session.check_writable(path)
+                models.carry(self._session.recipe.stages.values(), path.parent)
                 self._session.recipe.save(path)
                 self._session.notify(f"Saved {path}.")
 
