@@ -87,3 +87,20 @@ def test_spots_outlast_a_cancelled_training_and_a_closed_project(user, panel):
     user.drag((10, 20))
     user.session.close()
     assert stored(user).lessons[0].marks[-1] == pytest.approx((0, 10, 20), abs=0.2)
+
+
+def test_strokes_give_whole_cells_and_a_saved_recipe_takes_the_model_along(user, panel, tmp_path):
+    y, x = np.median(np.argwhere(begin(user, panel, 0).marks == 1), 0) * 0.2 + 2
+    assert not begin(user, panel, 2).count
+    for tool, row in (("background", 3), ("border", y + 3), ("inside", y)):
+        user.press(panel.tools["cells", tool])
+        user.drag((row, x - 2), (row, x + 2))
+    assert np.unique(panel.layers.lesson.marks).tolist() == [0, 1, 2, 3]
+    user.press(panel.train)
+    assert stored(user).status("segment").record.method == "classify_pixels"
+    assert stored(user).masks.cells is not None
+
+    (recipe := tmp_path / "shared" / "recipe.yaml").parent.mkdir()
+    user.menu(user.dock.workflow.project_bar.project_menu, "Save recipe…", recipe)
+    model = napari_stx.Recipe.load(recipe).step("segment").parameters["model"]
+    assert [str(path) for path in (recipe.parent / "models").iterdir()] == [model]

@@ -15,6 +15,13 @@ from napari_stx.training.nuclei.teaching import _region
 pytest.importorskip("torch")
 
 
+@pytest.fixture(autouse=True)
+def one_worker():
+    """torch's threads wait for each other, which is very slow on a busy machine."""
+    with stx.Work(workers=1).active():
+        yield
+
+
 def pairs_of_discs(side=240):
     """A stain of discs in pairs, and labels that make one nucleus of each pair."""
     light, labels = np.zeros((side, side), np.float32), np.zeros((side, side), np.int32)

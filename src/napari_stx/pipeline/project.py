@@ -337,10 +337,10 @@ class Project:
         on_step: OnStep | None = None,
     ) -> Path | None:
         """Run a step with another slide's model, which is copied in, or with the shipped one."""
-        stage, _, suffix = teaching.taught(subject)
+        stage = teaching.taught(subject).stage
         path = Path(model).expanduser() if model else None
-        if path and not (path.is_file() and path.suffix == suffix):
-            raise InputError(f"{path} is no model of {subject}: choose a {suffix} file.")
+        if path:
+            teaching.check_model(path, subject)
         with self._store.writing():
             self.refresh()
             path = path and models.keep(path, self.folder, subject)

@@ -64,6 +64,16 @@ def with_model(step: Step, subject: str, model: Path | None) -> Step:
     return Step(method, kept | ({"model": str(model)} if model else {}))
 
 
+def check_model(model: Path, subject: str) -> None:
+    """Refuse a file that is no model of this subject."""
+    from napari_stx.methods.segment.ilastik.classifier import read_classifier
+    from napari_stx.numerics.networks.runtime import read_network
+
+    if model.suffix != (suffix := taught(subject).suffix):
+        raise InputError(f"{model.name} is no model of {subject}: choose a {suffix} file.")
+    read_classifier(model) if subject == "cells" else read_network(model, subject)
+
+
 def pictures(contents: Contents, subject: str, image: str = "") -> dict[str, Raster]:
     """By name, the images on which a subject is marked. The first gives a lesson's grid."""
     if taught(subject).stage == "decode":

@@ -17,7 +17,7 @@ NAME = "Your corrections"
 STROKES = {"background": 1, "inside": 2, "border": 3}
 _STROKE_COLOURS = {None: "transparent", 0: "transparent", 1: "#56b4e9", 2: "#f0e442", 3: "#ff5fa2"}
 _MODES = {"": "pan_zoom", "remove": "pan_zoom", "add": "add", "erase": "erase", "delete": "fill"}
-_SPOT_PX = 7
+_SPOT_PX, _SPOT_PLANES = 7, 6
 
 
 class LessonLayers:
@@ -65,6 +65,7 @@ class LessonLayers:
         ):
             place: dict[str, Any] = {"scale": picture.scale, "translate": picture.translate}
             style = {"colormap": colours, "blending": "additive", **_contrast(picture.data)}
+            style["projection_mode"] = "none"
             manager.put(name, "image", "marks", {"data": picture.data, **place, **style})
         is_spots = lesson.subject == "spots"
         self._layer = (self._points if is_spots else self._labels)(lesson, place)
@@ -77,6 +78,7 @@ class LessonLayers:
     def close(self) -> None:
         if self._opened is not None:
             self._opened, self._layer, self.tool = None, None, ""
+            self._thicken(0)
             self._manager.remove(NAME, *self._pictures)
             for name in self._hidden:
                 self._manager.set_visible(name)
@@ -107,11 +109,17 @@ class LessonLayers:
         points = ((lesson.marks - (0, *lesson.region[:2])) / _steps(lesson))[:, -ndim:]
         style = {"face_color": "transparent", "border_color": "#f0e442", "border_width": 0.08}
         options = {"data": points, "ndim": ndim, "size": _SPOT_PX, **style, **place}
-        # A spot that is marked in the next plane must not look unmarked in this one.
-        options["out_of_slice_display"] = True
+        options["projection_mode"] = "rescale_linear"
         layer = self._manager.put(NAME, "points", "marks", options)
+        if ndim == 3:  # a spot that is marked in the next plane must not look unmarked in this one
+            self._thicken(_SPOT_PLANES * lesson.plane_um)
         layer.events.data.connect(lambda _: self.changed.emit())
         return layer
+
+    def _thicken(self, depth: float) -> None:
+        dims = self._scene.viewer.dims
+        if dims.ndim > 2:
+            dims.thickness = (*dims.thickness[:-3], depth, *dims.thickness[-2:])
 
     def _labels(self, lesson: Lesson, place: dict[str, Any]) -> Any:
         strokes = {"colormap": _STROKE_COLOURS, "opacity": 0.7}

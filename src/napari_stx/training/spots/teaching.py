@@ -16,8 +16,9 @@ from napari_stx.methods.decode.pixels import local_maxima
 from napari_stx.methods.decode.smfish.detection import read_filled, unmixed
 from napari_stx.methods.decode.smfish.genes import genes_of_images
 from napari_stx.methods.decode.smfish.learned import spot_network
-from napari_stx.methods.decode.smfish.learned.calibration import USUAL, Molecule, measure_molecules
+from napari_stx.methods.decode.smfish.learned.calibration import measure_molecules
 from napari_stx.methods.decode.smfish.learned.inputs import OFFSETS
+from napari_stx.methods.decode.smfish.learned.molecule import USUAL, Molecule
 from napari_stx.methods.decode.smfish.learned.peaks import binned
 from napari_stx.methods.decode.smfish.learned.photometry import fit_peaks
 from napari_stx.model.errors import InputError
