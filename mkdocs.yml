@@ -63,6 +63,7 @@ nav:
       - models/decoding.md
       - models/smfish.md
       - models/segmentation.md
+      - models/whole-cells.md
       - models/assignment.md
       - models/genes.md
       - models/domains.md

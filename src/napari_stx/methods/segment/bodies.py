@@ -88,7 +88,7 @@ def _from_above(image: Raster | Array | None, nuclei: Raster) -> Raster | None:
         return None
     image = as_raster(image)
     grids = [(*one.data.shape[-2:], one.pixel_um, *one.origin_um) for one in (image, nuclei)]
-    return replace(image, data=_mean_plane(image)) if np.allclose(*grids) else None
+    return replace(image, data=_mean_plane(image)) if np.allclose(grids[0], grids[1]) else None
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Features:
 
     def __call__(self, planes: Sequence[np.ndarray]) -> np.ndarray:
         """The (features, y, x) of one plane of each stain, in working pixels."""
-        found = []
+        found: list[np.ndarray] = []
         for plane, (dark, level) in zip(planes, self.exposures, strict=True):
             margins = [(0, -side % self.block) for side in plane.shape]
             small = zoomed(np.pad(clean(plane), margins, "symmetric")[None], self.zoom)[0]
