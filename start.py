@@ -2,12 +2,14 @@
 
     python start.py demo [arguments of napari-stx demo]
     python start.py test [arguments of pytest]
+    python start.py install EXTRA,EXTRA
 
 It needs only Python 3.11 or newer. On Debian and Ubuntu it also installs whichever of Qt's system
 libraries are missing, and for the tests a virtual display, asking for sudo if need be.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,12 +42,31 @@ def install_system(packages: list[str]) -> None:
         run(*apt, "install", "-y", "-qq", "--no-install-recommends", *packages)
 
 
-def install(extra: str) -> None:
+def small_torch() -> list[str]:
+    """Options for uv that give PyTorch's CPU build, and not gigabytes of CUDA.
+
+    uv ignores pip's settings, which may point to a folder that holds such a build.
+    """
+    listing = [PYTHON, "-m", "pip", "config", "list"]
+    settings = subprocess.run(listing, capture_output=True, text=True, check=False).stdout
+    for folder in " ".join(re.findall(r"\.find-links='(.*)'", settings)).split():
+        for wheel in Path(folder).glob("torch-*+cpu-*.whl"):
+            release = wheel.name.split("-")[1].removesuffix("+cpu")
+            return ["--find-links", folder, f"torch=={release}"]
+    return ["--torch-backend", "cpu"]
+
+
+def install(extras: str) -> None:
     if not PYTHON.exists():
         venv.create(ROOT / ".venv", with_pip=True)
     run(PYTHON, "-m", "pip", "install", "--quiet", "uv")
     uv = (PYTHON, "-m", "uv", "pip", "install", "--python", PYTHON, "--quiet")
-    run(*uv, "--compile-bytecode", "--editable", f".[{extra}]")
+    command = (*uv, "--compile-bytecode", "--editable", f".[{extras}]")
+    if "test" in extras.split(",") and sys.platform == "linux":
+        if subprocess.run([*command, *small_torch()], cwd=ROOT, check=False).returncode == 0:
+            return
+        print("The CPU build of PyTorch could not be installed, so the usual one is tried.")
+    run(*command)
 
 
 def main(action: str = "", *arguments: str) -> None:
@@ -60,6 +81,8 @@ def main(action: str = "", *arguments: str) -> None:
         # Test processes share the cores, so none may start a pool of its own.
         os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         run(PYTHON, "-m", "pytest", "-n", "auto", "--maxprocesses=4", "--dist=loadfile", *arguments)
+    elif action == "install" and arguments:
+        install(",".join(arguments))
     else:
         sys.exit(__doc__)
 

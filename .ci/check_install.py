@@ -13,7 +13,7 @@ source = Path(__file__).parents[1] / "src" / "napari_stx"
 installed = Path(napari_stx.__file__).parent
 EXTRAS = {
     *("cellpose", "czifile", "distributed", "geopandas", "huggingface_hub", "liffile", "nd2"),
-    *("spatialdata", "torch"),
+    *("onnxscript", "spatialdata", "torch"),
 }
 
 

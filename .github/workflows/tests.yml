@@ -53,5 +53,5 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install uv
       - if: matrix.check == 'lint'
-        run: uv pip install --system --editable ".[test,lint,docs]"
+        run: uv pip install --system --torch-backend cpu --editable ".[test,lint,docs]"
       - run: bash .ci/${{ matrix.check }}
