@@ -76,7 +76,7 @@ def test_its_result_is_stored_drawn_and_exported(method, tissue, tmp_path):
     name = "tried" if method.stage == "analyse" else method.stage
     step = Step(method.name, all_parameters(method, required(method, values)))
     project.recipe = project.recipe.with_step(name, step)
-    if method.name == "find_spots":
+    if method.name in ("find_spots", "predict_spots"):
         simulate.experiment(128, code="smfish").write(tmp_path / "one-gene")
         project = napari_stx.Project(
             tmp_path / "spots", project.recipe.for_data(tmp_path / "one-gene")

@@ -190,7 +190,8 @@ class StepCard(QFrame):
             return
         step, values = self._session.recipe.step(self.name), self.form.values()
         # Parameters belong to one method, so setting any fixes the method.
-        method = self.form.method.name if values and self.stage != "open" else step.method
+        fixed = values or self.name in self._session.recipe.former_defaults
+        method = self.form.method.name if fixed and self.stage != "open" else step.method
         if Step(step.method, values) != step:
             self._session.set_step(self.name, Step(method, values))
 

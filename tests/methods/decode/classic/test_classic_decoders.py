@@ -92,7 +92,7 @@ def test_linking_bears_rounds_that_are_not_aligned():
 )
 def test_a_code_that_a_decoder_cannot_read_is_refused(decoder, code):
     sample = simulate.experiment(32, code=code)
-    with pytest.raises(InputError, match=r"use (matching_pursuit|find_spots)"):
+    with pytest.raises(InputError, match=r"use (matching_pursuit|predict_spots)"):
         decoder(sample.images, sample.codebook)
 
 
