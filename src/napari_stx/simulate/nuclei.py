@@ -48,15 +48,16 @@ def deep_stain(rng: np.random.Generator, side: int, width: float) -> Stain:
     # Focusing from one medium into another stretches the axis, most in deep confocal stacks.
     stretch = log_uniform(rng, 1, 1.9) if confocal else log_uniform(rng, 0.9, 1.15)
     step, layers = width / 14, int(rng.integers(12, 38))
-    labels, light = _nuclei(rng, (layers, side, side), width, step / stretch, 0.11 * confocal)
-    section = width * log_uniform(rng, 0.06, 0.3) if confocal else None
+    section = width * log_uniform(rng, 0.035, 0.3) if confocal else None
+    # A thick optical section shows a nucleus while any of it is within, and people draw it so.
+    blur = max((section or 0) / width - 0.07, 0)
+    labels, light = _nuclei(rng, (layers, side, side), width, step / stretch, min(1.2 * blur, 0.13))
     stride = int(rng.choice([1, 1, 1, 2, 2, 3, 4]))
     cut = rng.random() < 0.6  # by the knife; or else the stack ends within thicker tissue
     first, last = rng.integers(-4, 3, 2) if cut else rng.integers(0, layers // 3, 2)
     focus = np.arange(first, layers - last, stride)
     pixels = _imaged(rng, light, focus, step, width, section)
-    # An optical section shows a nucleus sharply while any of it is within, and people draw it so.
-    for _ in range(int(rng.random() + 1.2 * (section or 0) / step)):
+    for _ in range(int(rng.random() + 1.7 * blur * width / step)):
         ends = np.pad(labels, [(1, 1), (0, 0), (0, 0)])
         labels = np.where(labels > 0, labels, np.maximum(ends[2:], ends[:-2]))
     within = (focus >= 0) & (focus < layers)

@@ -97,7 +97,7 @@ class Mixture:
 
 
 class AnyScale(Mixture):
-    """Draws flat crops whose nuclei have any width, with each coarse pixel's share in each class."""
+    """Draws flat crops of nuclei of any width, with each coarse pixel's share in each class."""
 
     def __init__(self, sets: Sequence[tuple[float, list[Scene]]]) -> None:
         super().__init__(sets)
@@ -175,4 +175,4 @@ def second_stage(
 ) -> None:
     """Train further, with real tissue among the rest."""
     mixture, label = Mixture([*sets, (0.16, tissue)]), "Training with tissue"
-    train(module, mixture, loss, steps=steps, learning_rate=5e-4, seed=seed + 1, label=label)
+    train(module, mixture, loss, steps=steps, learning_rate=7e-4, seed=seed + 1, label=label)

@@ -37,7 +37,7 @@ def on_sample(
     *settings: Any,
     places: Sequence[tuple[Tile, Window]] = (),
 ) -> dict[str, np.ndarray]:
-    """The joined results of ``function(tile, window, *settings)`` across the slide, or at `places`."""
+    """The joined results of ``function(tile, window, *settings)`` on a sample, or at `places`."""
     windows, task_bytes = sample_windows(experiment)
     jobs = [(*place, *settings) for place in places or windows]
     parts = list(run_tasks(function, jobs, label, task_bytes=task_bytes))

@@ -37,6 +37,9 @@ class Segmenter:
     level: float
     depth: float = 1.0
     threshold: float = 0.0
+    """The least by which a nucleus rises above the floor."""
+    padded: bool = False
+    """Whether zeros were not imaged, because the camera gives none."""
 
     @property
     def block(self) -> int:
@@ -52,7 +55,7 @@ class Segmenter:
         return max(1, int(_NEAREST_PLANES / (self.depth * self.zoom)))
 
     def __call__(self, patch: np.ndarray) -> np.ndarray:
-        stack = planes(patch)
+        stack = planes(np.where(patch == 0, np.float32("nan"), patch) if self.padded else patch)
         starts = range(0, len(stack), self.binning)
         small = np.concatenate([self._scaled(stack[z : z + self.binning]) for z in starts])
         signal, depth = above_floor(small), self.depth * self.zoom * self.binning

@@ -5,31 +5,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
+from spotted import GRID, f1, picture
 
 from napari_stx import simulate
+from napari_stx.methods.decode.smfish.learned import predict_spots
 from napari_stx.methods.decode.smfish.spots import find_spots
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import COLUMNS, passing
 from napari_stx.model.work import Work
-from napari_stx.simulate.optics import draw_spots
-
-GRID = 14.3 + 16.1 * np.indices((7, 7)).reshape(2, -1).T
 
 
-def picture(places, heights=200.0, *, shape=(128, 128), sigma=1.3, noise=5, seed=0):
-    """A plane or a stack with spots at rows of ([z,] y, x)."""
-    places = np.reshape(places, (-1, len(shape)))
-    places = np.pad(places, ((0, 0), (3 - len(shape), 0)))
-    heights = np.broadcast_to(heights, len(places))
-    spots = draw_spots((1, *shape)[-3:], places, heights, (0.8, sigma)).reshape(shape)
-    return spots + np.random.default_rng(seed).normal(100, noise, shape)
-
-
-def f1(found, places, within=0.5):
-    truth = pd.DataFrame(np.reshape(places, (-1, 2)), columns=["y", "x"]).assign(gene="a")
-    return simulate.score(found.assign(gene="a"), truth, within_um=within).f1
+@pytest.fixture(params=[predict_spots, find_spots])
+def find(request):
+    """The network and the classical method keep the same promises."""
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -46,36 +37,36 @@ def f1(found, places, within=0.5):
     ],
     ids=str,
 )
-def test_simulated_molecules_are_found(options):
+def test_simulated_molecules_are_found(find, options):
     options = {"size": 256, "genes": 4, "granules": 8, "hot_pixels": 5} | options
     sample = simulate.experiment(code="smfish", **options)
     with Work().active() as work:
-        found = find_spots(sample.aligned, sample.codebook)
+        found = find(sample.aligned, sample.codebook)
     assert sample.score(found).f1 > 0.92
     width = options.get("spot_sigma_px", 1.25)
     assert work.measured["spot_sigma_px"] == pytest.approx(width, rel=0.1)
     assert passing(found)["quality"].between(0.5, 1).all()
 
 
-def test_each_spot_keeps_its_round_and_channel():
+def test_each_spot_keeps_its_round_and_channel(find):
     places = [(i % 2, 10 + 8 * i, 50 - 7 * i) for i in range(6)]
     images = [picture(place, shape=(2, 64, 64), seed=i) for i, place in enumerate(places)]
-    found = passing(find_spots(np.reshape(images, (3, 2, 2, 64, 64))))
+    found = passing(find(np.reshape(images, (3, 2, 2, 64, 64))))
     assert list(found["gene"]) == [f"round {r} channel {c}" for r in "123" for c in "12"]
     np.testing.assert_allclose(found[["z", "y", "x"]], places, atol=0.3)
 
 
 @pytest.mark.parametrize("noise", [0, 5])
-def test_a_bright_spot_is_placed_within_a_twentieth_of_a_pixel(tmp_path, noise):
-    find_spots(picture((10.7, 20.3), 2000, noise=noise)).to_parquet(tmp_path / "spots.parquet")
+def test_a_bright_spot_is_placed_within_a_twentieth_of_a_pixel(find, tmp_path, noise):
+    find(picture((10.7, 20.3), 2000, noise=noise)).to_parquet(tmp_path / "spots.parquet")
     found = passing(pd.read_parquet(tmp_path / "spots.parquet"))
     np.testing.assert_allclose(found[["y", "x"]], [(10.7, 20.3)], atol=0.05)
 
 
-def test_a_region_gives_the_positions_of_the_whole():
+def test_a_region_gives_the_positions_of_the_whole(find):
     places = np.random.default_rng(0).uniform(0, (200, 600), (300, 2))
     images = Experiment.from_array(picture(places, shape=(200, 600)))
-    whole, part = find_spots(images), find_spots(replace(images, region=(100, 200, 200, 600)))
+    whole, part = find(images), find(replace(images, region=(100, 200, 200, 600)))
     assert f1(whole, places) > 0.95
     np.testing.assert_array_equal(part[["y", "x"]], whole.query("y >= 100 & x >= 200")[["y", "x"]])
 
@@ -93,53 +84,53 @@ def test_a_region_gives_the_positions_of_the_whole():
     ],
     ids=["zeros", "constant", "missing", "one pixel", "noise", "3D noise", "few photons"],
 )
-def test_images_without_spots_give_an_empty_table(image):
-    found = passing(find_spots(image))
+def test_images_without_spots_give_an_empty_table(find, image):
+    found = passing(find(image))
     assert found.empty
     assert tuple(found.columns[: len(COLUMNS)]) == COLUMNS
 
 
-def test_noise_hardly_ever_gives_a_spot():
+def test_noise_hardly_ever_gives_a_spot(find):
     fields = np.random.default_rng(3).poisson(50, (20, 192, 192))
-    assert sum(len(passing(find_spots(field))) for field in fields) <= 1
+    assert sum(len(passing(find(field))) for field in fields) <= 1
 
 
-def test_the_same_noise_with_spots_with_none_and_with_a_hot_pixel():
-    assert len(passing(find_spots(picture([*GRID, (6, 70)], 40)))) == 50
+def test_the_same_noise_with_spots_with_none_and_with_a_hot_pixel(find):
+    assert len(passing(find(picture([*GRID, (6, 70)], 40)))) == 50
     empty = picture([])
-    assert passing(find_spots(empty)).empty
+    assert passing(find(empty)).empty
     empty[40, 50] = 60_000
-    assert passing(find_spots(empty)).empty
+    assert passing(find(empty)).empty
 
 
 @pytest.mark.parametrize("pixels", [((0, 0), (30, 90)), ((0, 0), (30, 31)), ((0, 127), (0, 127))])
-def test_saturated_border_pixels_are_not_molecules(pixels):
+def test_saturated_border_pixels_are_not_molecules(find, pixels):
     image = picture(GRID[::10]).astype(np.uint16)
     image[pixels] = 2**16 - 1
-    assert f1(find_spots(image), GRID[::10]) == 1
+    assert f1(find(image), GRID[::10]) == 1
 
 
-def test_molecules_above_one_another_are_two_and_an_absent_gene_is_zero():
+def test_molecules_above_one_another_are_two_and_an_absent_gene_is_zero(find):
     stacks = [
         picture(places, shape=(12, 48, 48), seed=len(places))
         for places in ([(2.5, 20, 20), (8.5, 20, 20)], [])
     ]
     images = Experiment.from_array(np.array([stacks]), pixel_um=0.1, plane_um=0.5)
-    found = passing(find_spots(images, Codebook(("A", "B"), np.eye(2)[:, None])))
+    found = passing(find(images, Codebook(("A", "B"), np.eye(2)[:, None])))
     assert found["gene"].value_counts().to_dict() == {"A": 2, "B": 0}
     np.testing.assert_allclose(sorted(found["z"]), (1.25, 4.25), atol=0.1)
 
 
-def test_overlapping_spots_are_split():
+def test_overlapping_spots_are_split(find):
     # Less than two sigmas apart, a pair has only one peak.
     places = np.r_[GRID, GRID[::8] + np.array([1.5, 1.9])]
-    assert f1(find_spots(picture(places)), places) == 1
+    assert f1(find(picture(places)), places) == 1
 
 
-def test_a_bright_cluster_counts_as_its_molecules():
+def test_a_bright_cluster_counts_as_its_molecules(find):
     image = picture(GRID, [1200] + [200] * 48)
-    assert passing(find_spots(image))["cluster_size"].value_counts().to_dict() == {1: 48, 6: 6}
-    assert len(passing(find_spots(image, count_clusters=False))) == 49
+    assert passing(find(image))["cluster_size"].value_counts().to_dict() == {1: 48, 6: 6}
+    assert len(passing(find(image, count_clusters=False))) == 49
 
 
 def test_what_shows_in_every_channel_is_kept_as_autofluorescence():
@@ -158,44 +149,44 @@ def test_two_probes_on_each_molecule_are_not_autofluorescence():
 
 
 @pytest.mark.parametrize("share", [0.25, 0.4])
-def test_crosstalk_does_not_swamp_a_rare_gene(share):
+def test_crosstalk_does_not_swamp_a_rare_gene(find, share):
     rare = GRID[:3] + 8
     leaky = picture([*GRID, *rare], [400 * share] * 49 + [300] * 3, seed=1)
     with Work().active() as work:
-        found = find_spots(np.array([[picture(GRID, 400), leaky]]))
+        found = find(np.array([[picture(GRID, 400), leaky]]))
     assert f1(found.query("gene == 'channel 1'"), GRID) == 1
     assert f1(found.query("gene == 'channel 2'"), rare) == 1
     assert work.measured["crosstalk"][0][1] == pytest.approx(share, abs=0.02)
 
 
-def test_the_pixel_type_and_the_workers_change_nothing():
+def test_the_pixel_type_and_the_workers_change_nothing(find):
     image = picture(GRID, 100).astype(np.uint8)
     with Work(workers=1).active():
-        expected = passing(find_spots(image))[["y", "x"]]
+        expected = passing(find(image))[["y", "x"]]
     for same in (image.astype(np.uint16) * 257, image / 255):
         with Work(workers=2).active():
-            np.testing.assert_allclose(passing(find_spots(same))[["y", "x"]], expected, atol=0.01)
+            np.testing.assert_allclose(passing(find(same))[["y", "x"]], expected, atol=0.01)
 
 
-def test_a_given_threshold_is_used():
+def test_a_given_threshold_is_used(find):
     image = picture(GRID, [200, 80] * 24 + [200])
-    assert len(passing(find_spots(image))) == 49
-    middle = find_spots(image)["snr"].mean()
-    assert f1(find_spots(image, min_snr=middle), GRID[::2]) == 1
+    assert len(passing(find(image))) == 49
+    middle = find(image)["snr"].mean()
+    assert f1(find(image, min_snr=middle), GRID[::2]) == 1
 
 
 @pytest.mark.parametrize(
     ("codes", "message"),
     [([[[1, 1]]], "barcodes"), ([[[1, 0]], [[1, 0]]], "both A and B"), ([[[1]]], "of 1 channels")],
 )
-def test_a_codebook_that_does_not_fit_is_refused(codes, message):
+def test_a_codebook_that_does_not_fit_is_refused(find, codes, message):
     with pytest.raises(InputError, match=message):
-        find_spots(np.zeros((1, 2, 16, 16)), Codebook(tuple("AB"[: len(codes)]), np.array(codes)))
+        find(np.zeros((1, 2, 16, 16)), Codebook(tuple("AB"[: len(codes)]), np.array(codes)))
 
 
-def test_annotated_tissue_with_strong_autofluorescence(real_data):
+def test_annotated_tissue_with_strong_autofluorescence(find, real_data):
     folder = real_data / "images" / "smfish-piscis"
     points = json.loads(next(folder.glob("*.json")).read_text())["annotations"]
     places = [[point["coordinates"][0][axis] - 0.5 for axis in "yx"] for point in points]
-    found = find_spots(tifffile.imread(next(folder.glob("*.tif")))[1])
+    found = find(tifffile.imread(next(folder.glob("*.tif")))[1])
     assert f1(found, places, within=2) >= 0.85
