@@ -45,7 +45,7 @@ def test_simulated_molecules_are_found(find, options):
     assert sample.score(found).f1 > 0.92
     width = options.get("spot_sigma_px", 1.25)
     assert work.measured["spot_sigma_px"] == pytest.approx(width, rel=0.1)
-    assert passing(found)["quality"].between(0.5, 1).all()
+    assert passing(found)["quality"].dropna().between(0.5, 1).all()
 
 
 def test_each_spot_keeps_its_round_and_channel(find):

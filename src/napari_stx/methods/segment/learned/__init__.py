@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
 from pydantic import PositiveFloat
 
 from napari_stx.methods.registry import method
@@ -11,7 +12,7 @@ from napari_stx.methods.segment.learned.inputs import WIDTH
 from napari_stx.methods.segment.learned.scale import level_of, measure_width
 from napari_stx.methods.segment.learned.segmenter import Segmenter
 from napari_stx.methods.segment.nuclei import check_width
-from napari_stx.methods.segment.sampling import stained_windows
+from napari_stx.methods.segment.sampling import grey_step, stained_windows
 from napari_stx.methods.segment.tiling import blank_like, segment_slide
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster, as_raster
@@ -46,6 +47,7 @@ def predict_nuclei(
         A model that was taught your tissue, in place of the one that comes with napari-stx.
     threshold
         Leave out nuclei that rise less than this above their background, in the image's own values.
+        By default, those that noise could make.
 
     Returns
     -------
@@ -92,7 +94,8 @@ def fit_segmenter(
     stain: Raster, network: Network, diameter_um: float | None, threshold: float | None = None
 ) -> Segmenter | None:
     """The network with this slide's scale and brightness; None if the stain shows no nuclei."""
-    planes = [sample.pixels for sample in stained_windows(stain)]
+    samples = stained_windows(stain)
+    planes = [sample.pixels for sample in samples]
     if not planes:
         return None
     known = diameter_um / stain.pixel_um if diameter_um else taught_width(network, stain)
@@ -102,7 +105,13 @@ def fit_segmenter(
     if not known:
         check_width(width, stain.pixel_um)
     level, depth = level_of(planes, WIDTH / width), stain.plane_um / stain.pixel_um
-    return Segmenter(network, width, level, depth, threshold or 0.0)
+    # Noise alone lies about its own spread above the floor, and so does one step of grey.
+    noise = float(np.median([sample.noise for sample in samples])) * min(WIDTH / width, 1)
+    if level < 1.7 * noise:
+        return None
+    threshold = threshold or max(1.7 * noise, 1.25 * grey_step(samples))
+    padded = all(np.nanmin(plane) > 5 * noise for plane in planes)
+    return Segmenter(network, width, max(level, 2.5 * noise), depth, threshold, padded)
 
 
 def taught_width(network: Network, stain: Raster) -> float | None:

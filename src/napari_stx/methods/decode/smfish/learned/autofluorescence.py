@@ -6,8 +6,6 @@ import numpy as np
 
 from napari_stx.methods.decode.smfish.learned.molecule import Molecule
 
-_WIDE = 1.3  # times a molecule's sigma
-_SURE = 0.9
 _CLUMP = 12  # sigmas
 
 
@@ -18,15 +16,17 @@ def debris(
 
     Probes are stripped between rounds, so what shows in several rounds is debris. Within a round,
     two probes may mark one molecule and two RNAs may travel together, so a spot must also be unlike
-    a molecule: wide, doubted by the network, or one of a clump of such coincidences.
+    a molecule: wide where lone spots are not, or one of a clump of such coincidences.
     """
     shared = spots["everywhere"]
-    if shared.sum() < 2 * spots["by_chance"].sum():  # the other images have spots everywhere
-        return np.zeros(len(shared), bool)
+    alone = max((~shared).sum(), 1)
+    if shared.sum() <= 2 * len(shared) * spots["by_chance"][~shared].sum() / alone:
+        return np.zeros(len(shared), bool)  # the other images have spots everywhere
     if rounds > 1 and images > 2:
         return shared
-    unlike = (spots["width"] > _WIDE * molecule.sigma) | (spots["quality"] < _SURE)
-    return shared & (unlike | _in_clumps(spots, molecule))
+    wide = np.log(spots["width"] / molecule.sigma) > 0.2 + 1.5 / spots["snr"].clip(1)
+    telling = shared.mean() < 0.7 and wide[shared].mean() > 2 * wide[~shared].mean()
+    return shared & ((wide & telling) | _in_clumps(spots, molecule))
 
 
 def _in_clumps(spots: dict[str, np.ndarray], molecule: Molecule) -> np.ndarray:

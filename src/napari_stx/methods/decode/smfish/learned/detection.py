@@ -83,7 +83,7 @@ def _spots(
 
     # Among Gaussians of one width and little else, least squares parts pairs that the network
     # cannot. Along z, real spots are never quite Gaussian.
-    gaussian = bool(molecule.uniform and not molecule.clutter_snr and len(volume) == 1)
+    gaussian = bool(molecule.uniform and molecule.is_clean and len(volume) == 1)
     likely = (peaks.probability > 0.5) & ~crowded & (molecule.single > 0)
     heavy = likely & (gaussian | (peaks.expected > _PAIR))
     pairs = Pairs(

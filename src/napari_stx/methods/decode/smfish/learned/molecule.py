@@ -65,12 +65,17 @@ class Molecule:
         binning = int(np.ceil(self.sigma_z / DEEPEST)), int(np.ceil(self.sigma / WIDEST))
         return SpotNetwork(network, self.unit, binning, self.prior)
 
+    @property
+    def is_clean(self) -> bool:
+        """Whether the image was seen to hold hardly any stray probes."""
+        return self.prior > np.mean(_PRIORS)
+
     def quality(self, probability: np.ndarray, snr: np.ndarray) -> np.ndarray:
-        """The network's probability, or that by the whole image's clutter if it is lower."""
+        """The network's probability, times that of not being the image's clutter."""
         if not self.clutter_snr:
             return probability
         by_snr = molecule_probability(snr.clip(1e-3), self.clutter_snr, self.steepness)
-        return np.minimum(probability, by_snr)
+        return probability * by_snr
 
 
 def molecule_in(
@@ -118,7 +123,8 @@ def _with_clutter(molecule: Molecule, spots: pd.DataFrame) -> Molecule:
     above = spots[spots["snr"] > LOWEST_SNR]
     clutter = clutter_threshold(above["snr"].to_numpy(), above["height"].to_numpy(), CLEAR)
     if clutter:
-        return replace(molecule, clutter_snr=clutter[0], steepness=clutter[1])
+        # Well clear of the noise, the network is the better judge.
+        return replace(molecule, clutter_snr=min(clutter[0], 2 * CLEAR), steepness=clutter[1])
     share = spots["probability"].sum() / (spots["of_any"].sum() + 1)
     return replace(molecule, prior=float(np.interp(share, _SHARES, _PRIORS)))
 

@@ -31,7 +31,7 @@ class Fits(NamedTuple):
     height: np.ndarray
     snr: np.ndarray
     distinct: np.ndarray
-    """The part of the SNR that no brighter neighbour could explain."""
+    """The part of the SNR that neither a brighter neighbour nor a poor fit could explain."""
     length: np.ndarray
     """How far apart two spots would lie, in sigmas either side, to look as long."""
     residual: np.ndarray
@@ -86,7 +86,16 @@ def fit_peaks(
     positions, height = np.where(pulled[:, None], peaks, spots[:, :3]), spots[:, HEIGHT]
     snr, evident = height / values_at(noise, positions), np.where(whole > 3 * noise, whole, 0)
     distinct = snr * own_share(spots, log_filter) * ~pulled
+    if pairs:
+        misfit = _misfit(log_filter.apply(residual), positions, log_filter.sigma)
+        distinct /= np.maximum(misfit / values_at(noise, positions), 1)
     return Fits(positions, peak, height, snr, distinct, half_gap(spots), residual, evident)
+
+
+def _misfit(response: np.ndarray, positions: np.ndarray, sigma: float) -> np.ndarray:
+    """The root mean square of the residual's response around each spot."""
+    offsets = 2 * sigma * (np.indices((1, 3, 3)).reshape(3, -1).T - (0, 1, 1))
+    return np.sqrt(np.mean([values_at(response, positions + by) ** 2 for by in offsets], 0))
 
 
 def _beside(
