@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
+import tifffile
 from cell_stains import culture
 from scipy import ndimage
 from skimage.segmentation import expand_labels
 from stained import ellipses, overlaps, stain
 
-from napari_stx import Experiment, Raster, Work
+from napari_stx import Experiment, Raster, Work, run
 from napari_stx.methods.segment.bodies import with_bodies
 
 CELLS, NUCLEI, IMAGE, _ = culture(1)
@@ -68,3 +69,12 @@ def _thick_middles_only():
 def test_anything_else_is_left_to_the_molecules(case, reason):
     cells, work = outlined(*case())
     assert cells is None and reason in work.checks[-1].message
+
+
+def test_the_default_run_outlines_a_culture(tmp_path):
+    (tmp_path / "raw").mkdir()
+    for name, image in {"DAPI": stain(NUCLEI), "ch1": IMAGE}.items():
+        tifffile.imwrite(tmp_path / "raw" / f"round1_{name}.tif", image)
+    project = run(tmp_path / "raw", tmp_path / "project", until="assign")
+    assert overlaps(project.masks.cells, CELLS).max(0).mean() > 0.8
+    assert project.cells.obs["area"].sum() == pytest.approx((CELLS > 0).sum(), rel=0.2)

@@ -8,12 +8,14 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from napari_stx.methods.registry import method
+from napari_stx.methods.segment.bodies import with_bodies
 from napari_stx.methods.segment.learned.inputs import WIDTH
 from napari_stx.methods.segment.learned.scale import level_of, measure_width
 from napari_stx.methods.segment.learned.segmenter import Segmenter
 from napari_stx.methods.segment.nuclei import check_width
 from napari_stx.methods.segment.sampling import grey_step, stained_windows
 from napari_stx.methods.segment.tiling import blank_like, segment_slide
+from napari_stx.model.experiment import Experiment
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster, as_raster
 from napari_stx.model.work import record
@@ -25,9 +27,12 @@ _HALO = 4  # widths: half of the widest nucleus, and what the network sees aroun
 @method(recommended=True)
 def predict_nuclei(
     nuclear_stain: Raster,
+    cell_stain: Raster | None = None,
+    images: Experiment | None = None,
     *,
     diameter_um: PositiveFloat | None = None,
     model: Path | None = None,
+    cell_bodies: bool = True,
     threshold: Advanced[PositiveFloat | None] = None,
 ) -> Masks:
     """U-Net: find nuclei in tissue or culture, flat or in a stack, with nothing to download.
@@ -40,11 +45,15 @@ def predict_nuclei(
     ----------
     nuclear_stain
         DAPI or the like, flat or a volume. NaN marks pixels that were not imaged.
+    cell_stain, images
+        Where the bodies of cultured cells may show: in a stain, or as a glow under the spots.
     diameter_um
         The width of a usual nucleus; those from a third to three times as wide are found. Raise
         it if nuclei fall to pieces, and lower it if small ones are missed.
     model
         A model that was taught your tissue, in place of the one that comes with napari-stx.
+    cell_bodies
+        Also outline whole cells, if their bodies clearly show on an empty ground.
     threshold
         Leave out nuclei that rise less than this above their background, in the image's own values.
         By default, those that noise could make.
@@ -52,7 +61,8 @@ def predict_nuclei(
     Returns
     -------
     Masks
-        ``nuclei``, a lazy label image on the stain's grid, with ids from 1 in reading order.
+        ``nuclei``, a lazy label image on the stain's grid, with ids from 1 in reading order,
+        and ``cells`` of the same ids if their bodies were outlined.
 
     References
     ----------
@@ -80,7 +90,7 @@ def predict_nuclei(
         align=backend.block,
         bytes_per_pixel=16 + 80 * backend.zoom**2 / (backend.binning if stain.data.ndim > 2 else 1),
     )
-    return Masks(nuclei=nuclei)
+    return with_bodies(nuclei, backend.width, cell_stain, images if cell_bodies else None)
 
 
 def nuclei_network(model: Path | None = None) -> Network:
