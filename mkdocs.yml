@@ -50,6 +50,7 @@ nav:
       - how-to/open.md
       - how-to/molecules.md
       - how-to/cells.md
+      - how-to/teach.md
       - how-to/which-method.md
       - how-to/genes.md
       - how-to/domains.md

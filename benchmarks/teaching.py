@@ -46,22 +46,18 @@ def central_region(labels):
     return stx.Raster(part, origin_um=(top, left))
 
 
-def odd_nuclei(rng, kind, side=384):
-    """Rings, as a stain of the lamina gives, or nuclei of three lobes, as neutrophils have."""
+def lobed_nuclei(rng, side=384):
+    """A stain of nuclei of three lobes, as neutrophils have, and their labels."""
     labels, light = np.zeros((side, side), np.int32), np.zeros((side, side), np.float32)
     for _ in range(400):
         mask, centre = np.zeros((side, side), np.uint8), rng.uniform(0, side, 2)
-        if kind == "rings":
-            cv2.ellipse(mask, (centre, rng.uniform(20, 32, 2), rng.uniform(0, 180)), 1, -1)
-            own = mask - 0.95 * cv2.erode(mask, np.ones((5, 5), np.uint8))
-        else:
-            angles = rng.uniform(0, 7) + np.arange(3) * rng.uniform(1.6, 2.1)
-            lobes = (centre + 9 * np.c_[np.cos(angles), np.sin(angles)]).astype(np.int32)
-            cv2.polylines(mask, [lobes], False, 1, 3)
-            own = 0.5 * mask
-            for lobe in lobes.tolist():
-                for target in (mask, own):
-                    cv2.circle(target, lobe, 6, 1, -1)
+        angles = rng.uniform(0, 7) + np.arange(3) * rng.uniform(1.6, 2.1)
+        lobes = (centre + 9 * np.c_[np.cos(angles), np.sin(angles)]).astype(np.int32)
+        cv2.polylines(mask, [lobes], False, 1, 3)
+        own = 0.5 * mask
+        for lobe in lobes.tolist():
+            for target in (mask, own):
+                cv2.circle(target, lobe, 6, 1, -1)
         if not labels[cv2.dilate(mask, np.ones((3, 3), np.uint8)) > 0].any():
             labels[mask > 0] = labels.max() + 1
             light += own * rng.lognormal(0, 0.25)
@@ -76,7 +72,7 @@ def nuclei(name):
         stain, lesson = images.pop(first)
     else:
         rng = np.random.default_rng(0)
-        simulated = (odd_nuclei(rng, name) for _ in range(4))
+        simulated = (lobed_nuclei(rng) for _ in range(4))
         images = labelled("nuclei-kromp-tissue") if name == "tissue" else list(simulated)
         stain, lesson = images.pop(0)
         lesson = central_region(lesson)
@@ -96,11 +92,8 @@ def spots(name):
     else:
         folder = public_data() / "images/smfish-piscis"
         image = read(next(folder.glob("*.tif"))).squeeze()[1]
-        points = [
-            one["coordinates"][0]
-            for one in json.loads(next(folder.glob("*.json")).read_text())["annotations"]
-        ]
-        clicks = pd.DataFrame(points)[["y", "x"]] - 0.5
+        points = json.loads(next(folder.glob("*.json")).read_text())["annotations"]
+        clicks = pd.DataFrame([one["coordinates"][0] for one in points])[["y", "x"]] - 0.5
     middle = clicks["y"].median()
 
     def teach(out, **options):
@@ -113,7 +106,7 @@ def spots(name):
     return teach, score
 
 
-SETS = dict.fromkeys(("tissue", "embryos", "rings", "lobes"), nuclei)
+SETS = dict.fromkeys(("tissue", "embryos", "lobes"), nuclei)
 SETS |= dict.fromkeys(("iss", "piscis"), spots)
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import napari_stx
+from napari_stx.gui.dock import WIDTH
 from napari_stx.gui.scene.lesson import NAME
 
 pytest.importorskip("torch")
@@ -42,6 +43,7 @@ def label_at(lesson, y, x):
 def test_nuclei_are_corrected_kept_trained_on_and_given_up(user, panel):
     shown = [layer.name for layer in user.viewer.layers if layer.visible]
     before = begin(user, panel, 0)
+    assert user.dock.tabs.minimumSizeHint().width() <= WIDTH
     assert before.count > 0
     y, x = np.median(np.argwhere(before.marks == 1), 0) * 0.2 + before.region[:2]
     user.press(panel.tools["nuclei", "delete"])
@@ -60,7 +62,7 @@ def test_nuclei_are_corrected_kept_trained_on_and_given_up(user, panel):
     step = stored(user).status("segment")
     assert step.state == "done" and "models" in step.record.parameters["model"]
     assert "taught model" in user.dock.notice.text()
-    user.press(panel.shipped)
+    user.press(panel.built_in)
     assert stored(user).status("segment").record.parameters["model"] is None
 
     panel.table.chosen.emit([0])

@@ -77,7 +77,7 @@ def test_cancelling_keeps_the_lesson_and_the_model_in_use(project):
 def test_training_again_starts_over_and_the_shipped_model_comes_back(project):
     before = model_of(project)
     assert project.teach("nuclei", steps=2) == before
-    assert main(["teach", str(project.folder), "nuclei", "--shipped"]) == 0
+    assert main(["teach", str(project.folder), "nuclei", "--built-in"]) == 0
     step = stx.open_project(project.folder).status("segment")
     assert (step.state, step.record.parameters["model"]) == ("done", None)
     assert before.is_file() and len(project.lessons) == 1

@@ -52,13 +52,13 @@ def test_corrected_nuclei_put_the_width_and_the_rest_right(tmp_path):
     assert taught_width(network, stx.Raster(pixels)) == pytest.approx(30, rel=0.05)
 
 
-def test_nuclei_that_a_region_cuts_are_unknown_and_pieces_of_one_id_are_parted():
+def test_nuclei_that_a_region_cuts_and_crumbs_are_unknown_and_pieces_of_one_id_are_parted():
     labels = np.zeros((2, 40, 40), int)
-    labels[:, :6, 5:10] = labels[:, 15:20, 15:20] = labels[0, 34:, 5:10] = 1
+    labels[:, :6, 5:10] = labels[:, 15:20, 15:20] = labels[0, 34:, 5:10] = labels[0, 9, 30] = 1
     ids, corner = _region(stx.Raster(np.zeros((2, 90, 90))), stx.Raster(labels, origin_um=(0, 9)))
     assert corner.tolist() == [0, 9]
     assert 0 < ids[0, 0, 7] != ids[0, 17, 17] > 0  # the image itself ends at the top
-    assert (ids[0, 34:, 5:10] == -1).all() and ids[0, 25, 25] == 0
+    assert (ids[0, 34:, 5:10] == -1).all() and ids[0, 9, 30] == -1 and ids[0, 25, 25] == 0
 
 
 @pytest.mark.parametrize("planes", [1, 7])

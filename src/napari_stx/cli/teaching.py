@@ -30,7 +30,7 @@ def add_flags(parser: ArgumentParser) -> None:
         help="a new lesson: a label image of the region, or for spots a CSV table of y, x and z",
     )
     source.add_argument("--model", type=Path, metavar="FILE", help="use it, and train nothing")
-    source.add_argument("--shipped", action="store_true", help="go back to the shipped model")
+    source.add_argument("--built-in", action="store_true", help="go back to the built-in model")
     parser.add_argument("--region", help="of the marks: 'TOP,LEFT,BOTTOM,RIGHT' (default: all)")
     parser.add_argument("--image", default="", metavar="NAME", help="that the spots are in")
     parser.add_argument("--sample", default="", metavar="NAME", help="of a study, to learn from")
@@ -40,7 +40,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def teach(project: Project, given: Namespace, on_step: OnStep) -> Path | None:
     """Do as the flags say, and return the model that is then in use."""
-    if given.model or given.shipped:
+    if given.model or given.built_in:
         return project.use_model(given.subject, given.model, on_step=on_step)
     lesson = given.subject
     if given.marks:

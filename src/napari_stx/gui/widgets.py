@@ -33,7 +33,7 @@ QPushButton#title {{ font-weight: bold; }}
 QPushButton#flat {{ color: {quiet}; }}
 QPushButton#chip {{ padding: 2px 8px; border-radius: 8px; }}
 QPushButton#chip:checked {{ background: {current}; }}
-QTabBar::tab:top {{ min-width: 0; padding: 5px 7px; border: 0; background: none; color: {quiet}; }}
+QTabBar::tab:top {{ min-width: 0; padding: 5px 6px; border: 0; background: none; color: {quiet}; }}
 QTabBar::tab:top:selected {{ background: none; color: {text}; border-bottom: 2px solid {busy}; }}
 QTabWidget::pane {{ border: 0; border-top: 1px solid {primary}; }}
 QProgressBar {{ border: 0; background: {primary}; min-height: 5px; max-height: 5px; }}

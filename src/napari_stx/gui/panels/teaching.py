@@ -50,7 +50,7 @@ _AIM = {
 }
 _TOOLS = {
     "nuclei": {
-        "new": ("New nucleus", "Draw around it. Over two that are joined, this parts them."),
+        "new": ("New nucleus", "Draw right around a nucleus, also to part it from another."),
         "extend": ("Extend", "Paint outwards from a nucleus, or on in its next plane."),
         "erase": ("Erase", "Paint over what is no nucleus."),
         "delete": ("Delete", "Click a nucleus."),
@@ -84,7 +84,7 @@ class TeachingPanel(Panel):
         self._aim, self._trouble = Label(tone="quiet"), Label(tone="warning")
         self.other = button("Use a model…", self._use_other, "From another slide's models folder")
         about = "The taught model and your corrections stay in the project"
-        self.shipped = button("Back to the built-in model", partial(self._use, None), about)
+        self.built_in = button("Back to the built-in model", partial(self._use, None), about)
         self.draw = button("Draw a region", self._draw)
         self.tools: dict[tuple[str, str], QPushButton] = {}
         for subject, tools in _TOOLS.items():
@@ -99,7 +99,7 @@ class TeachingPanel(Panel):
         parts = (
             labelled("Teach", self.subject, self.image),
             self._model,
-            row(self.other, self.shipped, None),
+            row(self.other, self.built_in, None),
             row(Label("1  Choose", "heading", wrap=False), None, self.draw),
             self._where,
             Label("2  Correct", "heading"),
@@ -111,6 +111,7 @@ class TeachingPanel(Panel):
             row(None, self.remove),
         )
         self.set_content(column(*parts))
+        self._show_state()  # or all subjects' tools together would set the dock's width
         self.session.planned.connect(self._show_state)
         self.session.switching.connect(self._close)
 
@@ -170,7 +171,7 @@ class TeachingPanel(Panel):
         self._trouble.set_text(hint or f"{stage.capitalize()} has stopped: see Run." * failed)
         for one in (self.draw, self.other, self.table):
             one.setEnabled(is_free)
-        self.shipped.setEnabled(is_free and model is not None)
+        self.built_in.setEnabled(is_free and model is not None)
         self.train.setEnabled(is_free and not hint and (is_open or bool(self._lessons)))
         self.remove.setEnabled(is_free and is_open)
 

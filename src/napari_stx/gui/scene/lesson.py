@@ -13,7 +13,7 @@ from napari_stx.gui.scene.scene import Scene
 from napari_stx.model.raster import Raster
 from napari_stx.pipeline.lessons import Lesson
 
-NAME = "Your corrections"
+NAME, _EDGE = "Your corrections", "Edge of the region"
 STROKES = {"background": 1, "inside": 2, "border": 3}
 _STROKE_COLOURS = {None: "transparent", 0: "transparent", 1: "#56b4e9", 2: "#f0e442", 3: "#ff5fa2"}
 _MODES = {"": "pan_zoom", "remove": "pan_zoom", "add": "add", "erase": "erase", "delete": "fill"}
@@ -67,19 +67,21 @@ class LessonLayers:
             style = {"colormap": colours, "blending": "additive", **_contrast(picture.data)}
             style["projection_mode"] = "none"
             manager.put(name, "image", "marks", {"data": picture.data, **place, **style})
+        corners = np.reshape(lesson.region, (2, 2)) - lesson.pixel_um / 2
+        width = np.ptp(corners, axis=0).max()
+        edge = {"face_color": "transparent", "edge_color": "gray", "edge_width": width / 300}
+        manager.annotate(_EDGE, "shapes", [corners], shape_type="rectangle", **edge)
         is_spots = lesson.subject == "spots"
         self._layer = (self._points if is_spots else self._labels)(lesson, place)
         self._layer.editable, self._layer.visible, self._opened = True, True, lesson
         self.choose("")
-        top, left, bottom, right = lesson.region
-        width = 1.1 * max(bottom - top, right - left)
-        self._scene.go_to((top + bottom) / 2, (left + right) / 2, width=width)
+        self._scene.go_to(*corners.mean(0), width=1.05 * width)
 
     def close(self) -> None:
         if self._opened is not None:
             self._opened, self._layer, self.tool = None, None, ""
             self._thicken(0)
-            self._manager.remove(NAME, *self._pictures)
+            self._manager.remove(NAME, _EDGE, *self._pictures)
             for name in self._hidden:
                 self._manager.set_visible(name)
             self._scene.is_overlaid = False
@@ -123,7 +125,7 @@ class LessonLayers:
 
     def _labels(self, lesson: Lesson, place: dict[str, Any]) -> Any:
         strokes = {"colormap": _STROKE_COLOURS, "opacity": 0.7}
-        style = strokes if lesson.subject == "cells" else {"opacity": 0.3}
+        style = strokes if lesson.subject == "cells" else {"opacity": 1.0, "contour": 1}
         options = {"data": lesson.marks.astype(np.int32), **place, **style}
         layer = self._manager.put(NAME, "labels", "marks", options)
         layer.brush_size, layer.contiguous = max(2, max(lesson.marks.shape[-2:]) // 90), False

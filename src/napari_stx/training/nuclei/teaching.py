@@ -23,8 +23,9 @@ from napari_stx.model.work import record
 from napari_stx.training.fine_tuning import check_request, fine_tune
 from napari_stx.training.nuclei.examples import Scene, as_scene, crop, example, restain, usual_width
 
-_LEARNING_RATE = 5e-4
+_LEARNING_RATE = 5e-4  # as in the last stage of the shipped training
 _TOLERATED = 1.4  # the shipped network was trained on widths within this factor, and a little more
+_CRUMB = 0.03  # of a usual nucleus, which is less than prediction keeps
 _CONTEXT = 3  # widths of stain around a region: half a crop, and a little more
 
 
@@ -130,8 +131,11 @@ def _region(stain: Raster, labels: Raster | Array) -> tuple[np.ndarray, np.ndarr
     rim[:2], rim[-2:] = corner[0] > 0, corner[0] + len(rim) < whole[-2]
     rim[:, :2] |= corner[1] > 0
     rim[:, -2:] |= corner[1] + rim.shape[1] < whole[-1]
-    cut = np.isin(ids, ids[:, rim]) & (ids > 0)
-    return np.where(known & ~cut & ~rim, ids, -1), corner
+    sizes = np.bincount(ids.ravel())
+    # Crumbs are what painting over a wrong nucleus has left of it.
+    unknown = sizes < _CRUMB * np.median(sizes[ids[ids > 0]]) if ids.any() else sizes < 0
+    unknown[ids[:, rim]], unknown[0] = True, False
+    return np.where(known & ~unknown[ids] & ~rim, ids, -1), corner
 
 
 def _width_of(regions: list[np.ndarray]) -> float:
