@@ -101,7 +101,7 @@ def _spot_images(contents: Contents) -> Experiment:
 def draft(contents: Contents, subject: Any, region: Region | None, image: str = "") -> Lesson:
     """The lesson that is kept for a region, or else the present result there."""
     name, grid = next(iter(pictures(contents, subject, image).items()))
-    if region is not None and np.size(region) != 4:
+    if region is not None and np.shape(region) != (4,):
         raise InputError(f"The region cannot be {region!r}: give top, left, bottom and right.")
     part = within(grid, region)
     shape, (top, left) = part.data.shape, part.origin_um
@@ -121,9 +121,9 @@ def draft(contents: Contents, subject: Any, region: Region | None, image: str = 
     return replace(lesson, marks=_present_nuclei(contents, part) if subject == "nuclei" else blank)
 
 
-def within(raster: Raster, region: Region | None) -> Raster:
+def within(raster: Raster, region: Sequence[float] | None) -> Raster:
     """`Raster.cropped`, for a region whose sides may lie exactly on pixels' centres."""
-    return raster.cropped(None if region is None else np.subtract(region, raster.pixel_um / 100))
+    return raster if region is None else raster.cropped([s - raster.pixel_um / 100 for s in region])
 
 
 def _present_nuclei(contents: Contents, part: Raster) -> np.ndarray:

@@ -62,7 +62,7 @@ def fine_tune(
     spare: list[tuple[np.ndarray, ...]] = []
 
     def draw(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        examples = []
+        examples: list[tuple[np.ndarray, ...]] = []
         while len(examples) < _REHEARSED * batch:
             spare.extend(() if spare else zip(*simulated(rng), strict=True))
             examples.append(spare.pop())

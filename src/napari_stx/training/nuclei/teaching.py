@@ -16,7 +16,7 @@ from napari_stx.methods.segment.learned import fit_segmenter, nuclei_network, ta
 from napari_stx.methods.segment.learned.inputs import WIDTH, zoomed
 from napari_stx.methods.segment.learned.scale import measure_width
 from napari_stx.methods.segment.learned.segmenter import Segmenter
-from napari_stx.methods.segment.sampling import sample_stain
+from napari_stx.methods.segment.sampling import stained_windows
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Array, Raster, as_raster, load
 from napari_stx.model.work import record
@@ -79,7 +79,7 @@ def teach_nuclei(
     regions = [_region(stain, one) for one in given]
     if not any(ids.max() > 0 for ids, _ in regions):
         raise InputError("No whole nucleus is labelled: mark some that the region does not cut.")
-    samples = [sample.pixels for sample in sample_stain(stain)]
+    samples = [sample.pixels for sample in stained_windows(stain)]
     if not samples:
         raise InputError("The nuclear stain shows nothing but noise: check its channel.")
     width, facts = taught_width(network, stain) or measure_width(samples), {}

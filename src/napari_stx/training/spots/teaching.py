@@ -207,7 +207,7 @@ def _snapped(patch: _Patch, molecule: Molecule) -> np.ndarray:
 
 def _unit(patches: list[_Patch], molecule: Molecule, network: Network) -> float:
     """The height that prediction will measure, once the network finds the user's spots."""
-    marked, found = [], []
+    marked, found = list[float](), list[float]()
     for pixels, known, places in patches:
         response, peaks = molecule.filter.apply(pixels), molecule.finder(network)(pixels)
         for heights, some in ((marked, places), (found, peaks.positions[peaks.probability > 0.5])):
