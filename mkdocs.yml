@@ -65,6 +65,7 @@ nav:
       - models/smfish.md
       - models/segmentation.md
       - models/whole-cells.md
+      - models/networks.md
       - models/assignment.md
       - models/genes.md
       - models/domains.md

@@ -53,7 +53,7 @@ def merscope():
         pixel = (6900.037 - 6400.029) / image.shape[1]
         return Raster(image, pixel, origin_um=(4699.967 + pixel / 2, 6400.029 + pixel / 2))
 
-    nuclei = stx.find_nuclei(stain("dapi"))
+    nuclei = stx.predict_nuclei(stain("dapi"))
     # This set has no scRNA-seq, so clusters of the vendor's cells stand in, which flatters pciSeq.
     reference = vendor.cells.copy()
     reference.obs["cell_type"] = stx.leiden(reference).table["cluster"]

@@ -1,36 +1,34 @@
-"""Accuracy and CPU time of find_nuclei, beside Otsu's threshold and a watershed.
+"""F1 of both finders of nuclei on simulations, beside Otsu's threshold and a watershed.
 
     python benchmarks/nuclei.py [PHANTOM ...]
 
-Scores the Data Science Bowl sample if NAPARI_STX_DATA is set, simulated hard cases, and the
-nuclear stain of any single-field phantoms that the yardstick wrote.
+Scores simulated hard cases, and the nuclear stain of any single-field phantoms that the yardstick
+wrote. networks.py has the real images.
 """
 
 import argparse
-import os
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import tifffile
-from common import public_data
 from scipy import ndimage
 from skimage.feature import peak_local_max
 from skimage.filters import threshold_otsu
 from skimage.segmentation import watershed
 
-from napari_stx.methods.segment.nuclei import find_nuclei
+from napari_stx import find_nuclei, predict_nuclei
 from napari_stx.model.labels import flatten
 from napari_stx.model.raster import Raster
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
-from stained import HARD_CASES, dsb2018, hard_case, overlaps  # noqa: E402
+from stained import HARD_CASES, hard_case, overlaps  # noqa: E402
 
 
-def ours(image, _true):
-    labels = np.asarray(find_nuclei(image))
+def ours(method, image, _true):
+    labels = np.asarray(method(image))
     return flatten(labels) if labels.ndim == 3 else labels
 
 
@@ -55,28 +53,22 @@ def phantom(folder):
 
 
 def score(segment, pairs):
-    start = time.process_time()
     found = [segment(image, true) for image, true in pairs]
-    seconds = time.process_time() - start
     ious = [overlaps(labels, true) for labels, (_, true) in zip(found, pairs, strict=True)]
-    return 2 * sum((iou > 0.5).sum() for iou in ious) / sum(sum(i.shape) for i in ious), seconds
+    return 2 * sum((iou > 0.5).sum() for iou in ious) / sum(sum(i.shape) for i in ious)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("phantoms", nargs="*", type=Path)
     phantoms = parser.parse_args().phantoms
-    sets = {}
-    if "NAPARI_STX_DATA" in os.environ:
-        sets["nuclei-dsb2018"] = list(dsb2018(public_data()))
-    sets |= {name: [hard_case(name, seed) for seed in (10, 11)] for name in HARD_CASES}
+    sets = {name: [hard_case(name, seed) for seed in (10, 11)] for name in HARD_CASES}
     sets |= {folder.name: phantom(folder) for folder in phantoms}
-    ours(*sets["small"][0])  # imports are not timed
-    print("| Images | F1 | Otsu and watershed | CPU time, as a multiple of theirs |")
+    print("| Images | `predict_nuclei` | `find_nuclei` | Otsu and watershed |")
     print("|---|---|---|---|")
     for name, pairs in sets.items():
-        (f1, seconds), (peer_f1, peer_seconds) = score(ours, pairs), score(otsu, pairs)
-        print(f"| {name} | {f1:.3f} | {peer_f1:.3f} | {seconds / peer_seconds:.1f} |", flush=True)
+        segmenters = partial(ours, predict_nuclei), partial(ours, find_nuclei), otsu
+        print(f"| {name} |", *(f"{score(one, pairs):.3f} |" for one in segmenters), flush=True)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def measure(folder, register):
         start = time.process_time()
         images = register(data.images, data.codebook)
         seconds = time.process_time() - start
-        decoder = find_method("matching_pursuit" if data.codebook.is_barcoded else "find_spots")
+        decoder = find_method("matching_pursuit" if data.codebook.is_barcoded else "predict_spots")
         return score(folder, passing(decoder.function(images, data.codebook)))["f1"], seconds
 
 

@@ -1,15 +1,12 @@
-"""Accuracy and CPU time of find_spots and the classic decoders.
+"""Accuracy and CPU time of both finders of spots, and of the classic decoders.
 
-python benchmarks/smfish.py [yardstick] [variants] [piscis] [classic]
+python benchmarks/smfish.py [yardstick] [variants] [classic]
 """
 
 import argparse
-import json
 import time
 
-import pandas as pd
-import tifffile
-from common import phantom, public_data, score
+from common import phantom, score
 
 from napari_stx import simulate
 from napari_stx.io.open import open_data
@@ -17,6 +14,7 @@ from napari_stx.methods.registry import find_method
 from napari_stx.model.molecules import passing
 from napari_stx.model.work import Work
 
+FINDERS = ("predict_spots", "find_spots")
 FILTERS = ("band_pass", "top_hat", "richardson_lucy")
 VARIANTS = (
     {},
@@ -59,25 +57,18 @@ def show(label, figures, seconds, note=""):
 def yardstick():
     for seed in range(3):
         folder, images, codebook = registered("smfish", seed)
-        molecules, _, seconds = run("find_spots", images, codebook)
-        show(folder.name, graded(folder, molecules), seconds)
+        for name in FINDERS:
+            molecules, _, seconds = run(name, images, codebook)
+            show(f"{folder.name}, {name}", graded(folder, molecules), seconds)
 
 
 def variants():
     for options in VARIANTS:
         settings = {"size": 384, "granules": 10, "hot_pixels": 5, "seed": 7} | options
         sample = simulate.experiment(code="smfish", **settings)
-        molecules, _, seconds = run("find_spots", sample.aligned, sample.codebook)
-        show(str(options), sample.score(molecules), seconds)
-
-
-def piscis():
-    folder = public_data() / "images" / "smfish-piscis"
-    points = json.loads(next(folder.glob("*.json")).read_text())["annotations"]
-    truth = pd.DataFrame([point["coordinates"][0] for point in points])[["y", "x"]] - 0.5
-    molecules, _, seconds = run("find_spots", tifffile.imread(next(folder.glob("*.tif")))[1])
-    figures = simulate.score(molecules.assign(gene="a"), truth.assign(gene="a"), within_um=2)
-    show(folder.name, figures, seconds)
+        for name in FINDERS:
+            molecules, _, seconds = run(name, sample.aligned, sample.codebook)
+            show(f"{options}, {name}", sample.score(molecules), seconds)
 
 
 def classic():
@@ -95,7 +86,7 @@ def classic():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (yardstick, variants, piscis, classic)}
+    parts = {part.__name__: part for part in (yardstick, variants, classic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for name in parser.parse_args().parts:
