@@ -100,7 +100,8 @@ def spots():
     clicks = pd.DataFrame([point["coordinates"][0] for point in points])[["y", "x"]] - 0.5
     sets = {folder.name: (tifffile.imread(next(folder.glob("*.tif")))[1], clicks)}
     for name in ("spots-iss-expert", "spots-smfish-tfrc"):
-        sets |= {name: (image, pd.read_csv(path)) for image, path in labelled(name)}
+        image, path = next(labelled(name))
+        sets[name] = image, pd.read_csv(path)
     for name, (image, clicks) in sets.items():
         for method in SPOTS:
             with stx.Work().active():

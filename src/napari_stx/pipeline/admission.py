@@ -38,7 +38,7 @@ def admit(store: Store, found: Collection[Member]) -> None:
                 f"{store.folder} holds the results of {opened.parameters['data'][0]}: make that "
                 "one of the samples, or choose another folder."
             )
-        for name in (EDITS, FRAME, NAMES):
+        for name in (EDITS, FRAME, NAMES, LESSONS):
             remove(store.folder / name)
         store.forget(STAGE_STEPS)
 
@@ -80,7 +80,7 @@ def _copy_project(source: Store, target: Path) -> None:
         for record in filter(None, map(source.records.get, STAGE_STEPS)):
             shutil.copytree(source.path(record), copy.path(record))
             copy.commit(record)
-        for name in (EDITS, FRAME, NAMES):
+        for name in (EDITS, FRAME, NAMES, LESSONS):
             if (path := source.folder / name).exists():
                 (shutil.copytree if path.is_dir() else shutil.copy2)(path, target / name)
 
