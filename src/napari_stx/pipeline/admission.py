@@ -13,6 +13,7 @@ from napari_stx.pipeline import naming, opening
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.former_defaults import method_used, stored_recipe
 from napari_stx.pipeline.history import EDITS
+from napari_stx.pipeline.lessons import LESSONS
 from napari_stx.pipeline.plan import DEFAULTS
 from napari_stx.pipeline.recipe import Recipe, Sample, Step
 from napari_stx.pipeline.store import FRAME, INDEX, NAMES, RECIPE, SAMPLES, STAGE_STEPS, Store

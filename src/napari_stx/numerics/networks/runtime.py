@@ -87,6 +87,10 @@ def read_network(path: Path, kind: str) -> Network:
     facts = {entry.key: entry.value for entry in model.metadata_props}
     if not plain or outside or model.functions or facts.get("kind") != kind:
         raise refusal
+    try:
+        _session(content)
+    except Exception:  # the runtime's errors share no narrower class
+        raise refusal from None
     return Network(content)
 
 
