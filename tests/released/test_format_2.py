@@ -78,14 +78,24 @@ def test_its_recipe_and_its_script_recompute_nothing_from_raw_data(name, at_home
     assert names["recipe"] == project.recipe
 
 
-def test_the_recipe_in_its_folder_repeats_its_methods_on_the_next_slide(stored):
-    recipe = stored / "smfish/recipe.yaml"
+@pytest.mark.parametrize("read", [Path, stx.Recipe.load])
+@pytest.mark.parametrize("where", ["smfish/recipe.yaml", "saved.yaml"])
+def test_its_recipe_repeats_its_methods_on_the_next_slide(where, read, stored):
+    shutil.copy(stored / "smfish/recipe.yaml", stored / "saved.yaml")
+    recipe = read(stored / where)
     project = stx.run(stored / "raw/control", stored / "new", recipe=recipe, until="open")
-    assert methods(project) == FORMER
+    assert methods(project) == FORMER and "decode: find_spots" in project.recipe.to_yaml()
 
 
-def test_a_recipe_on_its_own_gives_its_parameters_to_the_learned_methods(stored):
+@pytest.mark.parametrize("name", ["project", "smfish", "study"])
+def test_loading_and_saving_its_recipe_changes_nothing(name, stored):
+    stx.Recipe.load(path := stored / name / "recipe.yaml").save(path)
+    assert is_current(stx.open_project(stored / name))
+
+
+def test_a_recipe_raised_to_format_3_gives_its_parameters_to_the_learned_methods(stored):
     recipe, text = stored / "saved.yaml", (stored / "smfish/recipe.yaml").read_text()
+    text = text.replace("format: 2", "format: 3")
     recipe.write_text(text.replace("decode: {}", "decode: {count_clusters: no}"))
     project = stx.run(stored / "raw/control", stored / "new", recipe=recipe, until="segment")
     assert methods(project) == LEARNED

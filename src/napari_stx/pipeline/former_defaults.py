@@ -1,32 +1,14 @@
-"""Keeping the methods that were automatic when a project was made.
-
-Recipes of formats 1 and 2 do not say what "automatic" meant, but their projects' results do.
-"""
+"""Telling whether a project has gone on from the methods that were automatic when it was made."""
 
 from __future__ import annotations
 
-import functools
 import json
-from dataclasses import replace
 from pathlib import Path
 
-from napari_stx.pipeline.recipe import FORMER_DEFAULTS, Recipe, read_recipe
-from napari_stx.pipeline.store import INDEX, SAMPLES
+from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.store import INDEX
 
-
-def stored_recipe(path: Path) -> Recipe:
-    """A recipe, with the former defaults that made the results beside it, or their study's."""
-    (recipe, is_older), folder = read_recipe(path), path.absolute().parent
-    if not is_older or not (folder / INDEX).is_file():
-        return recipe
-    study = folder.parents[1] if folder.parent.name == SAMPLES else folder
-    changed = (study / INDEX).stat().st_mtime_ns if (study / INDEX).is_file() else None
-    kept = {}
-    for stage, former in FORMER_DEFAULTS.items():
-        own = method_used(folder, stage)
-        if own == former or (not own and changed and _any_sample_used(study, stage, changed)):
-            kept[stage] = former
-    return replace(recipe, former_defaults=kept)
+stored_recipe = Recipe.load
 
 
 def method_used(folder: Path, stage: str) -> str:
@@ -35,9 +17,3 @@ def method_used(folder: Path, stage: str) -> str:
         return json.loads((folder / INDEX).read_bytes())["steps"][stage].partition("-")[0]
     except (OSError, ValueError, LookupError, TypeError):
         return ""
-
-
-@functools.lru_cache  # each of a study's samples asks
-def _any_sample_used(study: Path, stage: str, changed: int) -> bool:
-    samples = study.glob(f"{SAMPLES}/[!.]*")
-    return any(method_used(sample, stage) == FORMER_DEFAULTS[stage] for sample in samples)

@@ -213,17 +213,15 @@ class Recipe:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Recipe:
-        """Read a recipe. Nothing in it is ever run as code."""
-        return read_recipe(Path(path))[0]
+        """Read a recipe. Nothing in it is ever run as code.
 
-
-def read_recipe(path: Path) -> tuple[Recipe, bool]:
-    """A recipe, and whether it is from the time of `FORMER_DEFAULTS`."""
-    try:
-        entries = {key.lower(): value for key, value in as_mapping(read_yaml(path), "it").items()}
-        return _from_entries(entries, path.parent), entries.get("format") in (1, 2)
-    except InputError as error:
-        raise InputError(f"In the recipe {path}: {error}") from None
+        One of format 1 or 2 keeps the methods that were then automatic, as `former_defaults`.
+        """
+        try:
+            entries = as_mapping(read_yaml(Path(path)), "it")
+            return _from_entries({k.lower(): v for k, v in entries.items()}, Path(path).parent)
+        except InputError as error:
+            raise InputError(f"In the recipe {path}: {error}") from None
 
 
 def _check_names(analyses: Mapping[str, Step]) -> None:
@@ -267,6 +265,8 @@ def _from_entries(entries: Mapping[str, Any], folder: Path) -> Recipe:
         {key: str(value) for key, value in as_mapping(entries.get(name), name).items()}
         for name in ("named", "former_defaults")
     )
+    if entries.get("format") in (1, 2):
+        former |= {k: method for k, method in FORMER_DEFAULTS.items() if not stages[k].method}
     accept = as_texts(entries.get("accept"))
     recipe = Recipe(
         tuple(paths),

@@ -16,7 +16,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.pipeline import opening
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.plan import Change, Planned, plan
-from napari_stx.pipeline.recipe import FORMER_DEFAULTS, Recipe, Sample, read_recipe
+from napari_stx.pipeline.recipe import Recipe, Sample
 from napari_stx.pipeline.records import EACH_SAMPLE, Record
 from napari_stx.pipeline.steps import OPEN, all_parameters
 from napari_stx.pipeline.store import RECIPE, SAMPLES, STAGE_STEPS, Store
@@ -119,9 +119,7 @@ def _load(recipe: Path) -> Recipe:
 
 @functools.lru_cache(maxsize=2 * MOST_SAMPLES)
 def _parsed(recipe: Path, content: bytes) -> Recipe:
-    """Of its former defaults, a sample keeps those that the study does."""
-    found, is_older = read_recipe(recipe)
-    return replace(found, former_defaults=FORMER_DEFAULTS) if is_older else found
+    return Recipe.load(recipe)
 
 
 def check_name(sample: str, names: Collection[str]) -> None:
