@@ -62,3 +62,31 @@ def test_sound_masks_stay(molecules):
     with stx.Work().active() as work:
         stx.expand(molecules, NUCLEI, distance_um=4)
     assert {check.outcome for check in work.checks} == {"passed"}
+
+
+def culture(seed, count, radius, molecules):
+    """Small nuclei, each in the middle of a wide disc that its molecules fill evenly."""
+    rng, side, centres = np.random.default_rng(seed), int(3.6 * radius * count**0.5), []
+    while len(centres) < count:
+        centre = rng.uniform(radius, side - radius, 2)
+        if all(np.hypot(*(centre - other)) > 2.15 * radius for other in centres):
+            centres.append(centre)
+    distance, nearest = KDTree(centres).query(np.moveaxis(np.indices((side, side)), 0, -1))
+    far, turn = rng.random((2, count, molecules))
+    place = (np.dot(centres, (1, 1j))[:, None] + radius * far**0.5 * 1j ** (4 * turn)).ravel()
+    table = pd.DataFrame({"y": place.real, "x": place.imag, "gene": "A"})
+    return stx.Raster((nearest + 1) * (distance < 6)), stx.as_molecules(table)
+
+
+@pytest.mark.parametrize("case", [(0, 25, 23, 200), (2, 10, 23, 500), (1, 10, 36, 300)])
+def test_nuclei_are_not_moved_to_the_rims_of_wide_cells(case):
+    nuclei, molecules = culture(*case)
+    with stx.Work().active() as work:
+        stx.expand(molecules, nuclei, distance_um=4)
+    assert {check.outcome for check in work.checks} == {"passed"}
+
+
+def test_the_nuclei_of_a_culture_still_stop_if_they_are_shifted():
+    nuclei, molecules = culture(0, 25, 16, 60)
+    with pytest.raises(CheckFailed, match="moved by"):
+        stx.expand(molecules, replace(nuclei, origin_um=(-30.0, -20.0)), distance_um=4)

@@ -8,6 +8,7 @@ them.
 from __future__ import annotations
 
 import itertools
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,6 +34,7 @@ _EXACT = 15.0  # below this, offsets on simulated tissue were wrong by half a nu
 # Objects, times the share of the density's variance that is not chance. On the yardstick, true
 # masks fit their molecules by at least 0.6 times the root of that, and their stain by more.
 _GATHERED_OBJECTS, _STAINED_OBJECTS = 64, 20
+_SPREAD = (3, 6)  # nuclear radii: scales at which a cultured cell is a peak, and not a plateau
 _ELSEWHERE = (
     "but not where the masks have them, in any orientation: check that the masks are this "
     "tissue's, and give their scale with --mask-pixel-um."
@@ -205,7 +207,7 @@ def _search(labels: Raster, yx: np.ndarray) -> tuple[_Overlay, float, float, Mov
     score, move = overlay.best(own)
     if overlay.usable and max(own, score) < _SURE:
         scaled = overlay.best_scale()
-        if scaled[0] > _SURE:
+        if scaled[0] > _SURE and (scaled[1] is None or overlay.off_centre() > 1):
             score, move = scaled if scaled[1] else (own, None)
     return overlay, own, score, move
 
@@ -280,7 +282,8 @@ class _Overlay:
         self.counts = np.bincount(at[:, 0] * size[1] + at[:, 1], minlength=size.prod()).reshape(
             size
         )
-        self.mask, self.density = self._band(ids > 0), self._band(self.counts, root=True)
+        self.covered = ids > 0
+        self.mask, self.density = self._band(self.covered), self._band(self.counts, root=True)
 
     def _band(self, image: np.ndarray, root: bool = False) -> np.ndarray:
         fine = ndimage.gaussian_filter(image.astype(np.float32), self.radius / 3)
@@ -332,8 +335,24 @@ class _Overlay:
             found.append((scores.max(), replace(turned, shift=shift)))
         score, move = max(found, key=lambda one: one[0])
         # Molecules may well lie on one side of their nuclei, as in an epithelium.
-        slight = np.hypot(*move.shift) < 2 * self.radius * self.step
-        return float(score), None if slight and not any([*move.flips, move.transposed]) else move
+        radii = np.hypot(*move.shift) / (self.radius * self.step)
+        upright = not any([*move.flips, move.transposed])
+        if upright and (radii < 2 or self.off_centre() < min(radii / 2, 2)):
+            return float(score), None
+        return float(score), move
+
+    def off_centre(self) -> float:
+        """The offset in radii at which the masks best fit patches of molecules far wider than they.
+
+        At their own scale, nuclei in the middle of such patches fit the rims better.
+        """
+        wide, offsets = copy(self), []
+        for times in _SPREAD:
+            wide.radius = times * self.radius
+            wide.mask, wide.density = wide._band(self.covered), wide._band(self.counts, root=True)
+            scores, zero = wide._scores((False, False), False)
+            offsets.append(np.hypot(*(np.unravel_index(scores.argmax(), scores.shape) - zero)))
+        return float(min(offsets)) / self.radius
 
     def best_scale(self) -> tuple[float, Move | None]:
         """The best fit of the masks, magnified from their corner by a third to three times."""
@@ -372,7 +391,8 @@ class _Overlay:
         return self.objects * under / len(self.inside) * (1 - 1 / ratio) > objects
 
     def _unrelated(self) -> bool:
-        return bool(abs(self._near(*self.upright, 2)).max(initial=0) < _SEEN)
+        unseen = abs(self._near(*self.upright, 2)).max(initial=0) < _SEEN
+        return bool(unseen and self.off_centre() > 1)
 
     def _gathering(self) -> float:
         """The variance of the density at the objects' scale, over that of scattered points."""
