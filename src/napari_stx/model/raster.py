@@ -104,6 +104,8 @@ class Masks:
 
     nuclei: Raster | None = None
     cells: Raster | None = None
+    bodies: Raster | None = None
+    """What shows of each cell in the images. Unlike `cells`, it does not bound the cell."""
 
     @property
     def widest(self) -> Raster:

@@ -16,7 +16,7 @@ def outlined(nuclei, image, cell_stain=None, **options):
     images = Experiment.from_array(image[None, None])
     with Work(**options).active() as work:
         masks = with_bodies(Raster(nuclei), 24, cell_stain, images)
-    return masks.cells, work
+    return masks.bodies, work
 
 
 def test_outlines_follow_the_glow_whatever_the_chunks():
@@ -54,6 +54,11 @@ def _thick_middles_only():
     return NUCLEI, culture(1, glow=0)[2] + bright
 
 
+def _no_spots():
+    light = ndimage.gaussian_filter(200 + 80.0 * (CELLS > 0), 2)
+    return NUCLEI, np.random.default_rng(0).poisson(light).astype(np.uint16)
+
+
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
@@ -62,6 +67,7 @@ def _thick_middles_only():
         (lambda: (NUCLEI, 0 * IMAGE), "no cell bodies stand out"),
         (lambda: (NUCLEI, stain(NUCLEI)), "bod"),
         (_piece_of_tissue, "packed"),
+        (_no_spots, "too few spots"),
         (_thick_middles_only, "many spots lie outside"),
         (lambda: (NUCLEI, culture(1, strays=0.4)[2]), "many spots lie outside"),
     ],
@@ -78,3 +84,4 @@ def test_the_default_run_outlines_a_culture(tmp_path):
     project = run(tmp_path / "raw", tmp_path / "project", until="assign")
     assert overlaps(project.masks.cells, CELLS).max(0).mean() > 0.8
     assert project.cells.obs["area"].sum() == pytest.approx((CELLS > 0).sum(), rel=0.2)
+    assert project.status("assign").record.measured["bodies_grown"] == 0

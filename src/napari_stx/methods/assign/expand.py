@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -78,7 +77,7 @@ def expand(
         cell_id=labels_at(cells, molecules) * counted, cell_probability=counted.astype(np.float32)
     )
     counts = count_cells(molecules, measure_labels(cells))
-    return Assignment(counts, molecules, replace(masks, cells=cells), trace_outlines(cells))
+    return Assignment(counts, molecules, Masks(masks.nuclei, cells), trace_outlines(cells))
 
 
 def _expand_labels(labels: np.ndarray, distance: float, scale: tuple[float, ...]) -> np.ndarray:

@@ -68,8 +68,7 @@ def draw_cells(
     index = pd.Index(seeds.id, np.int64, name="cell_id")
     corners = seeds.centre[:, None, 1:] + radii[..., None] * RAYS
     outlines = pd.Series(shapely.polygons(corners[..., ::-1]), index, object)
-    table = pd.DataFrame(seeds.centre[:, ::-1], index, list("xyz")).iloc[:, : 2 + deep]
-    table["area"] = shapely.area(outlines.to_numpy())
+    table = cell_table(seeds, outlines)
     columns = {"cell_probability": probability.clip(0, 1), **columns}
     molecules = with_cells(molecules, points, seeds.id, cell, **columns)
     polygons = np.column_stack([seeds.centre[:, 1:], depths, radii]).astype(float)
@@ -77,6 +76,13 @@ def draw_cells(
     painted = _lazy_mask(polygons, seeds.id, outlines.to_numpy(), grid, keep=given is not None)
     masks = Masks(given.nuclei if given else None, painted)
     return Assignment(count_cells(molecules, table), molecules, masks, outlines)
+
+
+def cell_table(seeds: Seeds, outlines: pd.Series) -> pd.DataFrame:
+    """Each cell's position, which is its seed's, and the area of its outline."""
+    table = pd.DataFrame(seeds.centre[:, ::-1], outlines.index, list("xyz"))
+    table = table.iloc[:, : 2 + bool(seeds.half_depth.any())]
+    return table.assign(area=shapely.area(outlines.to_numpy()))
 
 
 def _hulls(zyx: np.ndarray, cell: np.ndarray, seeds: Seeds) -> tuple[np.ndarray, np.ndarray]:

@@ -99,7 +99,7 @@ class Seeds:
 def checked_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Masks:
     """The masks, laid on the molecules. Stops if they are no labels, or cannot be laid there."""
     plain, placed = not isinstance(masks, Masks | Raster), as_masks(masks)
-    placed = Masks(*(raster and _as_labels(raster) for raster in (placed.nuclei, placed.cells)))
+    placed = Masks(*(raster and _as_labels(raster) for raster in vars(placed).values()))
     labels = placed.widest
     if len(molecules) < 100:
         return placed
@@ -114,7 +114,7 @@ def checked_masks(molecules: pd.DataFrame, masks: Masks | Raster | Array) -> Mas
         )
     spanned = high.min() > 1.4 or (high.max() < 0.7 and high.min() > 0.9 * high.max())
     if move := misplacement(labels, molecules, high.max() if spanned else None):
-        return Masks(*(raster and move.raster(raster) for raster in (placed.nuclei, placed.cells)))
+        return Masks(*(raster and move.raster(raster) for raster in vars(placed).values()))
     return placed
 
 

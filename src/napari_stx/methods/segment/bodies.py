@@ -26,13 +26,14 @@ _SPOT = 9  # pixels; what is narrower is no glow
 _FAINTEST = 0.1  # of the glow beside the nuclei
 _NEARNESS = 3.0  # the cost of the whole reach, against 1 for that glow
 _IMAGES, _WINDOWS = 4, 3
+_FEWEST_SPOTS = 30  # in the bodies; with fewer, a ground without spots proves nothing
 _Patches = list[tuple[np.ndarray, np.ndarray]]
 
 
 def with_bodies(
     nuclei: Raster, width: float, cell_stain: Raster | Array | None, images: Experiment | None
 ) -> Masks:
-    """Nuclei of `width` pixels, and their cells if these clearly show on an empty ground.
+    """Nuclei of `width` pixels, and their cells' bodies if these clearly show on an empty ground.
 
     Only the spots tell glass from tissue that is merely unstained, so this needs their `images`.
     """
@@ -52,13 +53,13 @@ def with_bodies(
         finder = finder.fitted(patches)
         if not (doubt := finder.doubt(patches, (load(spots.data[one]) for one, _ in sample))):
             record(bodies_from=name)
-            passed("cell_bodies", f"The cells lie apart, and their outlines follow the {name}.")
+            passed("cell_bodies", f"The cells lie apart, and their bodies show in the {name}.")
             halo, cost = int(1.5 * _REACH * finder.radius), 24 + 80 / finder.factor**2
             label, align = "Outlining cells", finder.factor
-            cells = grow_slide(
+            bodies = grow_slide(
                 finder, [nuclei, glow], label, halo=halo, align=align, bytes_per_pixel=cost
             )
-            return Masks(nuclei, cells)
+            return Masks(nuclei, bodies=bodies)
     passed("cell_bodies", f"The molecules will shape the cells, as {doubt}.")
     return Masks(nuclei)
 
@@ -168,6 +169,8 @@ class _BodyFinder:
             0.2 * density[0] * area[1:].sum(), count[0] / 2
         ):
             return "many spots lie outside the bodies that show"
+        if count[0] < _FEWEST_SPOTS:
+            return "too few spots stand out to tell glass from tissue"
         return ""
 
     def _survey(

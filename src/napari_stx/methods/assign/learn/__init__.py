@@ -9,6 +9,7 @@ from pydantic import PositiveFloat
 from napari_stx.methods.assign.expand import expand
 from napari_stx.methods.assign.hulls import draw_cells
 from napari_stx.methods.assign.learn.ellipsoid_mixture import fit_patch
+from napari_stx.methods.assign.learn.visible_bodies import draw_with_bodies
 from napari_stx.methods.assign.patches import cut_patches
 from napari_stx.methods.assign.samples import within_samples
 from napari_stx.methods.assign.seeds import Points, Seeds, checked_masks, seeded_points
@@ -39,8 +40,9 @@ def learn_cells(
 
     Each cell gets a size, a shape, a density and a mix of genes, helped by the cells that resemble
     it. A molecule goes to the neighbour that best explains its place and its gene, or to the
-    background. Molecules in a nucleus stay with it, and masks that already hold whole cells are
-    used as they are. A cell needs a nucleus: `baysor` also finds those that have none.
+    background. Molecules in a nucleus, or in a body that `predict_nuclei` saw, stay with it. Masks
+    that already hold whole cells are used as they are. A cell needs a nucleus: `baysor` also finds
+    those that have none.
 
     Parameters
     ----------
@@ -49,7 +51,7 @@ def learn_cells(
     masks
         Nuclei, whole cells or both. A plain label image is taken as nuclei.
     from_nuclei
-        Set aside whole cells that the masks hold, such as a vendor's, and start from their nuclei.
+        Set aside the masks' bodies and whole cells, such as a vendor's, and start from the nuclei.
     max_reach_um
         Molecules farther than this from the centre of every nucleus are background. By default,
         6 nuclear radii.
@@ -80,7 +82,8 @@ def learn_cells(
         max_reach_um = max_reach_um or _FARTHEST * seeds.usual_radius
         cell, probability, radius = _fit(points, seeds, nucleus, max_reach_um)
         record(max_reach_um=max_reach_um, cell_radius_um=np.median(radius))
-    return draw_cells(molecules, points, seeds, cell, probability, masks)
+    draw = draw_with_bodies if masks.bodies else draw_cells
+    return draw(molecules, points, seeds, cell, probability, masks)
 
 
 def _fit(
