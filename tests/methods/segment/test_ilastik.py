@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from cell_stains import strokes_of, tissue
 from stained import balls, dsb2018, f1, overlaps, stain
 
-from napari_stx import InputError, Raster, Work, classify_pixels, teach_pixels
+from napari_stx import InputError, Raster, Work, classify_pixels, teach_pixels, watershed_cells
+from napari_stx.methods.segment import learned
 
 CELLS, NUCLEAR, MEMBRANE = tissue(0, side=240)
 STROKES = strokes_of(CELLS)
@@ -100,3 +103,22 @@ def test_a_slide_that_does_not_suit_the_model_is_refused(model):
         classify_pixels(NUCLEAR, model=model)
     with pytest.raises(InputError, match="check the pixel size"):
         classify_pixels(Raster(NUCLEAR, 5), Raster(MEMBRANE, 5), model=model)
+
+
+def test_a_blank_cell_stain_is_blamed_and_leaves_the_nuclei(model):
+    noise = np.random.default_rng(0).poisson(100, NUCLEAR.shape)
+    with Work().active() as work:
+        masks = classify_pixels(Raster(NUCLEAR, 0.5), Raster(noise, 0.5), model=model)
+    assert masks.cells is None and np.array(masks.nuclei).max() > 0.8 * CELLS.max()
+    assert [check.name for check in work.checks if check.outcome != "passed"] == ["cell_stain"]
+
+
+def test_cells_grow_from_the_nuclei_of_the_model_that_is_given(model, tmp_path):
+    stains = Raster(NUCLEAR, 0.5), Raster(MEMBRANE, 0.5)
+    for method, options in ((classify_pixels, {"model": model}), (watershed_cells, {})):
+        with pytest.raises(InputError, match=r"absent\.onnx"):
+            method(*stains, nuclei_model=tmp_path / "absent.onnx", **options)
+    alone = teach_pixels(NUCLEAR, None, STROKES, tmp_path / "pixels.npz")
+    shipped = Path(learned.__file__).with_name("nuclei.onnx")
+    masks = classify_pixels(NUCLEAR, model=alone, nuclei_model=shipped)
+    assert masks.cells and np.array_equal(masks.nuclei, learned.predict_nuclei(NUCLEAR).nuclei)

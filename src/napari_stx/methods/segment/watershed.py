@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -35,6 +36,7 @@ def watershed_cells(
     membrane: bool | None = None,
     distance_um: PositiveFloat | None = None,
     diameter_um: Advanced[PositiveFloat | None] = None,
+    nuclei_model: Advanced[Path | None] = None,
     cell_threshold: Advanced[PositiveFloat | None] = None,
 ) -> Masks:
     """Seeded watershed: grow nuclei over a stain of the cell (polyT, Nissl) or its membrane.
@@ -54,6 +56,8 @@ def watershed_cells(
         The farthest that a cell reaches beyond its nucleus. By default 3 nuclear radii.
     diameter_um
         The width of a usual nucleus.
+    nuclei_model
+        A model that was taught your nuclei, in place of the one that comes with napari-stx.
     cell_threshold
         How far a filling stain rises above its background in a cell, in the image's own values.
 
@@ -75,7 +79,7 @@ def watershed_cells(
     4
     """
     nuclear_stain, cell_stain = on_one_grid(nuclear_stain, cell_stain)
-    nuclei = predict_nuclei(nuclear_stain, diameter_um=diameter_um).widest
+    nuclei = predict_nuclei(nuclear_stain, diameter_um=diameter_um, model=nuclei_model).widest
     areas = measure_labels(nuclei)["area"]
     if areas.empty:
         return Masks(nuclei, nuclei)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from napari_stx.methods.segment.tiling import blank_like, grow_slide, segment_sl
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Masks, Raster
-from napari_stx.model.work import record, warn
+from napari_stx.model.work import not_measured, record, warn
 
 _LABEL = "Classifying pixels"
 _REACH = 64  # working pixels, which is 5 nuclear radii or more
@@ -30,11 +31,14 @@ def classify_pixels(
     *,
     model: Path,
     distance_um: Advanced[PositiveFloat | None] = None,
+    diameter_um: Advanced[PositiveFloat | None] = None,
+    nuclei_model: Advanced[Path | None] = None,
 ) -> Masks:
     """ilastik: find cells on any stain, by a random forest that was taught with painted strokes.
 
-    The forest sorts pixels into background, inside and border. With both stains, each nucleus from
-    `predict_nuclei` grows to its cell's border. With one, each patch of inside is an object.
+    The forest sorts pixels into background, inside and border. With both stains, or with a
+    `nuclei_model`, each nucleus from `predict_nuclei` grows to its cell's border. Otherwise each
+    patch of inside is an object.
 
     Parameters
     ----------
@@ -46,12 +50,16 @@ def classify_pixels(
         The .npz file of a classifier that was taught with strokes, on this slide or one like it.
     distance_um
         The farthest that a cell reaches beyond its nucleus; with one stain, beyond its centre.
+    diameter_um
+        The width of a usual nucleus, where cells grow from nuclei.
+    nuclei_model
+        A model that was taught your nuclei, in place of the one that comes with napari-stx.
 
     Returns
     -------
     Masks
-        Lazy label images: ``cells`` if the model was taught on a cell stain, and ``nuclei`` if
-        there is a nuclear stain. A cell has its nucleus's id.
+        Lazy label images: ``cells`` if the model was taught on a cell stain or they grow from
+        nuclei, and ``nuclei`` if there is a nuclear stain. A cell has its nucleus's id.
 
     References
     ----------
@@ -77,11 +85,20 @@ def classify_pixels(
         )
     shown = [stains[name] for name in classifier.stains]
     first, block = shown[0], _block(classifier, shown[0].pixel_um)
-    exposures = tuple(filter(None, map(exposure, shown)))
-    if len(exposures) < len(shown):
+    seeded = bool(nuclei_model) or (len(stains) == 2 and "cell_stain" in classifier.stains)
+    if seeded and "nuclear_stain" not in stains:
+        raise InputError("There is no nuclear stain for the nuclei_model: leave that out.")
+    find_nuclei = partial(predict_nuclei, diameter_um=diameter_um, model=nuclei_model)
+    exposures = {name: exposure(stains[name]) for name in classifier.stains}
+    if exposures.get("nuclear_stain", True) is None:
         return Masks(blank_like(first))
-    features = Features(exposures, block)
-    seeded = len(stains) == 2 and "cell_stain" in classifier.stains
+    if exposures.get("cell_stain", True) is None:
+        blank = "The cell stain shows nothing but noise"
+        if not seeded:
+            raise InputError(f"{blank}: check its channel.")
+        not_measured("cell_stain", f"{blank}, so cells are grown from their nuclei alone.")
+        return Masks(find_nuclei(stains["nuclear_stain"]).widest)
+    features = Features(tuple(filter(None, exposures.values())), block)
     reach = distance_um / first.pixel_um if distance_um else _REACH * (2 - seeded) / features.zoom
     record(distance_um=reach * first.pixel_um)
     labeller = Labeller(classifier, features, reach, first.plane_um / first.pixel_um)
@@ -94,7 +111,7 @@ def classify_pixels(
             labeller.from_inside, shown, _LABEL, halo=halo, align=block, bytes_per_pixel=cost
         )
         return Masks(cells=found) if "cell_stain" in classifier.stains else Masks(found)
-    nuclei = predict_nuclei(stains["nuclear_stain"]).widest
+    nuclei = find_nuclei(stains["nuclear_stain"]).widest
     cells = grow_slide(
         labeller.from_nuclei, [nuclei, *shown], _LABEL, halo=halo, align=block, bytes_per_pixel=cost
     )
