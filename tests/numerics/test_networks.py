@@ -5,15 +5,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import torch
-from torch.nn import functional
 
 import napari_stx
 from napari_stx.model.errors import Cancelled, InputError
 from napari_stx.model.work import Work
 from napari_stx.numerics.networks.runtime import read_network
-from napari_stx.numerics.networks.training import seeded, train
-from napari_stx.numerics.networks.unet import UNet, from_network, to_network
+
+torch = pytest.importorskip("torch")
+
+from torch.nn import functional  # noqa: E402
+
+from napari_stx.numerics.networks.training import seeded, train  # noqa: E402
+from napari_stx.numerics.networks.unet import UNet, from_network, to_network  # noqa: E402
 
 
 def negatives(rng):

@@ -8,8 +8,11 @@ from napari_stx.numerics.networks.runtime import read_network
 from napari_stx.simulate.nuclei import deep_stain, flat_stain, projected_stain
 from napari_stx.simulate.spots import spot_field
 from napari_stx.training.nuclei.examples import as_scene, crop, example
-from napari_stx.training.rebuild import rebuild
 from napari_stx.training.spots import examples
+
+pytest.importorskip("torch")
+
+from napari_stx.training.rebuild import rebuild
 
 
 @pytest.fixture(scope="module")
