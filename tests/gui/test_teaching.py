@@ -8,6 +8,7 @@ import pytest
 import napari_stx
 from napari_stx.gui.dock import WIDTH
 from napari_stx.gui.scene.lesson import NAME
+from napari_stx.model.errors import Cancelled
 
 pytest.importorskip("torch")
 
@@ -18,6 +19,7 @@ def panel(user, tmp_path, monkeypatch):
     monkeypatch.setattr(napari_stx.Project, "teach", teach)
     options = {"code": "smfish", "genes": 2, "cell_stain": True}
     raw = napari_stx.simulate.experiment(160, **options).write(tmp_path / "raw")
+    user.session.limits.workers = 1
     user.open(napari_stx.run(raw, tmp_path / "project", until="segment").folder)
     return user.tab(user.dock.teaching)
 
@@ -62,7 +64,7 @@ def test_nuclei_are_corrected_kept_trained_on_and_given_up(user, panel):
     step = stored(user).status("segment")
     assert step.state == "done" and "models" in step.record.parameters["model"]
     assert "taught model" in user.dock.notice.text()
-    user.press(panel.built_in)
+    user.press(panel.undo)
     assert stored(user).status("segment").record.parameters["model"] is None
 
     panel.table.chosen.emit([0])
@@ -106,3 +108,30 @@ def test_strokes_give_whole_cells_and_a_saved_recipe_takes_the_model_along(user,
     user.menu(user.dock.workflow.project_bar.project_menu, "Save recipe…", recipe)
     model = napari_stx.Recipe.load(recipe).step("segment").parameters["model"]
     assert [str(path) for path in (recipe.parent / "models").iterdir()] == [model]
+
+
+def test_a_damaged_lesson_or_a_cancelled_redo_is_told_as_it_is(user, panel, monkeypatch):
+    (damaged := user.session.folder / "lessons" / "spots-0123456789ab.json").parent.mkdir()
+    damaged.write_text("{")
+    begin(user, panel, 2)
+    assert "to classify_pixels" in panel._consequence.text()
+    for turn in range(2):
+        for tool, row in (("background", 4 + turn), ("inside", 15 + turn)):
+            user.press(panel.tools["cells", tool])
+            user.drag((row, 10), (row, 20))
+            panel._save()
+        user.wait()
+        panel.table.chosen.emit([0])
+        user.wait()
+    assert len(list(damaged.parent.glob("removed/*"))) == 1
+
+    def cancel(*_):
+        raise Cancelled
+
+    monkeypatch.setattr(napari_stx.Project, "_apply", cancel)
+    user.press(panel.train)
+    assert len(panel._lessons) == 1 and "not yet redone" in panel._model.text()
+    panel.subject.setCurrentIndex(1)
+    panel.subject.activated.emit(1)
+    user.wait()
+    assert damaged.name in user.dock.notice.text()

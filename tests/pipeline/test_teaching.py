@@ -28,6 +28,12 @@ def model_of(project, stage="segment"):
     return Path(project.status(stage).wanted.parameters["model"])
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_worker():
+    with stx.Work(workers=1).active():
+        yield
+
+
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory):
     folder = tmp_path_factory.mktemp("taught")
@@ -65,19 +71,19 @@ def test_the_next_slide_keeps_a_copy_of_the_model(project, tmp_path):
 def test_cancelling_keeps_the_lesson_and_the_model_in_use(project):
     before, lesson = model_of(project), project.lesson("nuclei", (0, 0, 20, 20))
     lesson.marks[40:50, 40:50] = 99
-    work = stx.Work()
+    work = stx.Work(workers=1)
     work.on_progress = lambda label, *_: label == "Training" and work.cancel.set()
     with pytest.raises(Cancelled), work.active():
         project.teach(lesson)
     reopened = stx.open_project(project.folder)
     assert np.array_equal(reopened.lesson("nuclei", (0, 0, 20, 20)).marks, lesson.marks)
-    assert len(reopened.lessons) == 2 and list(before.parent.iterdir()) == [model_of(reopened)]
+    assert len(reopened.lessons) == 2 and [*before.parent.glob("*.onnx")] == [model_of(reopened)]
 
 
 def test_training_again_starts_over_and_the_shipped_model_comes_back(project):
     before = model_of(project)
     assert project.teach("nuclei", steps=2) == before
-    assert main(["teach", str(project.folder), "nuclei", "--built-in"]) == 0
+    assert main(["teach", str(project.folder), "nuclei", "--undo"]) == 0
     step = stx.open_project(project.folder).status("segment")
     assert (step.state, step.record.parameters["model"]) == ("done", None)
     assert before.is_file() and len(project.lessons) == 1
@@ -87,6 +93,8 @@ def test_a_wrong_lesson_or_model_changes_nothing(project, tmp_path):
     (lesson,), before = project.lessons, model_of(project)
     with pytest.raises(stx.InputError, match="region's shape"):
         project.teach(replace(lesson, marks=lesson.marks[:9]))
+    with pytest.raises(stx.InputError, match="The seed cannot be -1"):
+        project.teach(replace(lesson, marks=lesson.marks[::-1]), seed=-1)
     with pytest.raises(stx.InputError, match="next to nothing"):
         project.lesson("nuclei", (900, 900, 990, 990))
     with pytest.raises(stx.InputError, match="not a model of spots"):
@@ -112,7 +120,17 @@ def test_the_command_teaches_spots_from_a_table(project, tmp_path, capsys):
     marks = project.lesson("spots", REGION, image=image).marks
     assert len(marks) > 10
     pd.DataFrame(marks[1:, 1:], columns=["y", "x"]).to_csv(tmp_path / "spots.csv")
-    words = ["teach", str(project.folder), "spots", "--image", image, "--steps", "2"]
+    words = [
+        "teach",
+        str(project.folder),
+        "spots",
+        "--image",
+        image,
+        "--steps",
+        "2",
+        "--workers",
+        "1",
+    ]
     words += ["--region", ",".join(map(str, REGION)), "--marks"]
     assert main([*words, str(tmp_path / "absent.csv")]) == 1
     assert main([*words, str(tmp_path / "spots.csv")]) == 0
@@ -129,10 +147,14 @@ def test_a_study_learns_from_one_sample_for_all_and_can_be_moved(tmp_path):
         study.teach("nuclei")
     tifffile.imwrite(tmp_path / "labels.tif", study.lesson("nuclei", sample="b").marks)
     words = ["--sample", "b", "--marks", str(tmp_path / "labels.tif"), "--steps", "2"]
-    assert main(["teach", str(study.folder), "nuclei", *words]) == 0
+    assert main(["teach", str(study.folder), "nuclei", *words, "--workers", "1"]) == 0
     moved = stx.open_project(shutil.move(study.folder, tmp_path / "moved"))
     assert [len(one.lessons) for one in moved.samples.values()] == [0, 1]
     for name in "ab":
         for sample in (moved.samples[name], stx.open_project(moved.samples[name].folder)):
             assert model_of(sample).parent == moved.folder / "models"
             assert sample.status("segment").state == "done"
+    moved.use_model("nuclei")
+    for sample in moved.samples.values():
+        step = sample.status("segment")
+        assert (step.state, step.record.parameters["model"]) == ("done", None)

@@ -143,8 +143,8 @@ def teach(parser: ArgumentParser, arguments: list[str]) -> None:
     accepted = (*project.recipe.accept, *as_names(",".join(given.accept)))
     project.recipe = replace(project.recipe, accept=accepted)
     with console.watching(_resources(given)):
-        model = teaching.teach(project, given, _telling_of(set(), console))
-    print(f"The model is {model or 'the one that comes with napari-stx'}.")
+        outcome = teaching.teach(project, given, _telling_of(set(), console))
+    print(outcome)
 
 
 def _telling_of(untold: set[str], console: Console) -> OnStep:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from napari_stx.model.atomic import remove, replacing
 from napari_stx.model.errors import InputError
-from napari_stx.pipeline import naming, opening
+from napari_stx.pipeline import models, naming, opening
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.former_defaults import method_used, stored_recipe
 from napari_stx.pipeline.history import EDITS
@@ -32,7 +32,7 @@ def admit(store: Store, found: Collection[Member]) -> None:
                 _copy_project(store, target)
                 member.recipe.save(target / RECIPE)
         elif (source := member.sample.project) and (source / INDEX).is_file():
-            _bring(source, member)
+            _bring(source, member, store.folder)
     if opened and not opened.is_study:
         if not any(opening.holds(opened, member.sample.data) for member in found):
             raise InputError(
@@ -44,13 +44,14 @@ def admit(store: Store, found: Collection[Member]) -> None:
         store.forget(STAGE_STEPS)
 
 
-def _bring(source: Path, member: Member) -> None:
+def _bring(source: Path, member: Member, home: Path) -> None:
     """Once: later corrections are made in the study."""
     origin = member.folder / _ORIGIN
     if origin.exists() and origin.read_text("utf-8") == str(source):
         return
     _refuse_if_corrected(member, Store(source))
     own = stored_recipe(source / RECIPE)
+    models.carry(own.stages.values(), home)
     with replacing(member.folder) as target:
         _copy_project(Store(source), target)
         naming.secure(Contents(Store(source)), own, into=Store(target))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from napari_stx.methods.registry import STAGES, find_method
@@ -24,13 +25,23 @@ from napari_stx.model.parameters import as_names
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.model.results import Result
 from napari_stx.model.work import Work, current, warn
-from napari_stx.pipeline import executor, exporting, models, naming, qc, reopening, study, teaching
+from napari_stx.pipeline import (
+    executor,
+    exporting,
+    models,
+    naming,
+    qc,
+    reopening,
+    study,
+    taught_steps,
+    teaching,
+)
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.history import History
 from napari_stx.pipeline.kinds import KINDS
-from napari_stx.pipeline.lessons import Lesson, Subject, read_lessons
+from napari_stx.pipeline.lessons import Lesson, Subject, discard, read_lessons
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.recipe import Recipe, Step
 from napari_stx.pipeline.runner import OnStep, Renew, Runner
@@ -183,8 +194,15 @@ class Project:
         """
         renew: Renew = "all" if until is None or until in STAGES else "settings"
         with self._running(renew, work, on_step) as runner:
+            self._check_models(runner.recipe, until)
             runner.run(until)
         return self
+
+    def _check_models(self, recipe: Recipe, until: str | None) -> None:
+        stages = STAGES[: STAGES.index(until) + 1] if until in STAGES else STAGES
+        recipes = [recipe, *(one.recipe for one in study.members(self._store, recipe).values())]
+        steps = (one.step(stage) for one in recipes for stage in stages)
+        models.check(model for step in steps for model in models.models_of(step).values())
 
     def apply(
         self,
@@ -206,6 +224,18 @@ class Project:
         found = find_method(method if isinstance(method, str) else method.__name__)
         step, analysis = Step(found.name, parameters), found.stage == "analyse"
         name = (name or found.name) if analysis else found.stage
+        return self._apply(name, step, on_step, work, accept, analysis=analysis)
+
+    def _apply(
+        self,
+        name: str,
+        step: Step,
+        on_step: OnStep | None,
+        work: Work | None = None,
+        accept: str | Sequence[str] = (),
+        *,
+        analysis: bool = False,
+    ) -> Any:
         with self._store.writing(), self._running("nothing", work, on_step) as runner:
             before = runner.recipe = naming.secure(self._contents, runner.recipe)
             if name in before.analyses and step.is_by_hand and step.takes([name]):
@@ -217,7 +247,9 @@ class Project:
                     before.with_analysis(name, step) if analysis else before.with_step(name, step)
                 )
                 runner.recipe = replace(chosen, accept=(*before.accept, *as_names(accept)))
-                self._refuse_if_skipped(runner.recipe, name)
+                if step.method:
+                    self._refuse_if_skipped(runner.recipe, name)
+                self._check_models(runner.recipe, None if name == "register" else name)
                 runner.run(name)
             except Exception:
                 runner.recipe = before
@@ -262,6 +294,7 @@ class Project:
         if "open" not in self._store.records:
             self.run("open")
         self._refuse_if_skipped(self.recipe, stage)
+        self._check_models(self.recipe, stage)
         for source in set(self.status(stage).sources.values()) - set(self._contents.coherent()):
             self.run(source)
         step = self.status(stage)
@@ -285,13 +318,29 @@ class Project:
         return read_lessons(self.folder)
 
     def lesson(
-        self, subject: Subject, region: Region | None = None, *, image: str = "", sample: str = ""
+        self,
+        subject: Subject,
+        region: Region | None = None,
+        *,
+        marks: np.ndarray | None = None,
+        image: str = "",
+        sample: str = "",
     ) -> Lesson:
         """The present "nuclei", "spots" or strokes on "cells" of a region, to correct and `teach`.
 
-        For spots, `image` names one of several. In a study, name the `sample`.
+        It has what other lessons have corrected there, or else the `marks` that are given. For
+        spots, `image` names one of several. In a study, name the `sample`.
         """
-        return teaching.draft(self._aligned(sample)._contents, subject, region, image)
+        own = self._aligned(sample)
+        lesson = teaching.unmarked(own._contents, subject, region, image)
+        if marks is not None:
+            return replace(lesson, marks=np.asarray(marks))
+        return teaching.draft(own._contents, own.recipe, lesson)
+
+    def remove_lesson(self, name: str, *, sample: str = "") -> None:
+        """Leave the lesson of this `Lesson.name` out of later trainings. Its file is set aside."""
+        with plain_disk_errors(self.folder):
+            discard(self._learner(sample).folder, name)
 
     def pictures_of(self, lesson: Lesson, *, sample: str = "") -> dict[str, Raster]:
         """By name, the images under a lesson, as far as its region reaches."""
@@ -309,24 +358,29 @@ class Project:
     ) -> Path:
         """Keep a lesson, train on all of its subject, and run the step again with the new model.
 
-        With only a subject, the lessons that are kept are used. They stay, whatever becomes of the
-        training. A study learns from one `sample`, and uses the model for all. Returns its file.
+        With only a subject, the lessons that are kept are used. A lesson stays if the training is
+        cancelled, and changes nothing if it is refused. A study learns from one `sample`, and uses
+        the model for all. Returns its file.
         """
         own = self._aligned(sample)
         subject = lesson.subject if isinstance(lesson, Lesson) else lesson
-        stage, method, _ = teaching.taught(subject)
+        stage = taught_steps.taught(subject).stage
         options = {"seed": seed} | ({} if steps is None else {"steps": steps})
-        with plain_disk_errors(self.folder):
-            if isinstance(lesson, Lesson):
-                teaching.checked(own._contents, lesson).save(own.folder)
-            step = own._named_step(stage)
-            with self._store.writing(), replace(current(), accepted=own.recipe.accept).active():
-                model = teaching.train(own._contents, step, subject, self.folder, **options)
-        step = teaching.with_model(self._named_step(stage), subject, model)
+        new = teaching.checked(own._contents, lesson) if isinstance(lesson, Lesson) else None
+        self._announce(subject, on_step)
+        with (
+            plain_disk_errors(self.folder),
+            self._store.writing(),
+            new.on_trial(own.folder) if new else nullcontext(),
+            replace(current(), accepted=own.recipe.accept).active(),
+        ):
+            step = own._present_step(stage)
+            model = teaching.train(own._contents, step, subject, self.folder, **options)
+        step = self._with_model(subject, model)
         # Saved first, so that the model stays in use if a check stops the step.
         self.recipe = self.recipe.with_step(stage, step)
         self.save()
-        self.apply(method, on_step=on_step, **step.parameters)
+        self._apply(stage, step, on_step)
         return model
 
     def use_model(
@@ -336,30 +390,56 @@ class Project:
         *,
         on_step: OnStep | None = None,
     ) -> Path | None:
-        """Run a step with another slide's model, which is copied in, or with the shipped one."""
-        stage = teaching.taught(subject).stage
+        """Run a step with another slide's model, which is copied in.
+
+        With none, the step goes back to what it was before this subject was taught.
+        """
+        stage = taught_steps.taught(subject).stage
         path = Path(model).expanduser() if model else None
         if path:
             teaching.check_model(path, subject)
         with self._store.writing():
             self.refresh()
-            path = path and models.keep(path, self.folder, subject)
-            step = teaching.with_model(self._named_step(stage), subject, path)
-            self.apply(str(step.method), on_step=on_step, **step.parameters)
+            if path:
+                self._announce(subject, on_step)
+                step = self._with_model(subject, path := models.keep(path, self.folder, subject))
+            else:
+                step = taught_steps.untaught(self.folder, self._present_step(stage), subject)
+                step = models.with_nearest_model(step, self.folder)
+            self._apply(stage, step, on_step)
         return path
 
-    def _named_step(self, stage: str) -> Step:
-        """A stage's step, with the name of the method that it uses by default."""
-        step, method = self.recipe.step(stage), self.status(stage).method
-        return replace(step, method=step.method or (method.name if method else None))
+    def _announce(self, subject: str, on_step: OnStep | None) -> None:
+        """Say what a model would replace, while the user can still cancel."""
+        stage = taught_steps.taught(subject).stage
+        for one in self.samples.values() or [self]:
+            planned = one.status(stage)
+            if message := taught_steps.consequence(planned, one.recipe.step(stage), subject):
+                told = replace(planned, state="running", message=message)
+                return on_step(told) if on_step else warn(message)
+        return None
 
-    def _aligned(self, sample: str) -> Project:
-        """The project of one sample, once its images are where they will stay."""
+    def _with_model(self, subject: str, model: Path) -> Step:
+        step = self._present_step(taught_steps.taught(subject).stage)
+        taught_steps.remember(self.folder, step, subject, model)
+        return taught_steps.with_model(step, subject, model)
+
+    def _present_step(self, stage: str) -> Step:
+        """A stage's step. If it is automatic by an earlier release's rule, its method is named."""
+        step = self.recipe.step(stage)
+        return replace(step, method=step.method or self.recipe.former_defaults.get(stage))
+
+    def _learner(self, sample: str) -> Project:
+        """The project that keeps a sample's lessons."""
         self.refresh()
         study.check_name(sample, self.samples)
         if self.samples and not sample:
             raise InputError(f"Name the sample to learn from: one of {', '.join(self.samples)}.")
-        own = self.samples.get(sample, self)
+        return self.samples.get(sample, self)
+
+    def _aligned(self, sample: str) -> Project:
+        """The project of one sample, once its images are where they will stay."""
+        own = self._learner(sample)
         if "register" not in own._contents.coherent() and own.status("register").state != "skipped":
             self.run("register", on_step=lambda _: None)
         return self.samples.get(sample, self)

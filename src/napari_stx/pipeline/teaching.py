@@ -1,4 +1,4 @@
-"""Teaching a project's steps: the lesson to correct, the training, and the step that follows."""
+"""Teaching a project's steps: the lesson to correct, its checks, and the training."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,49 +19,16 @@ from napari_stx.model.experiment import Experiment, Region
 from napari_stx.model.molecules import passing
 from napari_stx.model.mosaic import mosaic
 from napari_stx.model.raster import Raster, load
+from napari_stx.model.work import current
 from napari_stx.pipeline import models
-from napari_stx.pipeline.contents import Contents
+from napari_stx.pipeline.contents import Contents, Everything
+from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.entries import Step
-from napari_stx.pipeline.lessons import LESSONS, Lesson, read_lessons
+from napari_stx.pipeline.lessons import LESSONS, Lesson, read_lessons, reconciled
+from napari_stx.pipeline.recipe import Recipe
+from napari_stx.pipeline.taught_steps import model_in_use, taught, with_model
 
 _MOST_VOXELS = 2**26  # a lesson is held in memory, several times over
-
-
-class Taught(NamedTuple):
-    """The step that uses a subject's model."""
-
-    stage: str
-    method: str
-    suffix: str
-
-
-SUBJECTS = {
-    "nuclei": Taught("segment", "predict_nuclei", ".onnx"),
-    "spots": Taught("decode", "predict_spots", ".onnx"),
-    "cells": Taught("segment", "classify_pixels", ".npz"),
-}
-
-
-def taught(subject: str) -> Taught:
-    if subject not in SUBJECTS:
-        raise InputError(f"{subject!r} cannot be taught: choose from {', '.join(SUBJECTS)}.")
-    return SUBJECTS[subject]
-
-
-def model_in_use(step: Step, subject: str) -> Path | None:
-    """The model that a step has for this subject, unless that is the shipped one."""
-    model = step.parameters.get("model") if step.method in (None, taught(subject).method) else None
-    return Path(model) if model and Path(model).suffix == taught(subject).suffix else None
-
-
-def with_model(step: Step, subject: str, model: Path | None) -> Step:
-    """A step that uses this model, or the shipped one. Its other settings stay, if they apply."""
-    method = taught(subject).method if model or subject != "cells" else taught("nuclei").method
-    # The model knows the size of the nuclei that it was taught.
-    dropped = ("model", "diameter_um") if model else ("model",)
-    kept = step.parameters if step.method == method else {}
-    kept = {name: value for name, value in kept.items() if name not in dropped}
-    return Step(method, kept | ({"model": str(model)} if model else {}))
 
 
 def check_model(model: Path, subject: str) -> None:
@@ -71,6 +38,7 @@ def check_model(model: Path, subject: str) -> None:
 
     if model.suffix != (suffix := taught(subject).suffix):
         raise InputError(f"{model.name} is no model of {subject}: choose a {suffix} file.")
+    models.check([model])
     read_classifier(model) if subject == "cells" else read_network(model, subject)
 
 
@@ -98,10 +66,10 @@ def _spot_images(contents: Contents) -> Experiment:
     return images
 
 
-def draft(contents: Contents, subject: Any, region: Region | None, image: str = "") -> Lesson:
-    """The lesson that is kept for a region, or else the present result there."""
+def unmarked(contents: Contents, subject: Any, region: Region | None, image: str = "") -> Lesson:
+    """A lesson on the pixels of a region, with no marks."""
     name, grid = next(iter(pictures(contents, subject, image).items()))
-    if region is not None and np.shape(region) != (4,):
+    if region is not None and (np.shape(region) != (4,) or np.isnan(region).any()):
         raise InputError(f"The region cannot be {region!r}: give top, left, bottom and right.")
     part = within(grid, region)
     shape, (top, left) = part.data.shape, part.origin_um
@@ -110,15 +78,22 @@ def draft(contents: Contents, subject: Any, region: Region | None, image: str = 
     if np.prod(shape, dtype=float) > _MOST_VOXELS:
         raise InputError(f"The region has {shape} pixels: choose one that you can check all over.")
     region = top, left, top + shape[-2] * grid.pixel_um, left + shape[-1] * grid.pixel_um
-    image = name * (subject == "spots")
-    lesson = Lesson(subject, region, np.zeros(0), image, grid.pixel_um, grid.plane_um)
-    for kept in read_lessons(contents.store.folder, subject):
-        if kept.name == lesson.name:
-            return kept.on(grid)
-    if subject == "spots":
-        return replace(lesson, marks=_present_spots(contents, lesson))
-    blank = np.zeros(shape, np.int32)
-    return replace(lesson, marks=_present_nuclei(contents, part) if subject == "nuclei" else blank)
+    marks = np.zeros((0, 3)) if subject == "spots" else np.zeros(shape, np.int32)
+    return Lesson(subject, region, marks, name * (subject == "spots"), grid.pixel_um, grid.plane_um)
+
+
+def draft(contents: Contents, recipe: Recipe, lesson: Lesson) -> Lesson:
+    """An unmarked lesson with the present result, and over that the lessons that are kept."""
+    kept = read_lessons(contents.store.folder, lesson.subject)
+    if lesson.name in (names := [one.name for one in kept]):
+        same, *later = kept[names.index(lesson.name) :]
+        return same.on(lesson).overlaid(later)
+    if lesson.subject != "cells":
+        present = _present_spots if lesson.subject == "spots" else _present_nuclei
+        # The user is about to look at all of it, which is a better check than any of these.
+        with replace(current(), accepted=Everything()).active():
+            lesson = replace(lesson, marks=present(contents, recipe, lesson))
+    return lesson.overlaid(kept)
 
 
 def within(raster: Raster, region: Sequence[float] | None) -> Raster:
@@ -126,61 +101,136 @@ def within(raster: Raster, region: Sequence[float] | None) -> Raster:
     return raster if region is None else raster.cropped([s - raster.pixel_um / 100 for s in region])
 
 
-def _present_nuclei(contents: Contents, part: Raster) -> np.ndarray:
-    marks = np.zeros(part.data.shape, np.int32)
-    masks = contents.get("segment", "masks") if "segment" in contents.coherent() else None
-    if not (masks and masks.nuclei):
-        return marks
-    end = np.multiply(marks.shape[-2:], part.pixel_um) + part.origin_um
-    found = within(masks.nuclei, (*part.origin_um, *end))
-    y, x = np.rint(np.subtract(found.origin_um, part.origin_um) / part.pixel_um).astype(int)
-    if (ids := load(found.data)).size and found.scale == part.scale:
-        small = np.searchsorted(np.union1d(0, ids), ids)
-        marks[..., y : y + ids.shape[-2], x : x + ids.shape[-1]] = small
-    return marks
+def _present_nuclei(contents: Contents, recipe: Recipe, lesson: Lesson) -> np.ndarray:
+    """The stored or given nuclei, or the network's if those do not cover the region's pixels."""
+    from napari_stx.methods.segment.learned import predict_nuclei
+
+    part = within(pictures(contents, "nuclei")["nuclear_stain"], lesson.region)
+    masks = contents.latest("masks")
+    found = within(masks.nuclei, lesson.region) if masks and masks.nuclei else None
+    if not (found and found.data.shape == part.data.shape and np.allclose(found.scale, part.scale)):
+        model = model_in_use(step := recipe.step("segment"), "nuclei")
+        models.check([model] if model else [])
+        width = step.parameters.get("diameter_um")
+        found = predict_nuclei(part, model=model, diameter_um=width).widest
+    ids = load(found.data)
+    return np.searchsorted(np.union1d(0, ids), ids).astype(np.int32)
 
 
-def _present_spots(contents: Contents, lesson: Lesson) -> np.ndarray:
+def _present_spots(contents: Contents, recipe: Recipe, lesson: Lesson) -> np.ndarray:
+    """The stored spots, or the network's if not all of the region was decoded."""
     from napari_stx.methods.decode.smfish.genes import genes_of_images
+    from napari_stx.methods.decode.smfish.learned import predict_spots
     from napari_stx.training.spots.teaching import image_names
 
-    images, calls = _spot_images(contents), contents.edited("molecules")
-    genes, gene_of = genes_of_images(images, contents.latest("codebook"))
-    if calls is None or (gene := gene_of[image_names(images).index(lesson.image)]) < 0:
-        return np.zeros((0, 3))
-    places = passing(calls[calls["gene"] == genes[gene]])[[*"zyx"]].to_numpy()
-    return np.unique(places[_holds(lesson, places)], axis=0)
+    images, codebook = _spot_images(contents), contents.latest("codebook")
+    genes, gene_of = genes_of_images(images, codebook)
+    index = image_names(images).index(lesson.image)
+    if gene_of[index] >= 0 and _is_decoded(contents, recipe, lesson):
+        calls, gene = contents.edited("molecules"), genes[gene_of[index]]
+    else:
+        model = model_in_use(step := recipe.step("decode"), "spots")
+        models.check([model] if model else [])
+        options = {**with_model(step, "spots", None).parameters, "model": model}
+        calls, gene = predict_spots(replace(images, region=lesson.region), **options), lesson.image
+    places = passing(calls[calls["gene"] == gene])[[*"zyx"]].to_numpy(float)
+    return np.unique(places[lesson.holds(places)], axis=0)
 
 
-def _holds(lesson: Lesson, places: np.ndarray) -> np.ndarray:
-    low, high = np.reshape(lesson.region, (2, 2)) - lesson.pixel_um / 2
-    return ((places[:, 1:] >= low) & (places[:, 1:] < high)).all(1)
+def _is_decoded(contents: Contents, recipe: Recipe, lesson: Lesson) -> bool:
+    record = contents.coherent().get("decode")
+    if record is None or "region" not in record.inputs:
+        return record is not None
+    if recipe.region is None or record.inputs["region"] != digest(recipe.region):
+        return False
+    beyond = np.subtract(lesson.region, recipe.region) * (-1, -1, 1, 1)
+    return bool((beyond <= lesson.pixel_um).all())
 
 
 def checked(contents: Contents, lesson: Lesson) -> Lesson:
-    """Refuse a lesson that does not fit its region, before it takes the place of one that does."""
-    grid = next(iter(pictures(contents, lesson.subject, lesson.image).values()))
-    marks, spots = np.asarray(lesson.marks), lesson.subject == "spots"
-    if spots and (marks.shape[1:] != (3,) or not np.isfinite(marks.astype(float)).all()):
-        raise InputError("The spots are not rows of three numbers: give z, y and x for each.")
-    lesson = replace(lesson, marks=marks).on(grid)
-    shape = within(grid, lesson.region).data.shape
-    if not spots and (marks.shape != shape or marks.dtype.kind not in "biu"):
+    """Refuse a new lesson that makes no sense, before it takes the place of one that does."""
+    lesson = _fitting(contents, replace(lesson, marks=np.asarray(lesson.marks)))
+    if not lesson.count:
         raise InputError(
-            f"The labels are {marks.dtype} of shape {marks.shape}: give whole numbers of the "
-            f"region's shape, {shape}."
+            "Nothing is marked in the region: check the marks, or widen it to take in some "
+            f"{lesson.subject}."
         )
     return lesson
 
 
+def _fitting(contents: Contents, lesson: Lesson) -> Lesson:
+    """The lesson on the images' present grid, if its marks suit its region and its subject."""
+    grid = next(iter(pictures(contents, lesson.subject, lesson.image).values()))
+    marks, spots = lesson.marks, lesson.subject == "spots"
+    if spots and (
+        marks.shape[1:] != (3,) or marks.dtype.kind not in "iuf" or not np.isfinite(marks).all()
+    ):
+        raise InputError("The spots are not rows of three numbers: give z, y and x for each.")
+    lesson = lesson.on(grid)
+    shape = within(grid, lesson.region).data.shape
+    if spots:
+        _check_places(lesson, (1, *shape)[-3], contents.unit)
+    elif marks.shape != shape or marks.dtype.kind not in "biu":
+        raise InputError(
+            f"The labels are {marks.dtype} of shape {marks.shape}: give whole numbers of the "
+            f"region's shape, {shape}."
+        )
+    elif lesson.subject == "cells" and (wrong := marks[(marks < 0) | (marks > 3)]).size:
+        raise InputError(
+            f"The strokes hold the label {wrong[0]}: paint only with 1 for background, 2 for "
+            "inside and 3 for border."
+        )
+    return lesson
+
+
+def _check_places(lesson: Lesson, planes: int, unit: str) -> None:
+    """Refuse spots outside their region, since the real ones would be learned as background."""
+
+    def fit(places: np.ndarray) -> np.ndarray:
+        z = places[:, 0] / lesson.plane_um
+        return lesson.holds(places, margin=1) & ((planes == 1) | ((z >= -1) & (z <= planes)))
+
+    if (inside := fit(marks := lesson.marks)).all():
+        return
+    steps, corner = (lesson.plane_um, lesson.pixel_um, lesson.pixel_um), (0, *lesson.region[:2])
+    scaled = f"multiply y and x by {lesson.pixel_um:g} um"
+    shifted = "add the region's top to y and its left to x"
+    guesses = {
+        "z seems to count planes: give it in micrometres": marks * (lesson.plane_um, 1, 1),
+        f"They seem to be in pixels: {scaled}": marks * steps,
+        "y and x seem to be swapped: y counts rows": marks[:, [0, 2, 1]],
+        f"They seem to count from its corner: {shifted}": marks + corner,
+        f"They seem to be pixels from its corner: {scaled}, and {shifted}": marks * steps + corner,
+    }
+    otherwise = f"Give positions in {unit} on the slide, and only those within the region"
+    # A few strays are no sign of other units.
+    likely = (k for k, v in guesses.items() if inside.mean() < 0.9 and fit(v).all())
+    raise InputError(
+        f"{np.sum(~inside)} of the {len(marks)} spots lie outside the region "
+        f"{','.join(f'{side:g}' for side in lesson.region)}. {next(likely, otherwise)}."
+    )
+
+
+def _kept(contents: Contents, subject: str) -> list[Lesson]:
+    """What a training learns from. A lesson that is refused is named."""
+    lessons, folder = [], contents.store.folder
+    for lesson in read_lessons(folder, subject):
+        try:
+            lessons.append(_fitting(contents, lesson))
+        except InputError as error:
+            path = folder / LESSONS / lesson.name
+            raise InputError(f"Correct or remove the lesson {path}. {error}") from None
+    if not lessons:
+        raise InputError(f"There is no lesson on {subject} yet: correct a region first.")
+    return reconciled(lessons)
+
+
 def train(contents: Contents, step: Step, subject: str, home: Path, **options: Any) -> Path:
     """Train on all of a project's lessons of a subject, and keep the model in the folder `home`."""
-    folder = contents.store.folder
-    if not (lessons := read_lessons(folder, subject)):
-        raise InputError(f"There is no lesson on {subject} yet: correct a region first.")
+    folder, lessons = contents.store.folder, _kept(contents, subject)
     images = pictures(contents, subject, lessons[0].image)
-    lessons = [lesson.on(next(iter(images.values()))) for lesson in lessons]
     start, rasters = _start(folder, home, subject, step), [one.raster for one in lessons]
+    models.check([start] if start else [])
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, subject + taught(subject).suffix)
         if subject == "spots":
@@ -193,7 +243,8 @@ def train(contents: Contents, step: Step, subject: str, home: Path, **options: A
             from napari_stx.methods.segment.ilastik.teaching import teach_pixels
 
             stains = images.get("nuclear_stain"), images.get("cell_stain")
-            teach_pixels(*stains, rasters, out, seed=options["seed"])
+            width = step.parameters.get("diameter_um")
+            teach_pixels(*stains, rasters, out, diameter_um=width, seed=options["seed"])
         model = models.keep(out, home, subject)
     began = start and models.keep(start, home, subject).name
     with replacing(folder / LESSONS / f"{subject}.json") as target:
@@ -223,13 +274,11 @@ def _train_spots(
 ) -> None:
     from napari_stx.training.spots.teaching import teach_spots
 
-    places: dict[str, np.ndarray] = {}
-    for lesson in lessons:  # where regions overlap, the later one is right
-        old = places.get(lesson.image, np.zeros((0, 3)))
-        new = lesson.marks[_holds(lesson, lesson.marks)]
-        places[lesson.image] = np.r_[old[~_holds(lesson, old)], new]
-    table = pd.concat(pd.DataFrame(v, columns=[*"zyx"]).assign(gene=k) for k, v in places.items())
-    regions = {name: [one.region for one in lessons if one.image == name] for name in places}
+    table = pd.concat(
+        pd.DataFrame(one.marks, columns=[*"zyx"]).assign(gene=one.image) for one in lessons
+    )
+    names = dict.fromkeys(one.image for one in lessons)
+    regions = {name: [one.region for one in lessons if one.image == name] for name in names}
     shared = ("remove_crosstalk", "spot_sigma_px", "spot_sigma_planes")
     options |= {k: v for k, v in with_model(step, "spots", None).parameters.items() if k in shared}
     teach_spots(images, table, out, regions=regions, **options)

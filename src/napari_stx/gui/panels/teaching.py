@@ -29,10 +29,11 @@ from napari_stx.gui.widgets import (
 )
 from napari_stx.model.errors import Cancelled
 from napari_stx.model.raster import load
-from napari_stx.pipeline.lessons import Lesson
+from napari_stx.pipeline.entries import Step
+from napari_stx.pipeline.lessons import LESSONS, Lesson, discard, read_lessons
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.runner import OnStep
-from napari_stx.pipeline.teaching import SUBJECTS, model_in_use
+from napari_stx.pipeline.taught_steps import SUBJECTS, consequence, model_in_use, model_parameter
 from napari_stx.training.fine_tuning import install_hint
 
 _TITLES = {"nuclei": "Nuclei", "spots": "Spots", "cells": "Whole cells, from painted strokes"}
@@ -73,7 +74,7 @@ class TeachingPanel(Panel):
         super().__init__(scene)
         self.layers = LessonLayers(scene)
         self._folder, self._sample = Path(), ""
-        self._saved = np.zeros(0)
+        self._saved, self._is_backed_up = np.zeros(0), False
         self._lessons: list[Lesson] = []
         self._autosave = debounce(self, self._save, 400)
         self.layers.changed.connect(lambda: self._autosave.start())
@@ -82,9 +83,10 @@ class TeachingPanel(Panel):
             choice.activated.connect(self._start_over)
         self._model, self._where = Label(), Label(tone="quiet")
         self._aim, self._trouble = Label(tone="quiet"), Label(tone="warning")
+        self._consequence = Label(tone="warning")
         self.other = button("Use a model…", self._use_other, "From another slide's models folder")
-        about = "The taught model and your corrections stay in the project"
-        self.built_in = button("Back to the built-in model", partial(self._use, None), about)
+        about = "Put the step back as it was. The model and your corrections stay in the project"
+        self.undo = button("Undo teaching", partial(self._use, None), about)
         self.draw = button("Draw a region", self._draw)
         self.tools: dict[tuple[str, str], QPushButton] = {}
         for subject, tools in _TOOLS.items():
@@ -99,7 +101,8 @@ class TeachingPanel(Panel):
         parts = (
             labelled("Teach", self.subject, self.image),
             self._model,
-            row(self.other, self.built_in, None),
+            self._consequence,
+            row(self.other, self.undo, None),
             row(Label("1  Choose", "heading", wrap=False), None, self.draw),
             self._where,
             Label("2  Correct", "heading"),
@@ -155,9 +158,8 @@ class TeachingPanel(Panel):
         stage, is_free = SUBJECTS[subject].stage, not session.running
         step, planned = session.recipe.step(stage), session.step(stage)
         model = model_in_use(step, subject)
-        is_shipped = planned and planned.method and planned.method.name == SUBJECTS[subject].method
-        using = "the built-in model" if is_shipped else "another method"
-        self._model.set_text(f"In use: {f'the taught model {model.name}' if model else using}.")
+        self._model.set_text(self._in_use(model))
+        self._consequence.set_text(consequence(planned, step, subject) if planned else "")
         self.image.setVisible(subject == "spots" and self.image.count() > 1)
         self._where.set_text(_WHERE[subject])
         for (owner, name), tool in self.tools.items():
@@ -171,15 +173,32 @@ class TeachingPanel(Panel):
         self._trouble.set_text(hint or f"{stage.capitalize()} has stopped: see Run." * failed)
         for one in (self.draw, self.other, self.table):
             one.setEnabled(is_free)
-        self.built_in.setEnabled(is_free and model is not None)
+        self.undo.setEnabled(is_free and model is not None)
         self.train.setEnabled(is_free and not hint and (is_open or bool(self._lessons)))
         self.remove.setEnabled(is_free and is_open)
+
+    def _in_use(self, model: Path | None) -> str:
+        """What has made the results on show, which a cancelled run leaves behind the recipe."""
+        planned = self.session.step(SUBJECTS[self.chosen].stage)
+        record = planned.record if planned else None
+        used = record and model_in_use(Step(record.method, record.parameters), self.chosen)
+        if model and model.name != (used and used.name):
+            return f"The slide is not yet redone with the taught model {model.name}: see Run."
+        if used:
+            return f"In use: the taught model {used.name}."
+        if planned and planned.spared:
+            return "In use: the masks or cells that were given."
+        method = record.method if record else planned and planned.method and planned.method.name
+        is_shipped = not method or model_parameter(method, self.chosen)
+        return f"In use: {'the built-in model' if is_shipped else method}."
 
     def _list(self) -> None:
         sample, subject = self._sample, self.chosen
 
         def show(lessons: list[Lesson]) -> None:
-            self._lessons = [one for one in lessons if one.subject == subject]
+            if subject != self.chosen:
+                return
+            self._lessons = lessons
             places = (
                 "{} at y {:.0f}, x {:.0f}".format(one.image or "Region", *one.region)
                 for one in self._lessons
@@ -188,13 +207,12 @@ class TeachingPanel(Panel):
             self.table.show_frame(pd.DataFrame({"Corrected": list(places), "Holds": counts}))
             self._show_state()
 
-        self.session.ask(
-            lambda project: project.samples.get(sample, project).lessons, show, "teach"
-        )
+        self.session.ask(lambda project: _lessons(project, sample, subject), show, "teach")
 
     def _start_over(self) -> None:
         self.on_leave()
         self._lessons = []
+        self.table.show_frame(pd.DataFrame())
         self.refresh()
 
     def _draw(self) -> None:
@@ -204,23 +222,20 @@ class TeachingPanel(Panel):
     def drawn(self, corners: np.ndarray) -> None:
         """Open the lesson of the region that holds these (y, x) corners."""
         region: Any = (*corners.min(0).tolist(), *corners.max(0).tolist())
-        subject, options = self.chosen, {"image": self.image.currentText(), "sample": self._sample}
-        self._open(lambda project: project.lesson(subject, region, **options))
+        subject, image, sample = self.chosen, self.image.currentText(), self._sample
+        self._open(lambda project: project.lesson(subject, region, image=image, sample=sample))
 
     def _revisit(self, rows: list[int]) -> None:
         if rows:
             listed, sample = self._lessons[rows[0]], self._sample
             self._close()  # which may save the very lesson
-            self._open(
-                lambda project: next(
-                    (
-                        one
-                        for one in project.samples.get(sample, project).lessons
-                        if one.name == listed.name
-                    ),
-                    listed,
-                )
-            )
+
+            def find(project: Project) -> Lesson:
+                kept = _lessons(project, sample, listed.subject)
+                at = next((i for i, one in enumerate(kept) if one.name == listed.name), None)
+                return listed if at is None else kept[at].overlaid(kept[at + 1 :])
+
+            self._open(find)
 
     def _open(self, find: Callable[[Project], Lesson]) -> None:
         sample = self._sample
@@ -237,6 +252,7 @@ class TeachingPanel(Panel):
                 self._folder, lesson, pictures = found
                 self.layers.open(lesson, pictures)
                 self._saved = getattr(self.layers.lesson, "marks", lesson.marks)
+                self._is_backed_up = False
                 self._show_state()
 
         self.session.call(read, show)
@@ -252,8 +268,13 @@ class TeachingPanel(Panel):
         if lesson is None or (np.array_equal(lesson.marks, self._saved) and not unchanged_too):
             return True
         with self.session.reporting_errors():
-            lesson.save(self._folder)
-            self._saved = lesson.marks
+            marks = lesson.marks
+            if lesson.subject == "spots" and not (held := lesson.holds(marks)).all():
+                self.session.notify("Rings outside the region do not count.")
+                marks = marks[held]
+            # What was there on opening is set aside, and not the state after each stroke.
+            replace(lesson, marks=marks).save(self._folder, backup=not self._is_backed_up)
+            self._saved, self._is_backed_up = lesson.marks, True
             self._list()
             return True
         return False
@@ -268,7 +289,8 @@ class TeachingPanel(Panel):
         if (lesson := self.layers.lesson) is not None:
             self._close()
             with self.session.reporting_errors():
-                lesson.discard(self._folder)
+                if (self._folder / LESSONS / lesson.name).exists():
+                    discard(self._folder, lesson.name)
             self._list()
 
     def _train(self) -> None:
@@ -293,7 +315,7 @@ class TeachingPanel(Panel):
                 model = task(project, on_step)
             except Cancelled:
                 return "Cancelled. Your corrections are kept."
-            return f"The slide is redone with the {'taught' if model else 'built-in'} model."
+            return f"The slide is redone {'with' if model else 'without'} the taught model."
 
         def done(message: str) -> None:
             for name in shown:
@@ -301,3 +323,7 @@ class TeachingPanel(Panel):
             self.session.notify(message)
 
         self.session.run_task(job, done)
+
+
+def _lessons(project: Project, sample: str, subject: str) -> list[Lesson]:
+    return read_lessons(project.samples.get(sample, project).folder, subject)
