@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -11,7 +12,6 @@ from napari_stx.model.atomic import remove, replacing
 from napari_stx.model.errors import InputError
 from napari_stx.pipeline import models, naming, opening
 from napari_stx.pipeline.contents import Contents
-from napari_stx.pipeline.former_defaults import method_used, stored_recipe
 from napari_stx.pipeline.history import EDITS
 from napari_stx.pipeline.lessons import LESSONS
 from napari_stx.pipeline.plan import DEFAULTS
@@ -50,7 +50,7 @@ def _bring(source: Path, member: Member, home: Path) -> None:
     if origin.exists() and origin.read_text("utf-8") == str(source):
         return
     _refuse_if_corrected(member, Store(source))
-    own = stored_recipe(source / RECIPE)
+    own = Recipe.load(source / RECIPE)
     models.carry(own.stages.values(), home)
     with replacing(member.folder) as target:
         _copy_project(Store(source), target)
@@ -99,7 +99,7 @@ def with_projects(recipe: Recipe, *, adopt: bool) -> Recipe:
     settings: list[Mapping[str, Step]] = []
     former: dict[str, str] = {}
     for at in joining if recipe.samples or len(samples) > 1 else ():
-        folder, own = samples[at].data, stored_recipe(samples[at].data / RECIPE)
+        folder, own = samples[at].data, Recipe.load(samples[at].data / RECIPE)
         if len(own.data) != 1 or own.samples:
             raise InputError(f"{folder} is a study: list the projects in its folder {SAMPLES}.")
         opened = {**own.step("open").parameters, **samples[at].open}
@@ -126,7 +126,7 @@ def with_projects(recipe: Recipe, *, adopt: bool) -> Recipe:
         first, *others = (stages.get(name) for stages in settings)
         if first and name not in recipe.stages and all(other == first for other in others):
             recipe = replace(recipe, stages={**recipe.stages, name: first})
-        used = (method_used(one.project, name) for one in samples if one.project)
+        used = (_method_used(one.project, name) for one in samples if one.project)
         if name in former and DEFAULTS[name] not in used:
             recipe = replace(recipe, former_defaults={**recipe.former_defaults, name: former[name]})
     return recipe
@@ -139,3 +139,11 @@ def _naming_steps(recipe: Recipe) -> dict[str, Step]:
         if step.is_by_hand or any(recipe.analyses[other].takes([name]) for other in wanted):
             wanted.append(name)
     return {name: recipe.analyses[name] for name in reversed(wanted)}
+
+
+def _method_used(folder: Path, stage: str) -> str:
+    """What made a project's result of a stage, or "" if it has none that can be read."""
+    try:
+        return json.loads((folder / INDEX).read_bytes())["steps"][stage].partition("-")[0]
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""

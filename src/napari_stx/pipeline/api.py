@@ -16,7 +16,6 @@ from napari_stx.model.parameters import as_names
 from napari_stx.model.work import Work, current
 from napari_stx.pipeline import admission, study
 from napari_stx.pipeline import opening as open_step
-from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.recipe import OF_SLIDE, Recipe, Sample
 from napari_stx.pipeline.runner import OnStep
@@ -141,7 +140,7 @@ def prepare(
     project = Project(out)
     stored = chosen = project.recipe
     if recipe is not None:
-        chosen = recipe if isinstance(recipe, Recipe) else stored_recipe(Path(recipe))
+        chosen = recipe if isinstance(recipe, Recipe) else Recipe.load(Path(recipe))
         if stored.data:
             chosen = replace(
                 chosen,

@@ -55,7 +55,7 @@ def save_masks(folder: Path, masks: Masks, unit: str) -> None:
 
 
 def load_masks(folder: Path) -> Masks:
-    paths = {part: folder / f"{part}.ome.zarr" for part in ("nuclei", "cells")}
+    paths = {part: folder / f"{part}.ome.zarr" for part in ("nuclei", "cells", "bodies")}
     return Masks(**{part: read_raster(path) for part, path in paths.items() if path.exists()})
 
 

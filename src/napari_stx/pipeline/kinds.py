@@ -25,7 +25,6 @@ from napari_stx.model.experiment import Experiment, Image, Region, Role
 from napari_stx.model.mosaic import bounds, mosaic
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.pipeline import formats, result_kinds
-from napari_stx.pipeline.rasters import read_raster
 
 
 class Origin(NamedTuple):
@@ -138,11 +137,6 @@ def _opened_molecules(dataset: Dataset) -> pd.DataFrame | None:
     return dataset.molecules if assigned is None else assigned
 
 
-def _masks(origin: Origin) -> Masks:
-    masks, bodies = formats.load_masks(origin.folder), origin.folder / "bodies.ome.zarr"
-    return replace(masks, bodies=read_raster(bodies)) if bodies.exists() else masks
-
-
 def _masks_within(masks: Masks, region: Region) -> Masks:
     # The margin leaves masks that were found in this region as they are.
     grown = np.add(region, np.multiply((-1, -1, 1, 1), 2 * masks.widest.pixel_um)).tolist()
@@ -222,7 +216,7 @@ KINDS: dict[str, Kind] = {
         made_by=("segment", "assign"),
         opened=lambda dataset: dataset.masks or _imported("masks", dataset),
         save=formats.save_masks,
-        load=_masks,
+        load=lambda origin: formats.load_masks(origin.folder),
         within=_masks_within,
         export=_mask_files,
         corrected=True,

@@ -38,7 +38,6 @@ from napari_stx.pipeline import (
 )
 from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.digests import digest
-from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.history import History
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.lessons import Lesson, Subject, discard, read_lessons
@@ -168,7 +167,7 @@ class Project:
             return Recipe()
         if self._store.records and not path.read_bytes().strip(b"\0 \r\n"):
             raise InputError(f"{path} is empty: restore it, or remove it and run the data again.")
-        return stored_recipe(path)
+        return Recipe.load(path)
 
     @contextmanager
     def _running(

@@ -197,7 +197,7 @@ def _captions(samples: pd.Index, cells: AnnData | None) -> list[str]:
 
 def _mask_pictures(snapshot: Snapshot) -> Iterator[Picture]:
     masks = snapshot.masks
-    if masks and masks.cells:
-        yield labels_picture("Cell masks", masks.cells, opacity=0.5, visible=snapshot.cells is None)
+    if masks and (cells := masks.cells or masks.bodies):
+        yield labels_picture("Cell masks", cells, opacity=0.5, visible=snapshot.cells is None)
     if masks and masks.nuclei:
         yield labels_picture("Nucleus masks", masks.nuclei, opacity=1.0, contour=2)

@@ -20,7 +20,6 @@ from napari_stx.gui.workflow.dialogs import LayersDialog, LayoutDialog, summary_
 from napari_stx.model.work import current
 from napari_stx.pipeline import models
 from napari_stx.pipeline.demo import demo_project
-from napari_stx.pipeline.former_defaults import stored_recipe
 from napari_stx.pipeline.opening import absent
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.script import as_python
@@ -181,7 +180,7 @@ class ProjectBar(QWidget):
         """Take a recipe's methods and parameters for the data that is open."""
         if path := widgets.ask_file(self, "Load a recipe", "Recipe (*.yaml *.yml)"):
             with self._session.reporting_errors():
-                loaded = stored_recipe(path)
+                loaded = Recipe.load(path)
                 recipe = with_methods_of(self._session.recipe, loaded)
                 self._session.set_recipe(recipe)
                 kept = [k for k, step in recipe.analyses.items() if loaded.analyses.get(k) != step]

@@ -62,7 +62,7 @@ def predict_nuclei(
     -------
     Masks
         ``nuclei``, a lazy label image on the stain's grid, with ids from 1 in reading order,
-        and ``cells`` of the same ids if their bodies were outlined.
+        and ``bodies`` of the same ids if cultured cells were outlined.
 
     References
     ----------
