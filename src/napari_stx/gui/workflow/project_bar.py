@@ -22,6 +22,7 @@ from napari_stx.pipeline import models
 from napari_stx.pipeline.demo import demo_project
 from napari_stx.pipeline.opening import absent
 from napari_stx.pipeline.project import Project
+from napari_stx.pipeline.recipe import Recipe
 from napari_stx.pipeline.script import as_python
 from napari_stx.report.page import write_report
 
