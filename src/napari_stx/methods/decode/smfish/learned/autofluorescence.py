@@ -6,7 +6,8 @@ import numpy as np
 
 from napari_stx.methods.decode.smfish.learned.molecule import Molecule
 
-_CLUMP = 12  # sigmas
+_CLUMP = 16  # sigmas
+_BY_CHANCE = 0.01
 
 
 def debris(
@@ -34,10 +35,12 @@ def _in_clumps(spots: dict[str, np.ndarray], molecule: Molecule) -> np.ndarray:
     from scipy.spatial import KDTree
     from scipy.special import bdtrc
 
-    places, shared = np.c_[spots["y"], spots["x"]] / molecule.sigma, spots["everywhere"]
+    # A spot is about three times as long as it is wide.
+    unit = molecule.sigma_z / 3, molecule.sigma, molecule.sigma
+    places, shared = np.column_stack([spots[axis] for axis in "zyx"]) / unit, spots["everywhere"]
     every, some = (
         KDTree(places[chosen]).query_ball_point(places, _CLUMP, return_length=True) - 1
         for chosen in (slice(None), shared)
     )
     share = (shared.sum() + 1) / (len(shared) + 2)
-    return (some >= 2) & (bdtrc(some.clip(1) - 1, every.clip(1), share) < 0.003)
+    return (some >= 2) & (bdtrc(some.clip(1) - 1, every.clip(1), share) < _BY_CHANCE)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from napari_stx.methods.decode.pixels import values_at
@@ -31,8 +32,9 @@ from napari_stx.numerics.networks.runtime import Network
 from napari_stx.numerics.windows import Window
 
 # These were set on simulations.
-_PAIR = 1.1  # molecules that the network must expect of an odd-shaped spot, for a fit to split it
+_PAIR = 1.4  # molecules that the network must expect of an odd-shaped spot, for a fit to split it
 _DISTINCT = 4.6  # the SNR at which a spot that only the fit found is as likely as not
+_MERGED = 0.6  # the share of its own that a spot has at 1.5 sigmas from a brighter one
 _LOWEST = 0.2  # of a molecule's height
 
 
@@ -50,19 +52,23 @@ class Detector:
 def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
     """Each spot's z, y, x, image (``word``), ``quality``, height, ``snr``, size and ``debris``."""
     stack, seen = read_filled(tile, detector.images, window)
+    rounds = {image.round for image in detector.images}
     stack, found = unmixed(stack, detector.crosstalk), []
     for index, molecule in enumerate(detector.molecules):
         grey_step = grey_step_of(tile, detector.images[index])
         spots, stack[index] = _spots(stack[index], seen[index], detector, molecule, grey_step)
         found.append(spots | {"word": np.full(len(spots["y"]), index, np.int32)})
-    rounds = len({image.round for image in detector.images})
+    if len(stack) > 1 and len(rounds) == 1:
+        # With no stain in common, the channels of one round may lie a pixel apart.
+        for plane in stack.reshape(-1, *stack.shape[2:]):
+            cv2.dilate(plane, np.ones((3, 3), np.uint8), plane)
     for spots, molecule in zip(found, detector.molecules, strict=True):
         places = np.column_stack([spots[axis] for axis in "zyx"])
         here, beside = coincidences(
             stack, seen, places, spots["word"], spots["intensity"], molecule.sigma
         )
         evidence = spots | {"everywhere": here, "by_chance": beside}
-        spots["debris"] = debris(evidence, molecule, rounds=rounds, images=len(stack))
+        spots["debris"] = debris(evidence, molecule, rounds=len(rounds), images=len(stack))
     return {name: np.concatenate([spots[name] for spots in found]) for name in found[0]}
 
 
@@ -98,6 +104,9 @@ def _spots(
         padded(peaks.probability, np.nan)[fits.peak],
     )
     by_fit = molecule_probability(fits.distinct.clip(1e-3), _DISTINCT, 8)
+    # In a stack, two molecules seldom lie as close as the lobes of one.
+    apart = (len(volume) == 1) | (fits.own > _MERGED) | ~alone
+    probability, by_fit = probability * apart, by_fit * apart
     by_fit *= 0.9 * padded(peaks.of_any / peaks.share * gaussian, 0, 1)[fits.peak]
     by_fit *= fits.height > _LOWEST * molecule.single
     quality = np.where(

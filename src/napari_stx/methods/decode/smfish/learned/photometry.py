@@ -30,6 +30,8 @@ class Fits(NamedTuple):
     """Which of the peaks each came from; -1 for one that the fit found."""
     height: np.ndarray
     snr: np.ndarray
+    own: np.ndarray
+    """How much of each would be left if a brighter neighbour grew and moved to cover it."""
     distinct: np.ndarray
     """The part of the SNR that neither a brighter neighbour nor a poor fit could explain."""
     length: np.ndarray
@@ -85,11 +87,12 @@ def fit_peaks(
     pulled |= np.abs(spots[:, 0] - peaks[:, 0]) > log_filter.sigma_z
     positions, height = np.where(pulled[:, None], peaks, spots[:, :3]), spots[:, HEIGHT]
     snr, evident = height / values_at(noise, positions), np.where(whole > 3 * noise, whole, 0)
-    distinct = snr * own_share(spots, log_filter) * ~pulled
+    own = own_share(spots, log_filter)
+    distinct = snr * own * ~pulled
     if pairs:
         misfit = _misfit(log_filter.apply(residual), positions, log_filter.sigma)
         distinct /= np.maximum(misfit / values_at(noise, positions), 1)
-    return Fits(positions, peak, height, snr, distinct, half_gap(spots), residual, evident)
+    return Fits(positions, peak, height, snr, own, distinct, half_gap(spots), residual, evident)
 
 
 def _misfit(response: np.ndarray, positions: np.ndarray, sigma: float) -> np.ndarray:
