@@ -129,7 +129,7 @@ def _nuclei(
     spacing = np.array([step, 1, 1])
     centres, inverses = _ellipsoids(rng, shape, width, step)
     bend = np.stack([smooth_noise(rng, shape, 0.25 * width / spacing) for _ in range(2)])
-    bend *= width * log_uniform(rng, 0.015, 0.085)
+    bend *= width * log_uniform(rng, 0.015, 0.1)
     labels = np.zeros(shape, np.int32)
     nearest, second = np.full((2, *shape), 9, np.float32)
     for label, (centre, inverse) in enumerate(zip(centres, inverses, strict=True), 1):
@@ -217,6 +217,11 @@ def _chromatin(
     if rng.random() < 0.5:
         holes = np.clip(2 * (noise(0.07, 0.14) - float(rng.uniform(0.8, 1.6))), 0, 1)
         light *= 1 - float(rng.uniform(0.3, 0.85)) * holes * np.clip(4 * (0.85 - radius), 0, 1)
+    if rng.random() < 0.3:  # some are vesicular: hollow, with their chromatin at the rim
+        hollow = (rng.random(labels.max() + 1) < rng.uniform(0.2, 0.9))[labels]
+        void = np.clip(1.5 * (noise(0.08, 0.25) + float(rng.uniform(0, 1.5))), 0, 1)
+        void *= np.clip(6 * (float(rng.uniform(0.7, 0.9)) - radius), 0, 1)
+        light *= 1 - float(rng.uniform(0.6, 0.97)) * void * hollow
     inside = radius.clip(0, 1)
     if rng.random() < 0.35:
         light *= 1 + each(0.6, log_uniform(rng, 0.2, 2)) * inside ** float(rng.uniform(3, 10))

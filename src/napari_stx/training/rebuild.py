@@ -12,7 +12,7 @@ from napari_stx.training.nuclei import shipped as nuclei
 from napari_stx.training.spots import shipped as spots
 
 STEPS = {"nuclei": 40_000, "scale": 16_000, "spots": 70_000}
-TISSUE_STEPS = 4000
+TISSUE_STEPS = 7000
 """Those that follow the steps of the nuclei's first stage."""
 _SETS = "nuclei-dsb2018-fluo", "nuclei-kromp-cells", "nuclei-kromp-tissue"
 

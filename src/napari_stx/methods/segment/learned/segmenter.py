@@ -24,6 +24,7 @@ from napari_stx.numerics.networks.runtime import Network
 # Both were chosen on a tenth of the Data Science Bowl's images and on the simulator.
 _SMALLEST = 0.04  # of a usual nucleus's area
 _SUREST = 0.5  # the mean length of a nucleus's flows, times the probability of its pixels
+_EDGE = -0.4  # log odds; the outline that overlaps the true one best lies outside even odds
 _SIDE, _HALO = 208, 24
 _NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
 
@@ -63,6 +64,7 @@ class Segmenter:
         answer = np.empty((FLOW.stop, *given.shape), np.float32)
         for z in range(len(given)):
             answer[:, z] = self.network(given, around(z, len(given), depth), _SIDE, _HALO)
+        answer[LOGIT] -= _EDGE
         labels = follow_flows((answer[LOGIT] > 0) & ~np.isnan(small), answer[FLOW], depth)
         labels = self._credible(labels, answer, signal)
         return self._full_size(labels, answer[LOGIT], stack).reshape(patch.shape)
@@ -82,7 +84,7 @@ class Segmenter:
         ids, count = labels[at], labels.max() + 1
         logit, _, flow_y, flow_x = answer[:, *at]
         size = np.bincount(ids, minlength=count).clip(1)
-        sure = np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit)), count) / size
+        sure = np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit - _EDGE)), count) / size
         areas = np.bincount(at[0] * count + ids, minlength=count * len(labels))
         kept = areas.reshape(-1, count).max(0) > _SMALLEST * np.pi / 4 * WIDTH**2
         kept &= (sure > _SUREST) & (np.bincount(ids, signal[at], count) >= self.threshold * size)
