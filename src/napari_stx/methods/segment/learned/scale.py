@@ -15,11 +15,13 @@ from napari_stx.methods.segment.learned.inputs import (
     usual_level,
     zoomed,
 )
+from napari_stx.methods.segment.learned.segmenter import Segmenter
 from napari_stx.model.work import track
 from napari_stx.numerics.networks.runtime import shipped
 
 _SHRINKINGS = range(-1, 5)
-_LOG_WIDTHS = np.arange(-2.2, 5, 0.05)  # log2 of the width over WIDTH
+_LOG_WIDTHS = np.arange(-2.2, 4.6, 0.05)  # log2 of the width over WIDTH
+_FOLDER = Path(__file__).parent
 _SIDE, _CROPS = 160, 4
 
 
@@ -31,39 +33,54 @@ def level_of(planes: list[np.ndarray], zoom: float) -> float:
 def measure_width(planes: list[np.ndarray]) -> float | None:
     """The usual width in pixels of the nuclei in some planes; None if they show none.
 
-    A network is shown them at every octave of magnification, and says how wide the nuclei look.
-    The answer is the width that makes all that it said most likely.
+    A network is shown them at every octave of magnification, and votes for how wide the nuclei
+    look. Grains of chromatin and nests of nuclei get votes too, so if several widths stand out,
+    nuclei are sought at each, and the one at which they are clearest is taken.
     """
     from scipy.special import softmax
 
-    network, evidence = shipped(Path(__file__).parent, "scale"), np.zeros(len(_LOG_WIDTHS))
-    answers = {}
+    network, votes = shipped(_FOLDER, "scale"), np.zeros(len(_LOG_WIDTHS))
     for octave in track(_SHRINKINGS, "Measuring nuclei"):
         if octave > 0 and min(planes[0].shape) < 2**octave * WIDTH:
             break
-        signals = [above_floor(zoomed(plane[None], 2.0 ** -max(octave, 0)))[0] for plane in planes]
-        level, side = usual_level(signals), int(_SIDE * 2.0 ** min(octave, 0))
-        crops = [zoomed(one[None], _SIDE / side) for one in _stained_crops(signals, level, side)]
-        logits = [
-            network.whole(compress(one / level)).reshape(len(OCTAVES) + 1, -1) for one in crops
-        ]
-        said = softmax(np.hstack(logits), 0)[:-1].mean(1)
-        answers[octave], share = said, said.sum()
-        likelihood = np.interp(_LOG_WIDTHS - octave, OCTAVES, said / share)
-        evidence += np.sqrt(share) * np.log(likelihood + 0.02)
-    if max(said.sum() for said in answers.values()) < 1e-3:
-        return None
+        given = (compress(one) for one in _stained_crops(planes, 2.0**-octave))
+        logits = [network.whole(one).reshape(len(OCTAVES) + 1, -1) for one in given]
+        # The first and last classes say only that the width is some other.
+        said = softmax(np.hstack(logits), 0)[1:-2].mean(1)
+        votes += said @ np.exp(-0.5 * ((OCTAVES[1:-1, None] + octave - _LOG_WIDTHS) / 0.35) ** 2)
     # What is as wide as the image is a dome of uneven light.
-    evidence[max(min(planes[0].shape), WIDTH) / 1.3 < WIDTH * 2**_LOG_WIDTHS] = -np.inf
-    best = _LOG_WIDTHS[evidence.argmax()]
-    # Between the classes: the mean of what was said near that width.
-    widths = np.add.outer(list(answers), OCTAVES[1:-1])
-    weights = np.array(list(answers.values()))[:, 1:-1] * (np.abs(widths - best) < 0.8)
-    return float(WIDTH * 2 ** (np.average(widths, weights=weights) if weights.any() else best))
+    widths = WIDTH * 2**_LOG_WIDTHS
+    votes[widths > max(min(planes[0].shape), WIDTH) / 1.3] = 0
+    if votes.max() < 1e-3:
+        return None
+    beside = np.pad(votes, 1)
+    tops = np.flatnonzero(
+        (votes >= beside[2:]) & (votes > beside[:-2]) & (votes > 0.2 * votes.max())
+    )
+    if len(tops) > 1:
+        votes[tops] *= [_clarity(planes, widths[top]) + 1e-3 for top in tops]
+    return float(widths[tops[votes[tops].argmax()]])
 
 
-def _stained_crops(signals: list[np.ndarray], level: float, side: int) -> list[np.ndarray]:
-    """The few squares that hold the most contrast, where what is very bright counts no more."""
+def _clarity(planes: list[np.ndarray], width: float) -> float:
+    """The share of the stain that clear nuclei of about this width hold; less if they are few."""
+    segmenter = Segmenter(shipped(_FOLDER, "nuclei"), WIDTH, 1.0, surest=0.72)
+    held = count = total = 0.0
+    for crop in _stained_crops(planes, WIDTH / width):
+        labels, light = segmenter(crop).ravel(), crop.ravel().clip(0, 1) ** 2
+        usual = np.abs(np.log(np.bincount(labels)[1:].clip(1) / (np.pi / 4 * WIDTH**2))) < 1.2
+        held += np.bincount(labels, light)[1:][usual].sum()
+        count, total = count + usual.sum(), total + light.sum()
+    return held / max(total, 1e-9) * count / (count + 4)
+
+
+def _stained_crops(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:
+    """A few (1, y, x) squares at a magnification, in units of the usual stain.
+
+    They are those of most contrast, where what is very bright counts no more.
+    """
+    signals = [above_floor(zoomed(plane[None], min(zoom, 1)))[0] for plane in planes]
+    level, side = usual_level(signals), round(_SIDE / max(zoom, 1))
     crops = [
         signal[max(min(y, len(signal) - side), 0) :, max(min(x, signal.shape[1] - side), 0) :][
             :side, :side
@@ -73,4 +90,5 @@ def _stained_crops(signals: list[np.ndarray], level: float, side: int) -> list[n
         for x in range(0, max(signal.shape[1] - side // 2, 1), side)
     ]
     contrast = [cv2.blur(one[::2, ::2], (3, 3)).clip(0, level).std() for one in crops]
-    return [crops[index] for index in np.argsort(contrast)[::-1][:_CROPS]]
+    best = np.argsort(contrast)[::-1][:_CROPS]
+    return [zoomed(crops[index][None], max(zoom, 1)) / np.float32(level) for index in best]

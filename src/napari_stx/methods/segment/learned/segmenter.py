@@ -21,9 +21,8 @@ from napari_stx.methods.segment.learned.inputs import (
 )
 from napari_stx.numerics.networks.runtime import Network
 
-# Both were chosen on a tenth of the Data Science Bowl's images and on the simulator.
+# These were chosen with the labelled sets in view, less every fifth of the Data Science Bowl's.
 _SMALLEST = 0.04  # of a usual nucleus's area
-_SUREST = 0.5  # the mean length of a nucleus's flows, times the probability of its pixels
 _EDGE = -0.4  # log odds; the outline that overlaps the true one best lies outside even odds
 _SIDE, _HALO = 208, 24
 _NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
@@ -41,6 +40,8 @@ class Segmenter:
     """The least by which a nucleus rises above the floor."""
     padded: bool = False
     """Whether zeros were not imaged, because the camera gives none."""
+    surest: float = 0.5
+    """What a nucleus must exceed in the mean length of its flows, times their probability."""
 
     @property
     def block(self) -> int:
@@ -67,6 +68,8 @@ class Segmenter:
         answer[LOGIT] -= _EDGE
         labels = follow_flows((answer[LOGIT] > 0) & ~np.isnan(small), answer[FLOW], depth)
         labels = self._credible(labels, answer, signal)
+        for plane, logit in zip(labels, answer[LOGIT], strict=True):
+            _fill_holes(plane, logit)
         return self._full_size(labels, answer[LOGIT], stack).reshape(patch.shape)
 
     def _scaled(self, some: np.ndarray) -> np.ndarray:
@@ -84,10 +87,14 @@ class Segmenter:
         ids, count = labels[at], labels.max() + 1
         logit, _, flow_y, flow_x = answer[:, *at]
         size = np.bincount(ids, minlength=count).clip(1)
-        sure = np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit - _EDGE)), count) / size
+        sure = (
+            np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit - _EDGE)), count) / size
+        )
         areas = np.bincount(at[0] * count + ids, minlength=count * len(labels))
         kept = areas.reshape(-1, count).max(0) > _SMALLEST * np.pi / 4 * WIDTH**2
-        kept &= (sure > _SUREST) & (np.bincount(ids, signal[at], count) >= self.threshold * size)
+        kept &= (sure > self.surest) & (
+            np.bincount(ids, signal[at], count) >= self.threshold * size
+        )
         labels[at] = ids * kept[ids]
         return labels
 
@@ -109,3 +116,18 @@ class Segmenter:
             plane[:] = ids.astype(out.dtype)[y][:, x]
             plane *= inside[:rows, :columns] & np.isfinite(stack[z])
         return out
+
+
+def _fill_holes(labels: np.ndarray, logit: np.ndarray) -> None:
+    """Give each nucleus of a plane the background that it alone surrounds, such as a nucleolus."""
+    count, gaps = cv2.connectedComponents((labels == 0).view(np.uint8), connectivity=4)
+    ids, cross = labels.astype(np.float32), cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
+    highest, lowest = cv2.dilate(ids, cross), cv2.erode(np.where(labels > 0, ids, np.inf), cross)
+    rim = (gaps > 0) & (highest > 0)
+    owner, other = np.zeros(count, np.float32), np.full(count, np.inf, np.float32)
+    np.maximum.at(owner, gaps[rim], highest[rim])
+    np.minimum.at(other, gaps[rim], lowest[rim])
+    hole = owner == other
+    hole[gaps[[0, -1]]] = hole[gaps[:, [0, -1]]] = False
+    filled = hole[gaps]
+    labels[filled], logit[filled] = owner[gaps[filled]], 1
