@@ -44,6 +44,20 @@ def test_a_mask_ends_with_its_nucleus_and_not_with_its_glow():
     assert (found > 0).sum() == pytest.approx((true > 0).sum(), rel=0.25)
 
 
+@pytest.mark.parametrize("plane_um", [0.4, 0.2], ids=["right step", "wrong step"])
+def test_a_flat_nucleus_has_no_mask_in_dark_planes(plane_um):
+    true = balls([(10, 45, 45), (10, 50, 130), (10, 130, 80)], 30, (21, 180, 180), (8, 1, 1))
+    found = np.asarray(predict_nuclei(Raster(stain(true), 0.2, plane_um)))
+    assert f1(found, true) == 1
+    assert not found[:5].any() and not found[16:].any()
+
+
+def test_a_bright_lump_of_dirt_does_not_hide_the_nuclei():
+    true, dirt = ellipses(7, side=480, count=70), balls([(240, 240)], 45, (480, 480)) > 0
+    found = np.asarray(predict_nuclei(stain(true) + 9000 * ndimage.gaussian_filter(1.0 * dirt, 2)))
+    assert f1(found * ~dirt, true * ~dirt) > 0.88
+
+
 def test_haze_and_debris_are_not_nuclei():
     rng, true = np.random.default_rng(0), ellipses(6, side=256, count=25)
     haze = np.exp(18 * ndimage.gaussian_filter(rng.normal(size=true.shape), 14))
@@ -63,3 +77,8 @@ def test_real_nuclei_that_were_left_out_of_training(real_data, name, every, leas
         true = read(next((folder / "labels").glob(f"{path.stem}.*")))
         ious.append(overlaps(predict_nuclei(Raster(read(path), 0.8, 1.75)), true))
     assert 2 * sum((iou > 0.5).sum() for iou in ious) / sum(sum(i.shape) for i in ious) >= least
+
+
+def test_nests_of_nuclei_are_not_taken_for_the_scale(real_data):
+    path = real_data / "tables" / "merscope-brain-mini" / "images" / "mini_dataset_dapi_z0.jpg"
+    assert 380 < predict_nuclei(np.array(Image.open(path).convert("L"))).nuclei.data.max() < 550

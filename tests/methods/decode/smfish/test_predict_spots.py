@@ -1,5 +1,7 @@
 """What the network gets right and the Laplacian of Gaussian does not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 from spotted import GRID, f1, picture
 
-from napari_stx import predict_spots
+from napari_stx import Experiment, predict_spots
 from napari_stx.model.molecules import passing
 
 SHAPE = 320, 320
@@ -115,10 +117,36 @@ def test_what_shows_in_every_round_is_autofluorescence():
 
 
 def test_faint_stray_probes_are_left_out():
-    places = scattered(200)
-    strays = np.random.default_rng(3).uniform(0, 320, (900, 2))
-    image = field(places, noise=4) + field(strays, 3, height=35, noise=0)
-    assert f1(predict_spots(image), places, within=1.5) > 0.95
+    places, rng = scattered(200), np.random.default_rng(3)
+    strays = picture(rng.uniform(0, 320, (900, 2)), rng.uniform(3, 40, 900), shape=SHAPE, noise=0)
+    assert f1(predict_spots(field(places, noise=4) + strays), places, within=1.5) > 0.93
+
+
+@pytest.mark.parametrize(("sites", "size"), [(12, 10), (20, 5), (5, 30)])
+def test_a_few_bright_spots_do_not_hide_the_single_molecules(sites, size):
+    places = scattered(100 + sites, apart=14)
+    image = field(places[sites:]) + picture(places[:sites], 200 * size, shape=SHAPE, noise=0)
+    found = predict_spots(image, count_clusters=False)
+    assert f1(found, places, within=1.5) > 0.95
+
+
+@pytest.mark.parametrize("gain", [0.2, 6])
+def test_a_tile_that_is_lit_unlike_the_others_keeps_its_count(gain):
+    images = [field(scattered(120, seed), seed, height=400) for seed in range(4)]
+    images[3] = field(scattered(120, 3), 3, height=400 * gain)
+    slides = [Experiment.from_array(image) for image in images]
+    tiles = [
+        replace(one.tiles[0], name=str(i), origin=(0, 320 * i)) for i, one in enumerate(slides)
+    ]
+    found = passing(predict_spots(replace(slides[0], tiles=tuple(tiles))))
+    np.testing.assert_allclose(found["tile"].value_counts(), 120, rtol=0.06)
+
+
+def test_two_rnas_that_travel_together_in_one_cell_are_kept():
+    places = scattered(500, apart=7)
+    inside = np.hypot(*(places - 160).T) < 70
+    images = [field([*places[inside], *places[~inside][i::2]], i) for i in range(2)]
+    assert count(np.array([images])) == pytest.approx(500 + inside.sum(), rel=0.06)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,25 @@ _SIDE, _CROPS = 160, 4
 
 def level_of(planes: list[np.ndarray], zoom: float) -> float:
     """How far the stain usually rises above its background, in planes shrunk by `zoom`."""
-    return usual_level([above_floor(zoomed(plane[None], min(zoom, 1))) for plane in planes])
+    return _level([above_floor(zoomed(plane[None], min(zoom, 1)))[0] for plane in planes])
+
+
+def _level(signals: list[np.ndarray]) -> float:
+    """The usual level; if only a few things reach it, that of many clear, fainter ones."""
+
+    def objects(signal: np.ndarray, level: float) -> int:
+        areas = cv2.connectedComponentsWithStats((signal > level / 2).view(np.uint8))[2][1:, -1]
+        return int((areas > 0.15 * WIDTH**2).sum())
+
+    level = usual_level(signals)
+    few = sum(objects(one, level) for one in signals)
+    if few > 3 * len(signals):
+        return level
+    square = np.ones((WIDTH, WIDTH), np.uint8)
+    rest = [one * (cv2.dilate(one, square) < level / 2) for one in signals]
+    lower = usual_level(rest)
+    clear = lower > 4 * np.median([np.median(np.abs(one[::2, ::2])) for one in signals])
+    return lower if clear and sum(objects(one, lower) for one in rest) >= max(3 * few, 6) else level
 
 
 def measure_width(planes: list[np.ndarray]) -> float | None:
@@ -80,7 +98,7 @@ def _stained_crops(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:
     They are those of most contrast, where what is very bright counts no more.
     """
     signals = [above_floor(zoomed(plane[None], min(zoom, 1)))[0] for plane in planes]
-    level, side = usual_level(signals), round(_SIDE / max(zoom, 1))
+    level, side = _level(signals), round(_SIDE / max(zoom, 1))
     crops = [
         signal[max(min(y, len(signal) - side), 0) :, max(min(x, signal.shape[1] - side), 0) :][
             :side, :side

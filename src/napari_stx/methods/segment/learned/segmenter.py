@@ -19,10 +19,12 @@ from napari_stx.methods.segment.learned.inputs import (
     compress,
     zoomed,
 )
+from napari_stx.numerics.blur import gaussian_blur
 from napari_stx.numerics.networks.runtime import Network
 
 # These were chosen with the labelled sets in view, less every fifth of the Data Science Bowl's.
 _SMALLEST = 0.04  # of a usual nucleus's area
+_DARK = 0.25  # of the light in a nucleus's brightest plane
 _EDGE = -0.4  # log odds; the outline that overlaps the true one best lies outside even odds
 _SIDE, _HALO = 208, 24
 _NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
@@ -58,8 +60,9 @@ class Segmenter:
 
     def __call__(self, patch: np.ndarray) -> np.ndarray:
         stack = planes(np.where(patch == 0, np.float32("nan"), patch) if self.padded else patch)
+        fine = np.concatenate([self._scaled(plane[None]) for plane in stack])
         starts = range(0, len(stack), self.binning)
-        small = np.concatenate([self._scaled(stack[z : z + self.binning]) for z in starts])
+        small = np.array([fine[z : z + self.binning].mean(0) for z in starts])
         signal, depth = above_floor(small), self.depth * self.zoom * self.binning
         given = compress(signal / np.float32(self.level))
         answer = np.empty((FLOW.stop, *given.shape), np.float32)
@@ -68,9 +71,12 @@ class Segmenter:
         answer[LOGIT] -= _EDGE
         labels = follow_flows((answer[LOGIT] > 0) & ~np.isnan(small), answer[FLOW], depth)
         labels = self._credible(labels, answer, signal)
-        for plane, logit in zip(labels, answer[LOGIT], strict=True):
-            _fill_holes(plane, logit)
-        return self._full_size(labels, answer[LOGIT], stack).reshape(patch.shape)
+        labels, logit = self._in_each_plane(labels, answer[LOGIT], len(stack))
+        if len(stack) > 1:
+            _trim(labels, logit, fine - np.fmin.reduce(small - signal), self.binning > 1)
+        for plane in zip(labels, logit, strict=True):
+            _fill_holes(*plane)
+        return self._full_size(labels, logit, stack).reshape(patch.shape)
 
     def _scaled(self, some: np.ndarray) -> np.ndarray:
         margins = [(0, 0), *((0, -side % self.block) for side in some.shape[1:])]
@@ -79,7 +85,7 @@ class Segmenter:
             mended = clean(pixels)
             np.copyto(pixels, mended, where=pixels > mended + self.level)
         pixels[np.isinf(pixels)] = np.nan
-        return zoomed(pixels, self.zoom).mean(0, keepdims=True)
+        return zoomed(pixels, self.zoom)
 
     def _credible(self, labels: np.ndarray, answer: np.ndarray, signal: np.ndarray) -> np.ndarray:
         """Without specks, and without objects of which the network is unsure."""
@@ -98,24 +104,45 @@ class Segmenter:
         labels[at] = ids * kept[ids]
         return labels
 
+    def _in_each_plane(
+        self, labels: np.ndarray, logit: np.ndarray, planes: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """From averaged planes back to all of them."""
+        if self.binning == 1:
+            return labels, logit
+        at = np.clip((np.arange(planes) + 0.5) / self.binning - 0.5, 0, len(labels) - 1)
+        near = np.rint(at).astype(int)
+        far = near + np.sign(at - near).astype(int)
+        share = np.abs(at - near).astype(np.float32)[:, None, None]
+        ids = np.where(labels[near] > 0, labels[near], labels[far])
+        return ids, (1 - share) * logit[near] + share * logit[far]
+
     def _full_size(self, labels: np.ndarray, logit: np.ndarray, stack: np.ndarray) -> np.ndarray:
         """Labels on the patch's own grid, with outlines from the interpolated probability."""
-        out, (rows, columns) = (
-            np.zeros(stack.shape, np.min_scalar_type(labels.max())),
-            stack.shape[1:],
-        )
+        out = np.zeros(stack.shape, np.min_scalar_type(labels.max()))
         size = [side // PERIOD * self.block for side in labels.shape[:0:-1]]
-        for z, plane in enumerate(out):
-            at = np.clip((z + 0.5) / self.binning - 0.5, 0, len(labels) - 1)
-            near, far = (int(at), int(np.ceil(at)))[:: 1 if at % 1 <= 0.5 else -1]
-            ids = np.where(labels[near] > 0, labels[near], labels[far]).astype(np.float32)
+        y, x = (((np.arange(side) + 0.5) * self.zoom).astype(int) for side in stack.shape[1:])
+        for z, ids in enumerate(labels.astype(np.float32)):
             ids = np.where(ids > 0, ids, cv2.dilate(ids, np.ones((3, 3), np.uint8)))
-            share = float(abs(at - near))
-            inside = cv2.resize((1 - share) * logit[near] + share * logit[far], size) > 0
-            y, x = (((np.arange(side) + 0.5) * self.zoom).astype(int) for side in plane.shape)
-            plane[:] = ids.astype(out.dtype)[y][:, x]
-            plane *= inside[:rows, :columns] & np.isfinite(stack[z])
+            inside = cv2.resize(logit[z], size)[: len(y), : len(x)] > 0
+            out[z] = ids.astype(out.dtype)[y][:, x] * (inside & np.isfinite(stack[z]))
         return out
+
+
+def _trim(labels: np.ndarray, logit: np.ndarray, signal: np.ndarray, finely: bool) -> None:
+    """Take from each nucleus the planes in which it is dark, as a flat one's are just above it.
+
+    If the network saw only means of planes, it is done `finely`: voxel by voxel.
+    """
+    at = np.nonzero((labels > 0) & (logit > 0) & ~np.isnan(signal))
+    count = labels.max() + 1
+    section = at[0] * count + labels[at]
+    light, area = (np.bincount(section, by, len(labels) * count) for by in (signal[at], None))
+    mean = (light / (area + 5)).reshape(-1, count)
+    own = gaussian_blur(signal, 0.8)[at] if finely else mean.ravel()[section]
+    dark = own < _DARK * mean.max(0)[labels[at]]
+    labels[tuple(axis[dark] for axis in at)] = 0
+    logit[tuple(axis[dark] for axis in at)] = -1
 
 
 def _fill_holes(labels: np.ndarray, logit: np.ndarray) -> None:

@@ -43,4 +43,8 @@ def _in_clumps(spots: dict[str, np.ndarray], molecule: Molecule) -> np.ndarray:
         for chosen in (slice(None), shared)
     )
     share = (shared.sum() + 1) / (len(shared) + 2)
-    return (some >= 2) & (bdtrc(some.clip(1) - 1, every.clip(1), share) < _BY_CHANCE)
+    # A clump is small. A whole cell in which two RNAs travel together is not one.
+    compact = 2 * some >= KDTree(places[shared]).query_ball_point(
+        places, 2.5 * _CLUMP, return_length=True
+    )
+    return (some >= 2) & compact & (bdtrc(some.clip(1) - 1, every.clip(1), share) < _BY_CHANCE)

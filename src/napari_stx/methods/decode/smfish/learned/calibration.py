@@ -36,21 +36,28 @@ def measure_molecules(
     side = _PATCH_SIDES[experiment.planes > 1]
     jobs = [(*place, experiment.signal, LoGFilter(widths[0] or 1.6), side) for place in windows]
     scores = run_tasks(_score_patches, jobs, "Looking for spots", task_bytes=task_bytes)
-    ranks = np.argsort(-np.concatenate([part["merit"] for part in scores]), 0, kind="stable")
+    merit = np.concatenate([part["merit"] for part in scores]).T
     patches = [(tile, part) for tile, window in windows for part in _patches(window, side)]
     count = max(2, round(_PATCH_VOXELS / side**2 / experiment.planes))
-    first = calibrate(experiment, *widths, unmix, [patches[at] for at in np.unique(ranks[:count])])
+    chosen = np.unique([at for one in merit for at in _spread(one, count)])
+    first = calibrate(experiment, *widths, unmix, [patches[at] for at in chosen])
     trials = []
     for index, log_filter in enumerate(first.filters):
         # Wide spots are fewer, and are shrunk for the network.
-        best = [
-            patches[at] for at in ranks[: int(count * max(log_filter.sigma / 1.6, 1) ** 2), index]
-        ]
+        more = int(count * max(log_filter.sigma / 1.6, 1) ** 2)
+        best = [patches[at] for at in _spread(merit[index], more)]
         mixed = np.r_[index, np.setdiff1d(np.flatnonzero(first.crosstalk[:, index]), index)]
         sources = [first.images[at] for at in mixed], first.crosstalk[np.ix_(mixed, mixed)]
         trials.append((best, *sources, network, log_filter, widths))
     found = run_tasks(_try_network, trials, "Measuring molecules", task_bytes=task_bytes)
     return [Molecule(*one["molecule"].tolist()) for one in found], first.crosstalk
+
+
+def _spread(merit: np.ndarray, count: int) -> np.ndarray:
+    """Patches from all ranks of those that hold many spots. The very best may hold debris."""
+    order = np.argsort(-merit, kind="stable")
+    good = max((merit > 0.35 * merit[order[:count][-1]]).sum(), min(count, len(merit)))
+    return np.unique(order[((np.arange(count) + 0.5) * good / count).astype(int)])
 
 
 def _patches(window: Window, side: int) -> list[Window]:

@@ -49,6 +49,7 @@ def hidden_molecules(
     regions, count = ndimage.label(crowded)
     glow = small - light * gaussian_blur(peaks.density, sigma, sigma / sigma_z)
     by_light = (small - _background(glow, crowded, 15 * sigma)) / light
+    by_light = np.where(np.isnan(by_light), by_grain, by_light)
     expected, most, total = (
         np.bincount(regions.ravel(), by.ravel()) for by in (peaks.density, by_grain, by_light)
     )
@@ -75,12 +76,12 @@ def _grown(mask: np.ndarray, side: tuple[int, ...]) -> np.ndarray:
 
 
 def _background(stack: np.ndarray, crowded: np.ndarray, reach: float) -> np.ndarray:
-    """The mean of the nearest pixels outside the crowd; within a vast one, the stack itself."""
+    """The mean of the nearest pixels outside the crowd; NaN deep within a vast one."""
     side = (int(6 * reach) | 1,) * 2
-    out = stack.copy()
-    for plane, outside in zip(out, (~crowded).astype(np.float32), strict=True):
+    out = np.full_like(stack, np.nan)
+    for target, plane, outside in zip(out, stack, (~crowded).astype(np.float32), strict=True):
         mean = normalised_convolution(lambda one: cv2.blur(one, side), plane * outside, outside)
-        np.copyto(plane, mean, where=cv2.blur(outside, side) > 0.02)
+        np.copyto(target, mean, where=cv2.blur(outside, side) > 0.02)
     return out
 
 

@@ -17,7 +17,7 @@ from napari_stx.methods.decode.smfish.detection import (
 )
 from napari_stx.methods.decode.smfish.learned.autofluorescence import debris
 from napari_stx.methods.decode.smfish.learned.crowds import hidden_molecules
-from napari_stx.methods.decode.smfish.learned.molecule import Molecule
+from napari_stx.methods.decode.smfish.learned.molecule import Molecule, as_lit
 from napari_stx.methods.decode.smfish.learned.peaks import LEAST_PROBABILITY
 from napari_stx.methods.decode.smfish.learned.photometry import (
     Pairs,
@@ -56,7 +56,8 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
     stack, found = unmixed(stack, detector.crosstalk), []
     for index, molecule in enumerate(detector.molecules):
         grey_step = grey_step_of(tile, detector.images[index])
-        spots, stack[index] = _spots(stack[index], seen[index], detector, molecule, grey_step)
+        lit = as_lit(molecule, stack[index], seen[index], detector.network)
+        spots, stack[index] = _spots(stack[index], seen[index], detector, lit, grey_step)
         found.append(spots | {"word": np.full(len(spots["y"]), index, np.int32)})
     if len(stack) > 1 and len(rounds) == 1:
         # With no stain in common, the channels of one round may lie a pixel apart.

@@ -87,8 +87,8 @@ def molecule_in(
 ) -> Molecule:
     """Find spots in (pixels, seen) patches, measure them, and find them again with that measure.
 
-    The first try is set low, so that it finds faint spots as well as bright ones. Molecules are
-    taken to be those that hold most of the light.
+    The first try is set low, so that it finds faint spots as well as bright ones. Each then counts
+    as the root of its height, so that neither much faint clutter nor a few beads pass for the usual.
     """
     _, heights, noises = zip(*(filter_peaks(*one, log_filter) for one in volumes), strict=True)
     noise, peaks = min(noises), np.concatenate(heights)
@@ -105,8 +105,7 @@ def molecule_in(
         height = found["height"].to_numpy()
         unit = np.quantile(height, USUAL)
         if not attempt:
-            light = np.minimum(height, np.quantile(height, 0.98))
-            unit = 1.1 * np.quantile(height, 0.5, weights=light, method="inverted_cdf")
+            unit = 1.15 * np.quantile(height, 0.5, weights=height**0.5, method="inverted_cdf")
         # Crowded spots pass for noise until they are fitted.
         least = min(least, max(CLEAR * np.median(height / found["snr"]), 2 * grey_step))
         last, molecule = molecule, _summary(found, float(max(unit, least)), molecule, widths)
@@ -127,6 +126,30 @@ def _with_clutter(molecule: Molecule, spots: pd.DataFrame) -> Molecule:
         return replace(molecule, clutter_snr=min(clutter[0], 2 * CLEAR), steepness=clutter[1])
     share = spots["probability"].sum() / (spots["of_any"].sum() + 1)
     return replace(molecule, prior=float(np.interp(share, _SHARES, _PRIORS)))
+
+
+def as_lit(molecule: Molecule, volume: np.ndarray, seen: np.ndarray, network: Network) -> Molecule:
+    """The molecule as bright as it is in one window, if that is lit very unlike the sample.
+
+    The window's clear peaks must all be about as high, and the network must take them for spots.
+    Where the sample had stray probes, a window of faint spots is taken to hold only those.
+    """
+    from scipy.spatial import KDTree
+
+    peaks, heights, noise = filter_peaks(volume, seen, molecule.filter)
+    clear = heights > 1.4 * CLEAR * noise
+    if not molecule.single or clear.sum() < ENOUGH:
+        return molecule
+    low, gain, high = np.quantile(heights[clear] / molecule.single, (0.25, 0.5, 0.75)).tolist()
+    if high > 2 * low or not (gain > 1.8 or (gain < 0.55 and molecule.is_clean)):
+        return molecule
+    heights = {
+        name: gain * getattr(molecule, name) for name in ("unit", "single", "cluster", "light")
+    }
+    lit = replace(molecule, **heights, power=gain**2 * molecule.power)
+    found = lit.finder(network)(volume, seen)
+    gaps = KDTree(found.positions[found.probability > 0.5]).query(peaks[clear])[0]
+    return lit if np.mean(gaps < 1 + molecule.sigma) > 0.7 else molecule
 
 
 def filter_peaks(
