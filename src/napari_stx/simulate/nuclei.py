@@ -36,7 +36,7 @@ def flat_stain(rng: np.random.Generator, side: int, width: float) -> Stain:
         glow = cv2.GaussianBlur(light[0], (0, 0), min(sigma * width, 30))
         pixels += float(rng.random() ** 3 * most) * glow
     if rng.random() < 0.5:
-        deeper = np.rot90(light[0], rng.integers(1, 4)).copy()
+        deeper = np.rot90(light[0], int(rng.integers(1, 4))).copy()
         deeper = cv2.GaussianBlur(deeper, (0, 0), min(width * rng.uniform(0.22, 0.5), 40))
         pixels += float(rng.uniform(0.1, 0.9)) * deeper
     return Stain(pixels[None], labels, 1.0)

@@ -39,7 +39,7 @@ def fractal_noise(
     weights = sigmas ** rng.uniform(0.2, 1.1)
     weights /= np.linalg.norm(weights)
     parts = (float(w) * smooth_noise(rng, shape, s) for w, s in zip(weights, sigmas, strict=True))
-    return sum(parts, np.float32(0))  # type: ignore[return-value]
+    return np.sum(list(parts), 0)
 
 
 def patches(rng: np.random.Generator, shape: Sequence[int], sigma: float) -> np.ndarray:

@@ -199,7 +199,7 @@ def _clutter(rng: np.random.Generator, width: float) -> np.ndarray:
         )
     if rng.random() < 0.1:
         sigma = max(0.5, width * rng.uniform(0.03, 0.08))
-        clutter += log_uniform(rng, 0.08, 0.8) * fibres(rng, _SHAPE, rng.integers(1, 5), sigma)
+        clutter += log_uniform(rng, 0.08, 0.8) * fibres(rng, _SHAPE, int(rng.integers(1, 5)), sigma)
     return clutter
 
 

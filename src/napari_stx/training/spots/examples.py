@@ -59,7 +59,9 @@ def photograph(
     if rng.random() < 0.1:
         pixels[tuple(rng.integers(0, pixels.shape, (3, 3)).T)] += rng.uniform(0.3, 3, 3)
     if rng.random() < 0.25:  # the background was subtracted, and what fell below zero was lost
-        smooth = np.array([cv2.blur(plane, (rng.integers(9, 40),) * 2) for plane in ground[:1]])
+        smooth = np.array(
+            [cv2.blur(plane, (int(rng.integers(9, 40)),) * 2) for plane in ground[:1]]
+        )
         cutoff = min(float(rng.uniform(-0.5, 2.5)) * float(np.median(spread)), 0.45)
         pixels = (pixels - float(rng.uniform(0.8, 1.1)) * smooth - cutoff).clip(0)
         at = np.rint(places[:, :3]).astype(int).clip(0, np.subtract(pixels.shape, 1))

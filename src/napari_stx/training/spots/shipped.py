@@ -37,8 +37,8 @@ def read_backgrounds(labelled: Path) -> list[np.ndarray]:
             labels = np.array(Image.open(next((labelled / name / "labels").glob(f"{path.stem}.*"))))
             # Small nuclei are spots, for all that a picture shows.
             zoom = max(1, 20 / np.sqrt(np.median(np.unique_counts(labels).counts[1:])))
-            pixels = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
-            pixels = (pixels - pixels.min()) / np.quantile(pixels - pixels.min(), 0.995).clip(1)
+            large = cv2.resize(pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
+            pixels = (large - large.min()) / np.quantile(large - large.min(), 0.995).clip(1)
             pictures += [pixels.astype(np.float16)] * (1 if name.endswith("fluo") else 8)
     return pictures
 
@@ -79,6 +79,7 @@ def trained(backgrounds: list[np.ndarray], steps: int, seed: int) -> UNet:
     """A network that has seen no real spot."""
     with seeded(seed):
         module = UNet(len(OFFSETS), 3, (32, 32, 48), light=True)
+    assert module.head.bias is not None
     module.head.bias.data[:] = torch.tensor([-3.0, -5.0, -3.0]).repeat_interleave(
         4
     )  # most pixels hold nothing

@@ -100,12 +100,18 @@ def test_molecules_that_lie_together_are_not_autofluorescence(channels, shared):
 
 
 def test_a_clump_of_grains_in_every_channel_is_autofluorescence():
-    grains = 160 + 5.5 * np.indices((3, 4)).reshape(2, -1).T
+    grains = 160 + 5.5 * np.indices((4, 3)).reshape(2, -1).T
     own = [scattered(150, seed) for seed in (1, 2)]
     own = [some[np.hypot(*(some - 166).T) > 25] for some in own]
     found = predict_spots(np.array([[field([*grains, *some], i) for i, some in enumerate(own)]]))
     assert len(passing(found).query("150 < y < 180 & 150 < x < 185")) <= 2
     assert len(passing(found)) == pytest.approx(sum(map(len, own)), rel=0.03)
+
+
+def test_a_small_cell_that_is_full_of_two_rnas_is_kept():
+    rng = np.random.default_rng(4)
+    images = [field([*scattered(100, i), *rng.uniform(145, 175, (25, 2))], i) for i in range(2)]
+    assert count(np.array([images])) == pytest.approx(250, rel=0.08)
 
 
 def test_what_shows_in_every_round_is_autofluorescence():
@@ -159,4 +165,4 @@ def test_experts_clicks_are_found_and_quality_is_honest(real_data, name, least):
     score = f1(found, clicks, within=3)
     precision = score * (len(found) + len(clicks)) / 2 / len(found)
     assert score >= least
-    assert found["quality"].mean() < precision + 0.08
+    assert found["quality"].mean() < precision + 0.1

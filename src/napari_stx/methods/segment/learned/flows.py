@@ -24,7 +24,7 @@ def flows_of(labels: np.ndarray) -> np.ndarray:
     yy, xx = yy + 1, xx + 1
     down = np.array([xy * x - xx * y, xy * y - yy * x])
     flows = np.zeros((2, *labels.shape), np.float32)
-    flows[:, *at] = down / (np.hypot(*down) + 1e-9) * np.minimum(np.hypot(y, x) / 2.5, 1)
+    flows[:, at[0], at[1]] = down / (np.hypot(*down) + 1e-9) * np.minimum(np.hypot(y, x) / 2.5, 1)
     return flows
 
 

@@ -91,7 +91,7 @@ class Segmenter:
         """Without specks, and without objects of which the network is unsure."""
         at = np.nonzero(labels)
         ids, count = labels[at], labels.max() + 1
-        logit, _, flow_y, flow_x = answer[:, *at]
+        logit, _, flow_y, flow_x = (output[at] for output in answer)
         size = np.bincount(ids, minlength=count).clip(1)
         sure = (
             np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit - _EDGE)), count) / size
@@ -134,7 +134,8 @@ def _trim(labels: np.ndarray, logit: np.ndarray, signal: np.ndarray, finely: boo
 
     If the network saw only means of planes, it is done `finely`: voxel by voxel.
     """
-    at = np.nonzero((labels > 0) & (logit > 0) & ~np.isnan(signal))
+    labels *= (logit > 0) & ~np.isnan(signal)
+    at = np.nonzero(labels)
     count = labels.max() + 1
     section = at[0] * count + labels[at]
     light, area = (np.bincount(section, by, len(labels) * count) for by in (signal[at], None))

@@ -20,31 +20,35 @@ def debris(
     a molecule: wide where lone spots are not, or one of a clump of such coincidences.
     """
     shared = spots["everywhere"]
-    alone = max((~shared).sum(), 1)
-    if shared.sum() <= 2 * len(shared) * spots["by_chance"][~shared].sum() / alone:
-        return np.zeros(len(shared), bool)  # the other images have spots everywhere
-    if rounds > 1 and images > 2:
-        return shared
+    # Where the other images have spots everywhere, coinciding says nothing.
+    notable = shared.sum() > 2 * len(shared) * spots["by_chance"][~shared].sum() / max(
+        (~shared).sum(), 1
+    )
+    if not shared.any() or (rounds > 1 and images > 2):
+        return shared & notable
     wide = np.log(spots["width"] / molecule.sigma) > 0.2 + 1.5 / spots["snr"].clip(1)
-    telling = shared.mean() < 0.7 and wide[shared].mean() > 2 * wide[~shared].mean()
+    telling = notable and shared.mean() < 0.7 and wide[shared].mean() > 2 * wide[~shared].mean()
     return shared & ((wide & telling) | _in_clumps(spots, molecule))
 
 
 def _in_clumps(spots: dict[str, np.ndarray], molecule: Molecule) -> np.ndarray:
-    """Whether more of a spot's neighbours coincide than the window's share would explain."""
+    """Whether more of a spot's neighbours coincide than crowding or the window's share explain."""
     from scipy.spatial import KDTree
     from scipy.special import bdtrc
 
     # A spot is about three times as long as it is wide.
     unit = molecule.sigma_z / 3, molecule.sigma, molecule.sigma
     places, shared = np.column_stack([spots[axis] for axis in "zyx"]) / unit, spots["everywhere"]
-    every, some = (
-        KDTree(places[chosen]).query_ball_point(places, _CLUMP, return_length=True) - 1
-        for chosen in (slice(None), shared)
-    )
+
+    def around(chosen: np.ndarray, reach: float = _CLUMP) -> np.ndarray:
+        return KDTree(places[chosen]).query_ball_point(places, reach, return_length=True)
+
+    every, some = around(np.ones(len(shared), bool)), around(shared)
     share = (shared.sum() + 1) / (len(shared) + 2)
+    if not np.ptp(spots["z"]):  # seen from above, the molecules of a small, full cell overlap
+        share = np.maximum(share, around(spots["by_chance"]) / (every + 2))
     # A clump is small. A whole cell in which two RNAs travel together is not one.
-    compact = 2 * some >= KDTree(places[shared]).query_ball_point(
-        places, 2.5 * _CLUMP, return_length=True
+    compact = around(shared, 1.75 * _CLUMP) > 0.6 * around(shared, 3.5 * _CLUMP)
+    return (
+        (some > 2) & compact & (bdtrc((some - 2).clip(0), (every - 1).clip(1), share) < _BY_CHANCE)
     )
-    return (some >= 2) & compact & (bdtrc(some.clip(1) - 1, every.clip(1), share) < _BY_CHANCE)

@@ -38,7 +38,7 @@ def measure_molecules(
     scores = run_tasks(_score_patches, jobs, "Looking for spots", task_bytes=task_bytes)
     merit = np.concatenate([part["merit"] for part in scores]).T
     patches = [(tile, part) for tile, window in windows for part in _patches(window, side)]
-    count = max(2, round(_PATCH_VOXELS / side**2 / experiment.planes))
+    count = max(3, round(_PATCH_VOXELS / side**2 / experiment.planes))
     chosen = np.unique([at for one in merit for at in _spread(one, count)])
     first = calibrate(experiment, *widths, unmix, [patches[at] for at in chosen])
     trials = []

@@ -68,7 +68,7 @@ class Molecule:
     @property
     def is_clean(self) -> bool:
         """Whether the image was seen to hold hardly any stray probes."""
-        return self.prior > np.mean(_PRIORS)
+        return self.prior > _PRIORS[1] / 2
 
     def quality(self, probability: np.ndarray, snr: np.ndarray) -> np.ndarray:
         """The network's probability, times that of not being the image's clutter."""
@@ -88,7 +88,7 @@ def molecule_in(
     """Find spots in (pixels, seen) patches, measure them, and find them again with that measure.
 
     The first try is set low, so that it finds faint spots as well as bright ones. Each then counts
-    as the root of its height, so that neither much faint clutter nor a few beads pass for the usual.
+    as the root of its height, so that neither clutter nor a few beads pass for the usual.
     """
     _, heights, noises = zip(*(filter_peaks(*one, log_filter) for one in volumes), strict=True)
     noise, peaks = min(noises), np.concatenate(heights)
@@ -119,12 +119,12 @@ def _with_clutter(molecule: Molecule, spots: pd.DataFrame) -> Molecule:
     """What the whole image says of faint spots, where the network sees only a small part of it."""
     if not molecule.single:  # with hardly any molecules, a faint spot is more likely noise
         return replace(molecule, clutter_snr=1.2 * CLEAR, steepness=CLEAR**2)
+    share = spots["probability"].sum() / (spots["of_any"].sum() + 1)
     above = spots[spots["snr"] > LOWEST_SNR]
     clutter = clutter_threshold(above["snr"].to_numpy(), above["height"].to_numpy(), CLEAR)
-    if clutter:
+    if clutter and share < np.mean(_SHARES):
         # Well clear of the noise, the network is the better judge.
         return replace(molecule, clutter_snr=min(clutter[0], 2 * CLEAR), steepness=clutter[1])
-    share = spots["probability"].sum() / (spots["of_any"].sum() + 1)
     return replace(molecule, prior=float(np.interp(share, _SHARES, _PRIORS)))
 
 
@@ -143,10 +143,10 @@ def as_lit(molecule: Molecule, volume: np.ndarray, seen: np.ndarray, network: Ne
     low, gain, high = np.quantile(heights[clear] / molecule.single, (0.25, 0.5, 0.75)).tolist()
     if high > 2 * low or not (gain > 1.8 or (gain < 0.55 and molecule.is_clean)):
         return molecule
-    heights = {
+    scaled = {
         name: gain * getattr(molecule, name) for name in ("unit", "single", "cluster", "light")
     }
-    lit = replace(molecule, **heights, power=gain**2 * molecule.power)
+    lit = replace(molecule, **scaled, power=gain**2 * molecule.power)
     found = lit.finder(network)(volume, seen)
     gaps = KDTree(found.positions[found.probability > 0.5]).query(peaks[clear])[0]
     return lit if np.mean(gaps < 1 + molecule.sigma) > 0.7 else molecule

@@ -70,7 +70,7 @@ class SpotNetwork:
         likely = of_any * share > LEAST_PROBABILITY
         likely &= True if seen is None else values_at(seen, positions)
         found = positions, probability * share, of_any * share, share, expected
-        return Peaks(*(column[likely] for column in found), density)
+        return Peaks._make([*(column[likely] for column in found), density])
 
 
 def _gather(density: np.ndarray, voxels: np.ndarray, offsets: np.ndarray) -> np.ndarray:
