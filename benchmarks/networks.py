@@ -24,7 +24,7 @@ import napari_stx as stx
 
 NUCLEI, SPOTS = ("predict_nuclei", "find_nuclei"), ("predict_spots", "find_spots")
 COST = """
-import resource, sys, time
+import sys, time
 import numpy as np
 import napari_stx as stx
 from napari_stx.io.open import open_data
@@ -37,7 +37,8 @@ with stx.Work().active():
         method(data.images)
     else:
         method(mosaic(data.images, data.images.with_role("nuclei")[0])).nuclei.data.max().compute()
-print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]  # Linux only
+print(time.process_time() - start, int(peak) / 1024)
 """
 
 
@@ -111,10 +112,10 @@ def spots():
             show(f"{name}, {method}", matched_spots(clicks, calls, None), note)
 
 
-def section(scenario, seed=0, size=None):
-    folder = PHANTOMS / f"{scenario}-{seed}{f'-size={size}' if size else ''}"
+def section(scenario, seed=0):
+    folder = PHANTOMS / f"{scenario}-{seed}"
     if not (folder / "raw" / "round1_DAPI.tif").exists():
-        flags = ["--seed", str(seed), *(["--size", str(size)] if size else [])]
+        flags = ["--seed", str(seed)]
         subprocess.run(
             [sys.executable, YARDSTICK / "section.py", scenario, folder, *flags], check=True
         )
@@ -152,8 +153,8 @@ def stack():
 
 
 def cost():
-    """CPU seconds and peak memory of a fresh process, with its imports, on 2048-pixel fields."""
-    fields = {"flat": phantom("smfish", size=2048), "stack": section("stack", size=2048)}
+    """CPU seconds and peak memory in a fresh process, on a 2048-pixel field and on a stack."""
+    fields = {"flat": phantom("smfish", size=2048), "stack": section("stack")}
     for name, folder in fields.items():
         for pair in (SPOTS, NUCLEI):
             runs = [[sys.executable, "-c", COST, method, folder / "raw"] for method in pair]

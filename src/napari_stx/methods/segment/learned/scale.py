@@ -61,7 +61,7 @@ def measure_width(planes: list[np.ndarray]) -> float | None:
     for octave in track(_SHRINKINGS, "Measuring nuclei"):
         if octave > 0 and min(planes[0].shape) < 2**octave * WIDTH:
             break
-        given = (compress(one) for one in _stained_crops(planes, 2.0**-octave))
+        given = (compress(one) for one in _stained_crops(planes[: 2 ** (octave + 2)], 2.0**-octave))
         logits = [network.whole(one).reshape(len(OCTAVES) + 1, -1) for one in given]
         # The first and last classes say only that the width is some other.
         said = softmax(np.hstack(logits), 0)[1:-2].mean(1)
@@ -73,10 +73,11 @@ def measure_width(planes: list[np.ndarray]) -> float | None:
         return None
     beside = np.pad(votes, 1)
     tops = np.flatnonzero(
-        (votes >= beside[2:]) & (votes > beside[:-2]) & (votes > 0.2 * votes.max())
+        (votes >= beside[2:]) & (votes > beside[:-2]) & (votes > 0.05 * votes.max())
     )
     if len(tops) > 1:
-        votes[tops] *= [_clarity(planes, widths[top]) + 1e-3 for top in tops]
+        tops = tops[np.argsort(-votes[tops])[:3]]
+        votes[tops] *= [_clarity(planes, widths[top]) ** 2 + 1e-6 for top in tops]
     return float(widths[tops[votes[tops].argmax()]])
 
 
@@ -89,7 +90,7 @@ def _clarity(planes: list[np.ndarray], width: float) -> float:
         usual = np.abs(np.log(np.bincount(labels)[1:].clip(1) / (np.pi / 4 * WIDTH**2))) < 1.2
         held += np.bincount(labels, light)[1:][usual].sum()
         count, total = count + usual.sum(), total + light.sum()
-    return held / max(total, 1e-9) * count / (count + 4)
+    return held / max(total, 1e-9) * count / (count + 10)
 
 
 def _stained_crops(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:

@@ -25,6 +25,7 @@ from napari_stx.numerics.networks.runtime import Network
 # These were chosen with the labelled sets in view, less every fifth of the Data Science Bowl's.
 _SMALLEST = 0.04  # of a usual nucleus's area
 _DARK = 0.25  # of the light in a nucleus's brightest plane
+_BRIGHTEST = 3.0  # times the usual stain
 _EDGE = -0.4  # log odds; the outline that overlaps the true one best lies outside even odds
 _SIDE, _HALO = 208, 24
 _NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
@@ -64,7 +65,7 @@ class Segmenter:
         starts = range(0, len(stack), self.binning)
         small = np.array([fine[z : z + self.binning].mean(0) for z in starts])
         signal, depth = above_floor(small), self.depth * self.zoom * self.binning
-        given = compress(signal / np.float32(self.level))
+        given = compress(_dimmed(signal / np.float32(self.level)))
         answer = np.empty((FLOW.stop, *given.shape), np.float32)
         for z in range(len(given)):
             answer[:, z] = self.network(given, around(z, len(given), depth), _SIDE, _HALO)
@@ -127,6 +128,15 @@ class Segmenter:
             inside = cv2.resize(logit[z], size)[: len(y), : len(x)] > 0
             out[z] = ids.astype(out.dtype)[y][:, x] * (inside & np.isfinite(stack[z]))
         return out
+
+
+def _dimmed(signal: np.ndarray) -> np.ndarray:
+    """A stain in units of its usual level, dimmed around what is brighter than training had."""
+    top = cv2.blur(signal.max(0), (5, 5))
+    if top.max() <= _BRIGHTEST:
+        return signal
+    top = cv2.dilate(top, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (WIDTH + 1,) * 2))
+    return signal * cv2.blur(_BRIGHTEST / np.maximum(top, _BRIGHTEST), (9, 9))
 
 
 def _trim(labels: np.ndarray, logit: np.ndarray, signal: np.ndarray, finely: bool) -> None:

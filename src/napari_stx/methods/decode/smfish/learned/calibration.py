@@ -21,7 +21,7 @@ from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.numerics.networks.runtime import Network
 from napari_stx.numerics.windows import Window, even_windows
 
-_PATCH_VOXELS = 300_000  # of each image, on which the network is tried
+_PATCH_VOXELS = 260_000  # of each image, on which the network is tried
 _PATCH_SIDES = 256, 128  # flat, and in a stack
 
 
@@ -39,7 +39,8 @@ def measure_molecules(
     merit = np.concatenate([part["merit"] for part in scores]).T
     patches = [(tile, part) for tile, window in windows for part in _patches(window, side)]
     count = max(3, round(_PATCH_VOXELS / side**2 / experiment.planes))
-    chosen = np.unique([at for one in merit for at in _spread(one, count)])
+    each = int(np.clip(16 // len(merit), 2, count))
+    chosen = np.unique([at for one in merit for at in _spread(one, each)])
     first = calibrate(experiment, *widths, unmix, [patches[at] for at in chosen])
     trials = []
     for index, log_filter in enumerate(first.filters):

@@ -116,7 +116,9 @@ def _spots(
     size = np.ones(len(quality))
     bright = alone & (fits.height > molecule.cluster) & detector.count_clusters
     size[bright] = summed_light(fits, bright, molecule.sigma) / molecule.light
-    several = len(detector.images) > 1
+    # Only the test for debris within one round asks for widths.
+    several = len(detector.images) == 2 or len({image.round for image in detector.images}) == 1
+    several &= len(detector.images) > 1
     width = shapes(volume, fits.positions, molecule.sigma)[0] if several else 0 * size
     spots = dict(zip("zyx", fits.positions.T, strict=True)) | {
         "quality": quality.astype(np.float32),
