@@ -69,6 +69,13 @@ def test_structures_give_no_molecules(kind):
     assert f1(predict_spots(image), places, within=1.5) > 0.9
 
 
+def test_the_specks_that_clipping_leaves_of_noise_are_not_a_rare_genes_molecules():
+    places = scattered(25)
+    image = (field(places, height=350, noise=35) - 145).clip(0).astype(np.uint16)
+    found = predict_spots(image)
+    assert f1(found, places, within=1.5) > 0.9 and len(passing(found)) < 30
+
+
 def test_spots_of_two_widths_count_once_each():
     places = scattered(160, apart=15)
     assert count(field(places[40:]) + field(places[:40], sigma=3.0, noise=0)) == pytest.approx(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -102,6 +102,21 @@ def _try_network(
     """The `Molecule` of the first of some images."""
     read = [read_filled(tile, images, window) for tile, window in patches]
     volumes = [(unmixed(stack, crosstalk)[0], seen[0]) for stack, seen in read]
-    grey_step = grey_step_of(patches[0][0], images[0])
+    clipped = [_clipped_noise(tile, images[0], window) for tile, window in patches]
+    grey_step = max(grey_step_of(patches[0][0], images[0]), *clipped)
     molecule = molecule_in(volumes, network, log_filter, widths, grey_step)
-    return {"molecule": np.array(astuple(molecule))}
+    return {"molecule": np.array(astuple(replace(molecule, grey_step=grey_step)))}
+
+
+def _clipped_noise(tile: Tile, image: Image, window: Window) -> float:
+    """The spread of a noise that was cut off at zero, from the lone pixels that it leaves."""
+    if image not in tile.stacks:
+        return 0.0
+    raw = np.nan_to_num(tile.raw(image, window))
+    inner, zero = raw[:, 1:-1, 1:-1], raw == 0
+    sides = zero[:, 2:, 1:-1] & zero[:, :-2, 1:-1] & zero[:, 1:-1, 2:] & zero[:, 1:-1, :-2]
+    lone = inner[sides & (inner > 0)]
+    if len(lone) <= 0.002 * inner.size or np.mean(lone == lone.min()) > 0.5:  # single photons
+        return 0.0
+    # The tip of a normal tail has a median of a quarter to a third of the whole's spread.
+    return 4 * float(np.median(lone))

@@ -11,7 +11,6 @@ import numpy as np
 from napari_stx.methods.decode.pixels import values_at
 from napari_stx.methods.decode.smfish.detection import (
     coincidences,
-    grey_step_of,
     read_filled,
     unmixed,
 )
@@ -55,9 +54,8 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
     rounds = {image.round for image in detector.images}
     stack, found = unmixed(stack, detector.crosstalk), []
     for index, molecule in enumerate(detector.molecules):
-        grey_step = grey_step_of(tile, detector.images[index])
         lit = as_lit(molecule, stack[index], seen[index], detector.network)
-        spots, stack[index] = _spots(stack[index], seen[index], detector, lit, grey_step)
+        spots, stack[index] = _spots(stack[index], seen[index], detector, lit)
         found.append(spots | {"word": np.full(len(spots["y"]), index, np.int32)})
     if len(stack) > 1 and len(rounds) == 1:
         # With no stain in common, the channels of one round may lie a pixel apart.
@@ -74,7 +72,7 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
 
 
 def _spots(
-    volume: np.ndarray, seen: np.ndarray, detector: Detector, molecule: Molecule, grey_step: float
+    volume: np.ndarray, seen: np.ndarray, detector: Detector, molecule: Molecule
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """One image's spots, and the filter's response to it where that stands out of the noise."""
     finder = molecule.finder(detector.network)
@@ -97,7 +95,7 @@ def _spots(
         molecule.single, molecule.longest, *(padded(x)[:-1] for x in (heavy, likely & gaussian))
     )
     fits = fit_peaks(
-        volume, seen, np.r_[peaks.positions, hidden], molecule.filter, grey_step, pairs
+        volume, seen, np.r_[peaks.positions, hidden], molecule.filter, molecule.grey_step, pairs
     )
 
     alone, probability = (

@@ -56,6 +56,8 @@ class Molecule:
     clutter_snr: float = 0.0
     """Below this, clutter outnumbers molecules; 0 if it nowhere does."""
     steepness: float = 0.0
+    grey_step: float = 0.0
+    """What bounds the noise from below, where most pixels show none."""
 
     @property
     def filter(self) -> LoGFilter:
