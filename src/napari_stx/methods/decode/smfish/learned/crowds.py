@@ -68,7 +68,9 @@ def _grain(stack: np.ndarray, sigma: float) -> np.ndarray:
     spot = np.zeros((1, 2 * middle + 1, 2 * middle + 1), np.float32)
     draw(spot, np.array([[0.0, middle, middle, 1]]), sigma, 1.0, 1.0)
     response, unit = (log_filter.apply(one, across_planes=False) ** 2 for one in (stack, spot))
-    return response / unit.sum()
+    # Camera noise has grain too. Unlike spots, it differs between neighbouring pixels.
+    noise = np.median(np.abs(np.diff(np.diff(stack[:, :, :128], axis=1), axis=2))) / 1.35
+    return (response - np.nan_to_num(noise * log_filter.white_noise) ** 2) / unit.sum()
 
 
 def _grown(mask: np.ndarray, side: tuple[int, ...]) -> np.ndarray:
