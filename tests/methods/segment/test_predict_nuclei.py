@@ -79,6 +79,6 @@ def test_real_nuclei_that_were_left_out_of_training(real_data, name, every, leas
     assert 2 * sum((iou > 0.5).sum() for iou in ious) / sum(sum(i.shape) for i in ious) >= least
 
 
-def test_nests_of_nuclei_are_not_taken_for_the_scale(real_data):
+def test_blurred_nuclei_in_nests_are_found_at_their_own_scale(real_data):
     path = real_data / "tables" / "merscope-brain-mini" / "images" / "mini_dataset_dapi_z0.jpg"
-    assert 380 < predict_nuclei(np.array(Image.open(path).convert("L"))).nuclei.data.max() < 550
+    assert 470 < predict_nuclei(np.array(Image.open(path).convert("L"))).nuclei.data.max() < 600

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ from pydantic import PositiveFloat
 from napari_stx.methods.registry import method
 from napari_stx.methods.segment.bodies import with_bodies
 from napari_stx.methods.segment.learned.inputs import WIDTH
-from napari_stx.methods.segment.learned.scale import level_of, measure_width
-from napari_stx.methods.segment.learned.segmenter import Segmenter
+from napari_stx.methods.segment.learned.scale import level_of, measure_width, stained_crops
+from napari_stx.methods.segment.learned.segmenter import Segmenter, usual_sureness
 from napari_stx.methods.segment.nuclei import check_width
 from napari_stx.methods.segment.sampling import grey_step, stained_windows
 from napari_stx.methods.segment.tiling import blank_like, segment_slide
@@ -121,7 +122,12 @@ def fit_segmenter(
         return None
     threshold = threshold or max(1.7 * noise, 1.25 * grey_step(samples))
     padded = all(np.nanmin(plane) > 5 * noise for plane in planes)
-    return Segmenter(network, width, max(level, 2.5 * noise), depth, threshold, padded)
+    segmenter = Segmenter(network, width, max(level, 2.5 * noise), depth, threshold, padded)
+    if stain.data.ndim == 3 and stain.data.shape[0] > 1:
+        return segmenter
+    # In blurred or packed tissue the network is less sure of every nucleus, and less is asked.
+    usual = usual_sureness(network, stained_crops(planes, WIDTH / width))
+    return replace(segmenter, surest=float(np.clip(usual - 0.26, 0.33, segmenter.surest)))
 
 
 def taught_width(network: Network, stain: Raster) -> float | None:

@@ -61,7 +61,7 @@ def measure_width(planes: list[np.ndarray]) -> float | None:
     for octave in track(_SHRINKINGS, "Measuring nuclei"):
         if octave > 0 and min(planes[0].shape) < 2**octave * WIDTH:
             break
-        given = (compress(one) for one in _stained_crops(planes[: 2 ** (octave + 2)], 2.0**-octave))
+        given = (compress(one) for one in stained_crops(planes[: 2 ** (octave + 2)], 2.0**-octave))
         logits = [network.whole(one).reshape(len(OCTAVES) + 1, -1) for one in given]
         # The first and last classes say only that the width is some other.
         said = softmax(np.hstack(logits), 0)[1:-2].mean(1)
@@ -85,7 +85,7 @@ def _clarity(planes: list[np.ndarray], width: float) -> float:
     """The share of the stain that clear nuclei of about this width hold; less if they are few."""
     segmenter = Segmenter(shipped(_FOLDER, "nuclei"), WIDTH, 1.0, surest=0.72)
     held = count = total = 0.0
-    for crop in _stained_crops(planes, WIDTH / width):
+    for crop in stained_crops(planes, WIDTH / width):
         labels, light = segmenter(crop).ravel(), crop.ravel().clip(0, 1) ** 2
         usual = np.abs(np.log(np.bincount(labels)[1:].clip(1) / (np.pi / 4 * WIDTH**2))) < 1.2
         held += np.bincount(labels, light)[1:][usual].sum()
@@ -93,7 +93,7 @@ def _clarity(planes: list[np.ndarray], width: float) -> float:
     return held / max(total, 1e-9) * count / (count + 10)
 
 
-def _stained_crops(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:
+def stained_crops(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:
     """A few (1, y, x) squares at a magnification, in units of the usual stain.
 
     They are those of most contrast, where what is very bright counts no more.

@@ -92,11 +92,8 @@ class Segmenter:
         """Without specks, and without objects of which the network is unsure."""
         at = np.nonzero(labels)
         ids, count = labels[at], labels.max() + 1
-        logit, _, flow_y, flow_x = (output[at] for output in answer)
         size = np.bincount(ids, minlength=count).clip(1)
-        sure = (
-            np.bincount(ids, np.hypot(flow_y, flow_x) / (1 + np.exp(-logit - _EDGE)), count) / size
-        )
+        sure = _sureness(labels, answer)
         areas = np.bincount(at[0] * count + ids, minlength=count * len(labels))
         kept = areas.reshape(-1, count).max(0) > _SMALLEST * np.pi / 4 * WIDTH**2
         kept &= (sure > self.surest) & (
@@ -128,6 +125,26 @@ class Segmenter:
             inside = cv2.resize(logit[z], size)[: len(y), : len(x)] > 0
             out[z] = ids.astype(out.dtype)[y][:, x] * (inside & np.isfinite(stack[z]))
         return out
+
+
+def _sureness(labels: np.ndarray, answer: np.ndarray) -> np.ndarray:
+    """For each label, the mean length of its flows times their probability."""
+    at = np.nonzero(labels)
+    logit, _, flow_y, flow_x = (output[at] for output in answer)
+    sure = np.hypot(flow_y, flow_x) / (1 + np.exp(-logit - _EDGE))
+    return np.bincount(labels[at], sure, 1) / np.bincount(labels[at], minlength=1).clip(1)
+
+
+def usual_sureness(network: Network, crops: list[np.ndarray]) -> float:
+    """How sure the network is of the median nucleus in (1, y, x) crops at its own scale."""
+    found = []
+    for crop in crops:
+        answer = network.whole(compress(_dimmed(crop))[around(0, 1, 1.0)])[:, None]
+        answer[LOGIT] -= _EDGE
+        labels = follow_flows(answer[LOGIT] > 0, answer[FLOW], 1.0)
+        large = np.bincount(labels.ravel())[1:] > WIDTH**2 / 4
+        found += _sureness(labels, answer)[1:][large].tolist()
+    return float(np.median(found)) if len(found) >= 20 else 1.0
 
 
 def _dimmed(signal: np.ndarray) -> np.ndarray:
