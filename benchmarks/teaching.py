@@ -72,8 +72,7 @@ def nuclei(name):
         stain, lesson = images.pop(first)
     else:
         rng = np.random.default_rng(0)
-        simulated = (lobed_nuclei(rng) for _ in range(4))
-        images = labelled("nuclei-kromp-tissue") if name == "tissue" else list(simulated)
+        images = [lobed_nuclei(rng) for _ in range(4)]
         stain, lesson = images.pop(0)
         lesson = central_region(lesson)
 
@@ -106,7 +105,7 @@ def spots(name):
     return teach, score
 
 
-SETS = dict.fromkeys(("tissue", "embryos", "lobes"), nuclei)
+SETS = dict.fromkeys(("embryos", "lobes"), nuclei)
 SETS |= dict.fromkeys(("iss", "piscis"), spots)
 
 if __name__ == "__main__":
