@@ -27,8 +27,10 @@ def install_hint() -> str | None:
     return 'Training needs torch: in the source folder, `pip install ".[train]"`.'
 
 
-def check_request(out: str | PathLike[str], steps: int) -> Path:
+def check_request(out: str | PathLike[str], steps: int, seed: int) -> Path:
     """Refuse what would fail only after the training, and return the model's path."""
+    if not 0 <= seed < 2**31:
+        raise InputError(f"The seed cannot be {seed}: give a number from 0 to {2**31 - 1}.")
     path = Path(out).expanduser()
     if hint := install_hint():
         raise InputError(hint)

@@ -73,9 +73,7 @@ def teach_nuclei(
     >>> stx.teach_nuclei(stain, labels, "mine.onnx", steps=2).name
     'mine.onnx'
     """
-    if not 0 <= seed < 2**31:
-        raise InputError(f"The seed cannot be {seed}: give a number from 0 to {2**31 - 1}.")
-    path, stain = check_request(out, steps), as_raster(nuclear_stain)
+    path, stain = check_request(out, steps, seed), as_raster(nuclear_stain)
     network = nuclei_network(Path(model) if model else None)
     given = labels if isinstance(labels, list | tuple) else [labels]
     regions = [_region(stain, one) for one in given]

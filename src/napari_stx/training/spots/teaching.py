@@ -96,9 +96,7 @@ def teach_spots(
     >>> stx.teach_spots(sample.aligned, spots, "mine.onnx", steps=2).name
     'mine.onnx'
     """
-    if not 0 <= seed < 2**31:
-        raise InputError(f"The seed cannot be {seed}: give a number from 0 to {2**31 - 1}.")
-    path, experiment = check_request(out, steps), as_experiment(images)
+    path, experiment = check_request(out, steps, seed), as_experiment(images)
     network, names = spot_network(Path(model) if model else None), image_names(experiment)
     table = _checked(spots, names, experiment)
     if not isinstance(regions, Mapping):

@@ -13,18 +13,16 @@ from napari_stx.methods.decode.chunks import find_in_chunks
 from napari_stx.methods.decode.smfish.calibration import ENOUGH, calibrate, on_sample
 from napari_stx.methods.decode.smfish.detection import LOWEST_SNR, Detector, bytes_per_pixel, detect
 from napari_stx.methods.decode.smfish.genes import images_of_genes
+from napari_stx.methods.decode.smfish.table import by_image, record_spots, spot_table
 from napari_stx.methods.decode.smfish.thresholds import Threshold, choose_threshold
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Tile, as_experiment
-from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import record, warn
 from napari_stx.numerics.windows import Window
-
-_REASONS = ("", "faint", "autofluorescence")
 
 
 @method
@@ -93,7 +91,9 @@ def find_spots(
         snr, height = (trial[name][own & (word == i)] for name in ("snr", "intensity"))
         thresholds.append(choose_threshold(snr, height, voxels, log_filter, min_snr))
     detector = replace(detector, single=np.array([threshold.single for threshold in thresholds]))
-    _record(experiment, detector, thresholds)
+    least = [threshold.snr for threshold in thresholds]
+    record(min_snr=np.median(least), min_snr_by_image=by_image(experiment, least))
+    record_spots(experiment, detector.filters, detector.single, detector.crosstalk)
 
     spots = find_in_chunks(
         experiment,
@@ -111,14 +111,8 @@ def find_spots(
     reason = np.where(spots["everywhere"] & cleaned[word], 2, faint)
     several = count_clusters & (reason == 0) & (height > threshold.cluster)
     size = np.rint(np.divide(height, threshold.single, out=np.ones(len(word)), where=several))
-    table = spots[["x", "y", "z", "tile", "snr"]].assign(
-        gene=pd.Categorical.from_codes(gene_of[word], names),
-        quality=np.minimum(threshold.quality(snr), np.where(reason, 0.5, 1)).astype(np.float32),
-        rejected=pd.Categorical.from_codes(reason, _REASONS),
-        intensity=(height / size).astype(np.float32),
-        cluster_size=size.astype(np.int32),
-    )
-    return as_molecules(table.iloc[np.repeat(np.arange(len(table)), table["cluster_size"])])
+    quality = np.minimum(threshold.quality(snr), np.where(reason, 0.5, 1))
+    return spot_table(spots, pd.Categorical.from_codes(gene_of[word], names), quality, reason, size)
 
 
 def _trial(tile: Tile, window: Window, detector: Detector) -> Arrays:
@@ -142,19 +136,3 @@ def _shows_autofluorescence(trial: Arrays, images: int) -> np.ndarray:
             )
         return np.zeros(images, bool)
     return shared >= 2 * expected
-
-
-def _record(experiment: Experiment, detector: Detector, thresholds: list[Threshold]) -> None:
-    labels = [str(image) for image in detector.images]
-    sigma, sigma_z = np.array([(one.sigma, one.sigma_z) for one in detector.filters]).T
-    snr = np.array([threshold.snr for threshold in thresholds])
-    record(
-        min_snr=np.median(snr),
-        spot_sigma_px=np.median(sigma),
-        min_snr_by_image=dict(zip(labels, snr, strict=True)),
-        spot_sigma_px_by_image=dict(zip(labels, sigma, strict=True)),
-        molecule_height_by_image=dict(zip(labels, detector.single, strict=True)),
-        crosstalk=detector.crosstalk,
-    )
-    if experiment.planes > 1:
-        record(spot_sigma_planes=np.median(sigma_z))

@@ -27,7 +27,11 @@ _SIDE, _CROPS = 160, 4
 
 def level_of(planes: list[np.ndarray], zoom: float) -> float:
     """How far the stain usually rises above its background, in planes shrunk by `zoom`."""
-    return _level([above_floor(zoomed(plane[None], min(zoom, 1)))[0] for plane in planes])
+    return _level(_signals(planes, zoom))
+
+
+def _signals(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:
+    return [above_floor(zoomed(plane[None], min(zoom, 1)))[0] for plane in planes]
 
 
 def _level(signals: list[np.ndarray]) -> float:
@@ -98,7 +102,7 @@ def stained_crops(planes: list[np.ndarray], zoom: float) -> list[np.ndarray]:
 
     They are those of most contrast, where what is very bright counts no more.
     """
-    signals = [above_floor(zoomed(plane[None], min(zoom, 1)))[0] for plane in planes]
+    signals = _signals(planes, zoom)
     level, side = _level(signals), round(_SIDE / max(zoom, 1))
     crops = [
         signal[max(min(y, len(signal) - side), 0) :, max(min(x, signal.shape[1] - side), 0) :][

@@ -22,7 +22,7 @@ from napari_stx.methods.segment.learned.inputs import (
 from napari_stx.numerics.blur import gaussian_blur
 from napari_stx.numerics.networks.runtime import Network
 
-# These were chosen with the labelled sets in view, less every fifth of the Data Science Bowl's.
+# These were chosen with the labelled sets in view.
 _SMALLEST = 0.04  # of a usual nucleus's area
 _DARK = 0.25  # of the light in a nucleus's brightest plane
 _BRIGHTEST = 3.0  # times the usual stain

@@ -14,16 +14,14 @@ from napari_stx.methods.decode.smfish.detection import bytes_per_pixel
 from napari_stx.methods.decode.smfish.genes import images_of_genes
 from napari_stx.methods.decode.smfish.learned.calibration import measure_molecules
 from napari_stx.methods.decode.smfish.learned.detection import Detector, detect
+from napari_stx.methods.decode.smfish.table import by_image, record_spots, spot_table
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, as_experiment
-from napari_stx.model.molecules import as_molecules
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.work import record
 from napari_stx.numerics.networks.runtime import Network, read_network, shipped
-
-_REASONS = ("", "faint", "autofluorescence")
 
 
 @method(recommended=True)
@@ -89,7 +87,10 @@ def predict_spots(
     widths = spot_sigma_px, spot_sigma_planes
     molecules, crosstalk = measure_molecules(experiment, network, widths, remove_crosstalk)
     detector = Detector(network, experiment.signal, molecules, crosstalk, count_clusters)
-    _record(experiment, detector)
+    record_spots(
+        experiment, [m.filter for m in molecules], [m.single for m in molecules], crosstalk
+    )
+    record(clutter_snr_by_image=by_image(experiment, [m.clutter_snr for m in molecules]))
     spots = find_in_chunks(
         experiment,
         detect,
@@ -102,32 +103,12 @@ def predict_spots(
     faint = spots["snr"] < min_snr if min_snr else spots["quality"] <= 0.5
     rejected = spots["debris"] & reject_autofluorescence
     reason = np.where(rejected, 2, faint)
-    size = np.where(reason == 0, spots["cluster_size"], 1).astype(np.int32)
-    table = spots[["x", "y", "z", "tile", "snr"]].assign(
-        gene=pd.Categorical.from_codes(gene_of[spots["word"]], names),
-        quality=spots["quality"].mask(rejected, spots["quality"].clip(upper=0.5)),
-        rejected=pd.Categorical.from_codes(reason, _REASONS),
-        intensity=(spots["intensity"] / size).astype(np.float32),
-        cluster_size=size,
-    )
-    return as_molecules(table.iloc[np.repeat(np.arange(len(table)), size)])
+    size = np.where(reason == 0, spots["cluster_size"], 1)
+    quality = np.minimum(spots["quality"].to_numpy(), np.where(rejected, 0.5, 1))
+    gene = pd.Categorical.from_codes(gene_of[spots["word"]], names)
+    return spot_table(spots, gene, quality, reason, size)
 
 
 def spot_network(model: Path | None = None) -> Network:
     """The user's model, or else the shipped one."""
     return read_network(Path(model), "spots") if model else shipped(Path(__file__).parent, "spots")
-
-
-def _record(experiment: Experiment, detector: Detector) -> None:
-    labels = [str(image) for image in detector.images]
-    facts = [(m.sigma, m.sigma_z, m.single, m.clutter_snr) for m in detector.molecules]
-    sigma, sigma_z, single, clutter = np.transpose(facts)
-    record(
-        spot_sigma_px=np.median(sigma),
-        spot_sigma_px_by_image=dict(zip(labels, sigma, strict=True)),
-        molecule_height_by_image=dict(zip(labels, single, strict=True)),
-        clutter_snr_by_image=dict(zip(labels, clutter, strict=True)),
-        crosstalk=detector.crosstalk,
-    )
-    if experiment.planes > 1:
-        record(spot_sigma_planes=np.median(sigma_z))

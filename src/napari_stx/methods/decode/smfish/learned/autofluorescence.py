@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from napari_stx.methods.decode.smfish.learned.molecule import Molecule
+from napari_stx.methods.decode.smfish.learned.molecule import Molecule, width_tolerance
+from napari_stx.model.experiment import Image
 
 _CLUMP = 16  # sigmas
 _BY_CHANCE = 0.01
 
 
-def debris(
-    spots: dict[str, np.ndarray], molecule: Molecule, *, rounds: int, images: int
-) -> np.ndarray:
+def by_shape(images: Sequence[Image]) -> bool:
+    """Whether coinciding in these images is too little to reject a spot, so its shape counts."""
+    return len(images) <= 2 or len({image.round for image in images}) == 1
+
+
+def debris(spots: dict[str, np.ndarray], molecule: Molecule, images: Sequence[Image]) -> np.ndarray:
     """For one image's spots in a window, whether each is autofluorescence.
 
     Probes are stripped between rounds, so what shows in several rounds is debris. Within a round,
@@ -24,9 +30,9 @@ def debris(
     notable = shared.sum() > 2 * len(shared) * spots["by_chance"][~shared].sum() / max(
         (~shared).sum(), 1
     )
-    if not shared.any() or (rounds > 1 and images > 2):
+    if not shared.any() or not by_shape(images):
         return shared & notable
-    wide = np.log(spots["width"] / molecule.sigma) > 0.2 + 1.5 / spots["snr"].clip(1)
+    wide = np.log(spots["width"] / molecule.sigma) > width_tolerance(spots["snr"].clip(1))
     telling = notable and shared.mean() < 0.7 and wide[shared].mean() > 2 * wide[~shared].mean()
     return shared & ((wide & telling) | _in_clumps(spots, molecule))
 

@@ -14,7 +14,7 @@ from napari_stx.methods.decode.smfish.detection import (
     read_filled,
     unmixed,
 )
-from napari_stx.methods.decode.smfish.learned.autofluorescence import debris
+from napari_stx.methods.decode.smfish.learned.autofluorescence import by_shape, debris
 from napari_stx.methods.decode.smfish.learned.crowds import hidden_molecules
 from napari_stx.methods.decode.smfish.learned.molecule import Molecule, as_lit
 from napari_stx.methods.decode.smfish.learned.peaks import LEAST_PROBABILITY
@@ -67,7 +67,7 @@ def detect(tile: Tile, window: Window, detector: Detector) -> Arrays:
             stack, seen, places, spots["word"], spots["intensity"], molecule.sigma
         )
         evidence = spots | {"everywhere": here, "by_chance": beside}
-        spots["debris"] = debris(evidence, molecule, rounds=len(rounds), images=len(stack))
+        spots["debris"] = debris(evidence, molecule, detector.images)
     return {name: np.concatenate([spots[name] for spots in found]) for name in found[0]}
 
 
@@ -114,9 +114,7 @@ def _spots(
     size = np.ones(len(quality))
     bright = alone & (fits.height > molecule.cluster) & detector.count_clusters
     size[bright] = summed_light(fits, bright, molecule.sigma) / molecule.light
-    # Only the test for debris within one round asks for widths.
-    several = len(detector.images) == 2 or len({image.round for image in detector.images}) == 1
-    several &= len(detector.images) > 1
+    several = len(detector.images) > 1 and by_shape(detector.images)
     width = shapes(volume, fits.positions, molecule.sigma)[0] if several else 0 * size
     spots = dict(zip("zyx", fits.positions.T, strict=True)) | {
         "quality": quality.astype(np.float32),

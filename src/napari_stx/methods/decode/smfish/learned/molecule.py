@@ -80,6 +80,11 @@ class Molecule:
         return probability * by_snr
 
 
+def width_tolerance(snr: np.ndarray) -> np.ndarray:
+    """How far the logarithm of a molecule's measured width may lie from the usual."""
+    return 0.2 + 1.5 / snr
+
+
 def molecule_in(
     volumes: Sequence[tuple[np.ndarray, np.ndarray]],
     network: Network,
@@ -204,7 +209,7 @@ def _summary(
     mean_light, power = height.mean() * np.median(light / height), np.mean(height**2)
     # Noise alone gives a round spot a pattern of about its own height over the SNR.
     pattern = np.median(bright["length"] ** 2 / 4 - 1.05 / bright["snr"])
-    odd = np.abs(np.log(bright["width"] / sigma)) > 0.2 + 1.5 / bright["snr"]
+    odd = np.abs(np.log(bright["width"] / sigma)) > width_tolerance(bright["snr"].to_numpy())
     uniform = pattern < 0.025 and odd.mean() < 0.1
     longest = 0.5 if uniform else max(0.5, 1.7 * found["length"].median())
     return Molecule(sigma, sigma_z, unit, single, cluster, mean_light, power, longest, uniform)
