@@ -25,6 +25,7 @@ from napari_stx.training.nuclei.examples import Scene, as_scene, crop, example, 
 
 _LEARNING_RATE = 5e-4  # as in the last stage of the shipped training
 _TOLERATED = 1.4  # the shipped network was trained on widths within this factor, and a little more
+_ONLY_NOISE = "The nuclear stain shows nothing but noise: check its channel."
 _CRUMB = 0.03  # of a usual nucleus, which is less than prediction keeps
 _CONTEXT = 3  # widths of stain around a region: half a crop, and a little more
 
@@ -81,13 +82,14 @@ def teach_nuclei(
         raise InputError("No whole nucleus is labelled: mark some that the region does not cut.")
     samples = [sample.pixels for sample in stained_windows(stain)]
     if not samples:
-        raise InputError("The nuclear stain shows nothing but noise: check its channel.")
+        raise InputError(_ONLY_NOISE)
     width, facts = taught_width(network, stain) or measure_width(samples), {}
     drawn = _width_of([ids for ids, _ in regions])
     if not width or not 1 / _TOLERATED < drawn / width < _TOLERATED:
         width, facts = drawn, {"width_px": str(drawn), "pixel_um": str(stain.pixel_um)}
     segmenter = fit_segmenter(stain, network, width * stain.pixel_um)
-    assert segmenter is not None
+    if segmenter is None:
+        raise InputError(_ONLY_NOISE)
     scenes = [_scene(stain, *region, segmenter) for region in regions if region[0].max() >= 0]
     record(nuclei=sum(len(np.unique(ids[ids > 0])) for ids, _ in regions))
 
