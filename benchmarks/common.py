@@ -4,16 +4,20 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from yardstick.phantom import SCENARIOS, write_phantom
 from yardstick.score import score
 
-__all__ = ["YARDSTICK", "phantom", "public_data", "score", "section"]
+__all__ = ["OURS", "YARDSTICK", "phantom", "public_data", "score", "section", "watch"]
 
 YARDSTICK = Path(__file__).with_name("yardstick")
 PHANTOMS = Path(os.environ.get("NAPARI_STX_PHANTOMS", Path(tempfile.gettempdir()) / "phantoms"))
+OURS = (sys.executable, "-c", "import sys, napari_stx.cli as cli; sys.exit(cli.main())")
 
 
 def public_data():
@@ -46,3 +50,21 @@ def section(scenario, seed=0, **changes):
             [sys.executable, YARDSTICK / "section.py", scenario, folder, *flags], check=True
         )
     return folder
+
+
+def watch(*command, source=None):
+    """A command's seconds, peak memory in MB, and output. `source` is another version's src."""
+    env = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryFile("w+") as errors:
+        process = psutil.Popen([str(part) for part in command], stdout=log, stderr=errors, env=env)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+        log.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise subprocess.SubprocessError(errors.read())
+        return seconds, peak / 2**20, log.read()

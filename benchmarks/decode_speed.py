@@ -9,35 +9,11 @@ the kernels compiled by a first run. starfish's is what its script reports, afte
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
-import psutil
-from common import YARDSTICK, phantom, score
-
-OURS = (sys.executable, "-c", "import sys, napari_stx.cli as cli; sys.exit(cli.main())")
-
-
-def watch(*command):
-    """A command's seconds, peak memory in MB, and output."""
-    start, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryFile("w+") as errors:
-        process = psutil.Popen([str(part) for part in command], stdout=log, stderr=errors)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, process.memory_info().rss)
-            time.sleep(0.02)
-        seconds = time.perf_counter() - start
-        log.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            raise subprocess.SubprocessError(errors.read())
-        return seconds, peak / 2**20, log.read()
+from common import OURS, YARDSTICK, phantom, score, watch
 
 
 def main():
