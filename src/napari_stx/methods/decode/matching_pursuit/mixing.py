@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from napari_stx.methods.decode.pixels import band_pass
+from napari_stx.methods.decode.unmixing import unmix
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import record
 
@@ -83,20 +84,16 @@ class Calibration:
         self.filter(copy := pixels.copy())
         return copy
 
-    def unmix(self, filtered: np.ndarray) -> None:
-        """Turn filtered pixels, in place, into each dye's light, with the typical molecule at 1."""
+    @property
+    def unmixing(self) -> np.ndarray:
+        """The (dye's image, image) matrix that undoes gains, crosstalk and carry-over."""
         rounds = len(self.gains)
         mixing = np.kron(np.eye(rounds) + self.carry_over * np.eye(rounds, k=1), self.crosstalk)
-        inverse = (np.linalg.pinv(mixing).T / self.gains.ravel()).astype(np.float32)
-        flat = filtered.reshape(len(filtered), -1)
-        # Small blocks stay in the cache, and keep BLAS from starting threads of its own.
-        step = max(2**18 // inverse.size, 256)
-        for start in range(0, flat.shape[1], step):
-            block = flat[:, start : start + step]
-            gaps = np.divmod(np.flatnonzero(np.isnan(block)), block.shape[1])
-            block[gaps] = 0
-            block[:] = inverse @ block
-            block[gaps] = np.nan
+        return (np.linalg.pinv(mixing).T / self.gains.ravel()).astype(np.float32)
+
+    def unmix(self, filtered: np.ndarray) -> None:
+        """Turn filtered pixels, in place, into each dye's light, with the typical molecule at 1."""
+        unmix(filtered, self.unmixing)
 
 
 @dataclass(frozen=True, eq=False)
