@@ -84,3 +84,21 @@ def gene_names(molecules: pd.DataFrame) -> list[str]:
     controls = set(molecules.loc[molecules["is_control"], "gene"].unique())
     names = molecules["gene"].cat.categories
     return [name for name in names if name not in controls and kind_of(name) == "gene"]
+
+
+def concatenated(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Frames with the same columns as one, numbered from 0. Categories are united, in order."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    columns = {}
+    for name, first in parts[0].items():
+        own = [part[name] for part in parts]
+        if len(own) == 1:
+            columns[name] = pd.Series(first.array, dtype=first.dtype, copy=False)
+        elif isinstance(first.dtype, pd.CategoricalDtype):
+            # A part in which every value is missing has categories of no particular type.
+            known = next((one for one in own if len(one.cat.categories)), first)
+            own = [one if len(one.cat.categories) else one.astype(known.dtype) for one in own]
+            columns[name] = pd.Series(pd.api.types.union_categoricals(own))
+        else:
+            columns[name] = pd.concat(own, ignore_index=True)
+    return pd.DataFrame(columns, copy=False)

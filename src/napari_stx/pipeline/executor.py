@@ -11,6 +11,7 @@ from napari_stx.methods.decode.coverage import COVERAGE, coverage_map
 from napari_stx.model.cells import Assignment
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
+from napari_stx.model.molecule_table import MoleculeTable, in_memory
 from napari_stx.model.results import CellValues, counted, flatten
 from napari_stx.model.work import Work, check_cancelled, current, progress, stop
 from napari_stx.pipeline import by_sample, fingerprints, frame
@@ -123,7 +124,15 @@ def compute(
         raise InputError(f"{method.name} needs {absent}: this project has none.")
     if by_hand:
         return by_hand.call(method, wanted.parameters | inputs)
-    result = method.function(**wanted.parameters | inputs)
+    if in_parts := getattr(method.function, "in_parts", None):
+        parameters = method.validate(
+            {k: v for k, v in wanted.parameters.items() if k not in inputs}
+        )
+        if inputs.get("molecules") is not None:
+            inputs["molecules"] = MoleculeTable.of(inputs["molecules"])
+        result = in_memory(in_parts(**parameters | inputs))
+    else:
+        result = method.function(**wanted.parameters | inputs)
     if step.stage == "assign" and step.sources.get("masks") == "open":
         from napari_stx.methods.assign.names import with_names
 

@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 from pydantic_core import to_json
 
+from napari_stx.io.molecule_parquet import read_parquet, write_parquet
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image
-from napari_stx.model.molecules import as_molecules
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Masks
 from napari_stx.model.warp import Warp
 from napari_stx.pipeline.rasters import read_raster, write_raster
@@ -22,7 +23,7 @@ from napari_stx.pipeline.rasters import read_raster, write_raster
 if TYPE_CHECKING:
     from anndata import AnnData
 
-GENES, CODEBOOK = "genes.json", "codebook.npz"
+GENES, CODEBOOK, MOLECULES = "genes.json", "codebook.npz", "molecules.parquet"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -43,23 +44,19 @@ def load_codebook(folder: Path) -> Codebook:
         return Codebook(tuple(saved["names"]), saved["codes"], saved.get("order"))
 
 
-def save_molecules(folder: Path, molecules: pd.DataFrame) -> None:
-    molecules.to_parquet(folder / "molecules.parquet", index=False)
+def save_molecules(folder: Path, molecules: pd.DataFrame | MoleculeTable) -> None:
+    molecules = MoleculeTable.of(molecules)
+    write_parquet(molecules, folder / MOLECULES)
     # Parquet drops the categories of an empty table, and genes with no call must keep their 0.
-    write_json(folder / GENES, list(molecules["gene"].cat.categories))
+    write_json(folder / GENES, list(molecules.genes))
+
+
+def open_molecules(folder: Path) -> MoleculeTable:
+    return read_parquet(folder / MOLECULES, read_json(folder / GENES))
 
 
 def load_molecules(folder: Path) -> pd.DataFrame:
-    """Column by column: read at once, a large table would take thrice its memory."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    with pq.ParquetFile(folder / "molecules.parquet") as file:
-        columns = {}
-        for name in file.schema_arrow.names:
-            columns[name] = file.read([name]).to_pandas()[name]
-            pa.default_memory_pool().release_unused()
-    return as_molecules(pd.DataFrame(columns, copy=False), read_json(folder / GENES))
+    return open_molecules(folder).to_frame()
 
 
 def save_masks(folder: Path, masks: Masks, unit: str) -> None:

@@ -1,0 +1,279 @@
+"""A table of molecules that is read part by part, so that its size does not count in memory."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+
+from napari_stx.model.molecules import as_molecules, concatenated, gene_names
+from napari_stx.model.work import check_cancelled, current
+
+PART_ROWS = 2**19
+
+Box = tuple[float, float, float, float]
+"""Top, left, bottom and right."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Part(NamedTuple):
+    """Consecutive rows of a table."""
+
+    length: int
+    read: Callable[[list[str]], pd.DataFrame]
+    """Gives these columns, as a frame of its own."""
+    bounds: Box | None = None
+    """A box that holds its molecules, if one is known without reading them."""
+
+
+@dataclass(frozen=True, eq=False)
+class MoleculeTable:
+    """Molecules with the columns of `as_molecules`, in parts that may lie on disk.
+
+    A part is a DataFrame whose index is its rows' numbers in the whole table. ``gene`` has the same
+    categories in every part, while other categorical columns need not.
+    """
+
+    empty: pd.DataFrame
+    """The columns and their types, with no rows."""
+    sources: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, molecules: pd.DataFrame | MoleculeTable) -> MoleculeTable:
+        """A DataFrame in parts, which are views of it. What columns it lacks are added."""
+        if isinstance(molecules, MoleculeTable):
+            return molecules
+        whole = as_molecules(molecules)
+        views = (whole.iloc[row : row + PART_ROWS] for row in range(0, len(whole), PART_ROWS))
+        return cls(whole.iloc[:0], tuple(Part(len(v), partial(_columns, v)) for v in views))
+
+    @classmethod
+    def collect(cls, frames: Iterable[pd.DataFrame]) -> MoleculeTable:
+        """One or more frames, one after another. In a project, all but the first few go to disk.
+
+        They must agree in their columns, and in the categories of ``gene``.
+        """
+        folder, sources, held, empty = None, [], 0, None
+        for frame in _batched(frames):
+            empty = frame.iloc[:0].copy() if empty is None else empty
+            held += len(frame)
+            if held <= 2 * PART_ROWS or not (scratch := current().checkpoints):
+                read = partial(_columns, frame)
+            else:
+                folder = folder or _Scratch(scratch)
+                read = folder.keep(frame, str(len(sources)))
+            sources += [Part(len(frame), read, _bounds(frame))] if len(frame) else []
+        return cls(empty, tuple(sources))
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __contains__(self, column: object) -> bool:
+        return column in self.empty
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.empty.columns)
+
+    @property
+    def genes(self) -> pd.Index:
+        """The categories of ``gene``, controls included."""
+        return self.empty["gene"].cat.categories
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first row of each part, and then the table's length."""
+        return np.cumsum([0, *(part.length for part in self.sources)])
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """(parts, 4): a `Box` round each part."""
+        boxes = [part.bounds or _bounds(part.read(["y", "x"])) for part in self.sources]
+        return np.reshape(boxes, (-1, 4))
+
+    def part(self, index: int, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """One part, with these columns or all."""
+        check_cancelled()
+        frame = self.sources[index].read(self.columns if columns is None else list(columns))
+        frame.index = pd.RangeIndex(self.starts[index], self.starts[index + 1])
+        return frame
+
+    def parts(self, columns: Sequence[str] | None = None) -> Iterator[pd.DataFrame]:
+        """Each part in order. A table with no rows has one, which is empty."""
+        if not self.sources:
+            yield _columns(self.empty, columns or self.columns)
+        for index in range(len(self.sources)):
+            yield self.part(index, columns)
+
+    def to_frame(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """The whole table in memory. Large ones are read by column, which takes half as much."""
+        names = self.columns if columns is None else list(columns)
+        groups = [names] if len(self.sources) <= 2 else [[name] for name in names]
+        joined = (concatenated(list(self.parts(group))) for group in groups)
+        return pd.DataFrame({k: v for frame in joined for k, v in frame.items()}, copy=False)
+
+    def box(self, box: Sequence[float], columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """The molecules in a `Box` or on its edge, by row. Only parts that touch it are read."""
+        names = self.columns if columns is None else list(columns)
+        found, rows = [self.empty[names]], [np.zeros(0, int)]
+        for index in np.flatnonzero(self._touching(box)):
+            part = self.part(index, list(dict.fromkeys([*names, "y", "x"])))
+            found.append(part.loc[_is_inside(box, part), names])
+            rows.append(found[-1].index.to_numpy())
+        return concatenated(found).set_axis(np.concatenate(rows))
+
+    def sample(self, most: int, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """Up to `most` molecules by row, drawn at random with a fixed seed; all if they are few."""
+        if len(self) <= most:
+            return self.to_frame(columns)
+        rows = np.sort(np.random.default_rng(0).choice(len(self), most, replace=False))
+        own = np.split(rows, np.searchsorted(rows, self.starts[1:-1]))
+        drawn = [self.part(i, columns).iloc[at - self.starts[i]] for i, at in enumerate(own)]
+        return concatenated(drawn).set_axis(rows)
+
+    def map(
+        self,
+        function: Callable[[pd.DataFrame], Mapping[str, Any] | pd.DataFrame],
+        columns: Sequence[str] | None = None,
+    ) -> MoleculeTable:
+        """The table with the columns that `function` makes of each part's `columns`, or of all.
+
+        It is called now with no rows, and then whenever one of its columns is read.
+        """
+
+        def made(part: pd.DataFrame) -> pd.DataFrame:
+            return pd.DataFrame(dict(function(part)), part.index, copy=False)
+
+        given = self.columns if columns is None else list(columns)
+        new = made(_columns(self.empty, given))
+
+        def read(index: int, names: list[str]) -> pd.DataFrame:
+            kept = [name for name in names if name not in new]
+            if len(kept) == len(names):
+                return self.part(index, names)
+            part = self.part(index, list(dict.fromkeys([*kept, *given])))
+            return _columns({**part, **made(_columns(part, given))}, names)
+
+        moved = "x" in new or "y" in new
+        sources = [
+            Part(part.length, partial(read, index), None if moved else part.bounds)
+            for index, part in enumerate(self.sources)
+        ]
+        return MoleculeTable(self.empty.assign(**new), tuple(sources))
+
+    def where(
+        self, keep: Callable[[pd.DataFrame], Any], columns: Sequence[str] | None = None
+    ) -> MoleculeTable:
+        """The rows for which `keep` is true. It is called now, once for each part's `columns`."""
+
+        def read(index: int, bits: np.ndarray, names: list[str]) -> pd.DataFrame:
+            part = self.part(index, names)
+            return part.take(np.flatnonzero(np.unpackbits(bits, count=len(part))))
+
+        sources = []
+        for index, part in enumerate(self.sources):
+            kept = np.asarray(keep(self.part(index, columns)), bool)
+            if kept.all():
+                sources.append(part)
+            elif kept.any():
+                own = partial(read, index, np.packbits(kept))
+                sources.append(Part(int(kept.sum()), own, part.bounds))
+        return MoleculeTable(self.empty, tuple(sources))
+
+    def within(self, box: Sequence[float]) -> MoleculeTable:
+        """As `box`, but as a table."""
+        near = tuple(self.sources[index] for index in np.flatnonzero(self._touching(box)))
+        return MoleculeTable(self.empty, near).where(partial(_is_inside, box), ["y", "x"])
+
+    def passing(self) -> MoleculeTable:
+        """The calls that were not rejected."""
+        return self.where(lambda part: part["rejected"] == "", ["rejected"])
+
+    def gene_names(self) -> list[str]:
+        """The panel's genes without its controls, whether or not they were called."""
+        parts = self.parts(["gene", "is_control"])
+        return gene_names(concatenated([p[p["is_control"]].drop_duplicates() for p in parts]))
+
+    def _touching(self, box: Sequence[float]) -> np.ndarray:
+        return ((self.bounds[:, :2] <= box[2:]) & (self.bounds[:, 2:] >= box[:2])).all(axis=1)
+
+
+def in_parts(function: F) -> F:
+    """Mark a method that takes or gives its molecules as a `MoleculeTable`, just below `method`.
+
+    The pipeline calls the function itself, as ``in_parts``. Any other caller gives and gets
+    DataFrames, unless it gives a table.
+    """
+    takes = next(iter(inspect.signature(function).parameters)) == "molecules"
+
+    @functools.wraps(function)
+    def with_frames(*data: Any, **keywords: Any) -> Any:
+        if takes:
+            given, *rest = data or (keywords.pop("molecules"),)
+            if isinstance(given, MoleculeTable):
+                return function(given, *rest, **keywords)
+            data = (MoleculeTable.of(given), *rest)
+        return in_memory(function(*data, **keywords))
+
+    with_frames.in_parts = function  # type: ignore[attr-defined]
+    return cast(F, with_frames)
+
+
+def in_memory(value: Any) -> Any:
+    """A table as a DataFrame, or a dataclass with its ``molecules`` as one."""
+    if isinstance(value, MoleculeTable):
+        return value.to_frame()
+    if is_dataclass(value) and isinstance(table := getattr(value, "molecules", 0), MoleculeTable):
+        return replace(cast(Any, value), molecules=table.to_frame())
+    return value
+
+
+class _Scratch:
+    """A folder of parts, which goes when nothing can read them any more."""
+
+    def __init__(self, parent: Path) -> None:
+        parent.mkdir(parents=True, exist_ok=True)
+        self.name = tempfile.mkdtemp(dir=parent)
+        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
+
+    def keep(self, frame: pd.DataFrame, name: str) -> Callable[[list[str]], pd.DataFrame]:
+        frame.reset_index(drop=True).to_feather(Path(self.name, name), chunksize=len(frame))
+        return partial(self._read, name)
+
+    def _read(self, name: str, columns: list[str]) -> pd.DataFrame:
+        return _columns(pd.read_feather(Path(self.name, name), columns), columns)
+
+
+def _batched(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """Small frames joined until they nearly fill a part."""
+    batch: list[pd.DataFrame] = []
+    for frame in frames:
+        if batch and sum(map(len, batch)) + len(frame) > PART_ROWS:
+            yield concatenated(batch)
+            batch = []
+        batch.append(frame)
+    yield concatenated(batch)
+
+
+def _columns(frame: Any, names: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame({name: frame[name] for name in names}, copy=False)
+
+
+def _bounds(part: pd.DataFrame) -> Box:
+    return part["y"].min(), part["x"].min(), part["y"].max(), part["x"].max()
+
+
+def _is_inside(box: Sequence[float], part: pd.DataFrame) -> np.ndarray:
+    y, x = part["y"].to_numpy(), part["x"].to_numpy()
+    return (y >= box[0]) & (x >= box[1]) & (y <= box[2]) & (x <= box[3])
