@@ -80,10 +80,10 @@ def test_planting_is_the_same_for_a_region_and_any_number_of_workers(uneven):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trials, "_joined", lambda *given: seen.append(original(*given)) or seen[-1])
         decode(pixels, BOOK)
-        whole = seen[-1].plants
+        whole = pd.DataFrame(seen[-1][0])
         decode(part, BOOK, workers=2)
     columns = ["y", "x", "word", "dimming", "call"]
-    pd.testing.assert_frame_equal(seen[-1].plants[columns], whole[columns])
+    pd.testing.assert_frame_equal(pd.DataFrame(seen[-1][0])[columns], whole[columns])
     assert 500 < measured["planted"] <= len(whole)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 _ROWS_AT_ONCE = 1_000_000
+_MOST_STEPS = 50
 
 
 class Logistic(NamedTuple):
@@ -28,3 +29,41 @@ class Logistic(NamedTuple):
 def expit(odds: np.ndarray) -> np.ndarray:
     """The probability of these log odds."""
     return 1 / (1 + np.exp(-np.clip(odds, -30, 30)))
+
+
+def fisher_scoring(
+    cost: Callable[[np.ndarray], tuple[float, np.ndarray, np.ndarray]],
+    features: np.ndarray,
+    prior: np.ndarray,
+    precision: np.ndarray,
+    rising: Sequence[int] = (),
+) -> np.ndarray:
+    """The most probable weights of (rows, features), if they are normal about `prior`.
+
+    `cost` takes the rows' log odds. It gives the negative log likelihood, and for each row its
+    slope and its expected curvature. The weights of the columns `rising` are not negative.
+    """
+    least = np.full(len(prior), -np.inf)
+    least[list(rising)] = 0
+
+    def posterior(weights: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        loss, slope, curvature = cost(features @ weights)
+        return loss + 0.5 * precision @ (weights - prior) ** 2, slope, curvature
+
+    weights = prior
+    best, slope, curvature = posterior(weights)
+    for _ in range(_MOST_STEPS):
+        gradient = slope @ features + precision * (weights - prior)
+        information = (features.T * curvature) @ features + np.diag(precision)
+        free, step = (weights > least) | (gradient < 0), np.zeros(len(prior))
+        step[free] = -np.linalg.solve(information[np.ix_(free, free)], gradient[free])
+        while True:
+            moved = np.maximum(weights + step, least)
+            trial, slope, curvature = posterior(moved)
+            if trial <= best or np.abs(step).max() <= 1e-4:
+                break
+            step /= 2
+        if trial > best - 1e-3:
+            break
+        weights, best = moved, trial
+    return weights

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.decode.error_rate import blank_halves
-from napari_stx.methods.decode.logistic import Logistic, expit
+from napari_stx.methods.decode.logistic import Logistic, expit, fisher_scoring
 
 _MOST_FITTED = 200_000
 # Where there are few blank calls to learn from, these weights of `_features` hold: the decoder's
@@ -56,7 +56,7 @@ def gene_probability(calls: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
 
 def _features(calls: pd.DataFrame) -> np.ndarray:
     score, margin = calls["score"].to_numpy(float), calls["margin"].to_numpy(float)
-    odds = -np.logaddexp(-score, -margin)
+    odds = np.minimum(score, margin) - np.log1p(np.exp(-np.minimum(np.abs(score - margin), 40)))
     amplitude = np.log(calls["amplitude"].to_numpy(float))
     none = np.zeros(len(calls))
     columns = [
@@ -76,28 +76,17 @@ def _features(calls: pd.DataFrame) -> np.ndarray:
         np.log1p(np.clip(calls.get("glow", none), 0, 10)),
         np.log1p(np.clip(np.asarray(calls.get("overlap", none), float), 0, 10)),
     ]
-    return np.stack(columns, axis=1)
+    return np.array(columns).T
 
 
 def _fit(features: np.ndarray, is_blank: np.ndarray, ratio: float) -> np.ndarray:
-    """Fisher scoring on (calls, features); a blank's odds are `ratio` times P(error)."""
+    """The weights of (calls, features); a blank's odds are `ratio` times P(error)."""
 
-    def cost(weights: np.ndarray) -> float:
-        odds = ratio * expit(-features @ weights)
+    def cost(log_odds: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        error = expit(-log_odds)
+        odds, right = ratio * error, 1 - error
+        blank = odds / (1 + odds)
         loss = np.log1p(odds).sum() - np.log(odds[is_blank]).sum()
-        return float(loss + 0.5 * (((weights - _PRIOR) / _PRIOR_SD) ** 2).sum())
+        return loss, right * (is_blank - blank), right**2 * blank * (1 - blank)
 
-    weights, best = _PRIOR, cost(_PRIOR)
-    for _ in range(30):
-        error = expit(-features @ weights)
-        blank = ratio * error / (1 + ratio * error)
-        jacobian = features * (error - 1)[:, None]
-        gradient = jacobian.T @ (is_blank - blank) - (weights - _PRIOR) / _PRIOR_SD**2
-        information = (jacobian.T * (blank * (1 - blank))) @ jacobian + np.diag(_PRIOR_SD**-2.0)
-        step = np.linalg.solve(information, gradient)
-        while (trial := cost(weights + step)) > best and np.abs(step).max() > 1e-4:
-            step /= 2
-        if trial > best - 1e-3:
-            break
-        weights, best = weights + step, trial
-    return weights
+    return fisher_scoring(cost, features, _PRIOR, _PRIOR_SD**-2.0)

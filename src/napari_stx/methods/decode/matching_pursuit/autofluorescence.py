@@ -7,6 +7,7 @@ import numpy as np
 _TOLERATED = 0.2  # such spots of another colour, for each call
 _MOST_COLOURS = 3
 _FEWEST_SPOTS = 10
+_MOST_STEPS = 50
 _DARK = 0.2  # of the brightest image
 
 
@@ -14,14 +15,12 @@ def glow_colours(readings: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """The (colour, image) heights of the commonest kinds among the (spot, image) `readings` of
     autofluorescence. They average 1 where they are not 0.
     """
-    from scipy.cluster.vq import kmeans, vq
-
     spots = np.fmax(readings, 0).astype(float)
     spots /= np.linalg.norm(spots, axis=1, keepdims=True) + 1e-9
     count = min(len(spots) // (2 * _FEWEST_SPOTS), _MOST_COLOURS)
     if not count:
         return spots[:0]
-    kind = vq(spots, kmeans(spots, spots[:: len(spots) // count][:count])[0])[0]
+    kind = _k_means(spots, spots[:: len(spots) // count][:count])
     common = np.flatnonzero(np.bincount(kind) >= _FEWEST_SPOTS)
     colours = np.array([np.median(spots[kind == one], axis=0) for one in common])
     colours[colours <= _DARK * colours.max(1, keepdims=True)] = 0
@@ -30,6 +29,18 @@ def glow_colours(readings: np.ndarray, codes: np.ndarray) -> np.ndarray:
     colours = colours[(dark <= 1) & ((colours > 0).sum(1) > codes.sum((1, 2)).max() + 1)]
     colours = np.r_[colours, _single_channels(colours, codes)]
     return colours * (np.count_nonzero(colours, axis=1) / colours.sum(1))[:, None]
+
+
+def _k_means(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Each point's cluster, by Lloyd's algorithm from these `centres`."""
+    kind = np.full(len(points), -1)
+    for _ in range(_MOST_STEPS):
+        before, kind = kind, ((centres**2).sum(1) - 2 * points @ centres.T).argmin(1)
+        if np.array_equal(kind, before):
+            break
+        members = (kind == np.unique(kind)[:, None]).astype(float)
+        centres = members @ points / members.sum(1, keepdims=True)
+    return kind
 
 
 def _single_channels(colours: np.ndarray, codes: np.ndarray) -> np.ndarray:

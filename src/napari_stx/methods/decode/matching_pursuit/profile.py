@@ -51,8 +51,6 @@ def leftovers(residual: np.ndarray, calls: Arrays, codes: np.ndarray, psf: Filte
 
 def refit_profile(psf: FilteredPSF, calls: Arrays) -> FilteredPSF:
     """Add to `rings` the median of the brighter calls' `leftovers`, by radius and defocus."""
-    from scipy.ndimage import median
-
     if len(calls["word"]) < _FEWEST_CALLS:
         return psf
     bright = np.argsort(-calls["amplitude"], kind="stable")
@@ -66,7 +64,14 @@ def refit_profile(psf: FilteredPSF, calls: Arrays) -> FilteredPSF:
     bins = np.ravel_multi_index(np.array(at, int), shape)
     count = np.bincount(bins, minlength=shape[0] * _RINGS)
     change = np.zeros(len(count))
-    change[count > 0] = median(left[seen], bins, np.flatnonzero(count))
+    # One sort ranks the values within every bin, once the bins' values are moved apart.
+    ranked, end, size = (
+        np.sort(left[seen].clip(-1, 1) + 4 * bins),
+        np.cumsum(count),
+        count[count > 0],
+    )
+    middle = ranked[end[count > 0] - [size // 2 + 1, (size + 1) // 2]].mean(0)
+    change[count > 0] = middle - 4 * np.flatnonzero(count)
     change, count = change.reshape(shape), count.reshape(shape)
     # The troughs of other spots lower the median everywhere, as the farthest rings show.
     change = (change - np.median(change[:, -6:])) * count / (count + 10)

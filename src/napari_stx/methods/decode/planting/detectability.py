@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.decode.logistic import Logistic, expit
+from napari_stx.model.warp import interpolate
 from napari_stx.model.work import record
 
 from .errors import columns_of, fit_logistic
@@ -85,7 +86,7 @@ def _context(calls: pd.DataFrame, usual: np.ndarray) -> np.ndarray:
         np.log1p(column("crowding")) - 1.5,
         np.log1p(column("kin")),
     ]
-    return np.stack(columns, axis=1)
+    return np.array(columns).T
 
 
 def _curve(brightness: np.ndarray) -> np.ndarray:
@@ -125,8 +126,6 @@ def _averaged(
     A molecule's log odds are the call's `odds`, plus the `curve` at its brightness in `_LEVELS`.
     Its call would have the brightness `seen`.
     """
-    from scipy.ndimage import map_coordinates
-
     steps = np.linspace(-6, 8, 57)
     chance = expit(steps[:, None] + curve)  # (odds, brightness)
     typical, fits = expit(np.median(odds) + curve), []
@@ -138,8 +137,6 @@ def _averaged(
         shown = np.interp(np.median(expected), first, second - first**2)
         fits.append((abs(shown - variance), first, density))
     _, first, density = min(fits, key=lambda fit: fit[0])
-    at = [
-        np.interp(odds, steps, np.arange(len(steps))),
-        np.interp(expected, first, range(len(first))),
-    ]
-    return map_coordinates(chance @ density.T, at, np.float32, order=1, mode="nearest")
+    row = np.interp(odds, steps, np.arange(len(steps)))
+    column = np.interp(expected, first, np.arange(len(first)))
+    return interpolate((chance @ density.T)[None], row, column)[0].astype(np.float32)

@@ -23,7 +23,7 @@ class Donor(NamedTuple):
 
     spots: np.ndarray
     """(its images, z, y, x), each scaled to a reading of 1."""
-    planes: slice
+    first_plane: int
     centre: np.ndarray
     """Its plane, and the centre of its light from the middle of `spots`."""
     amplitude: float
@@ -59,97 +59,149 @@ def cut_donors(pixels: np.ndarray, calls: Arrays, rows: np.ndarray, optics: Opti
     # Two molecules of a common gene may also have been called as one.
     rows = rows[np.argsort((clutter + 3 * chance)[rows], kind="stable")]
     rows = rows[: np.clip(len(rows) // 2, 10, _MOST)]
-    unmixing = np.linalg.pinv(optics.mixing).astype(np.float32)
-    cut = (_cut(pixels, calls, row, unmixing, optics) for row in rows)
-    donors = [donor for donor in cut if donor]
+    lit = optics.codes[word[rows]] & (calls["reading"][rows] > 0.4 * amplitude[rows, None])
+    weight = lit.sum(1)
+    donors = [
+        donor
+        for count in sorted(set(weight[weight > 1].tolist()))
+        for donor in _cut(pixels, calls, rows[weight == count], lit[weight == count], optics)
+    ]
     typical = np.median([donor.clutter for donor in donors] or [0])
     return [donor for donor in donors if donor.clutter <= max(2 * typical, _CLUTTER)]
 
 
 def _cut(
-    pixels: np.ndarray, calls: Arrays, row: int, unmixing: np.ndarray, optics: Optics
-) -> Donor | None:
-    radius, depth = radius_px(optics), int(np.ceil(_RADIUS * optics.sigma_z))
-    place, amplitude = positions(calls)[row], float(calls["amplitude"][row])
-    z, y, x = np.rint(place).astype(int)
-    planes = slice(max(z - depth, 0), z + depth + 1)
-    raw = pixels[:, planes, y - radius : y + radius + 1, x - radius : x + radius + 1]
-    reading = np.nan_to_num(calls["reading"][row])
-    images = np.flatnonzero(optics.codes[calls["word"][row]] & (reading > 0.4 * amplitude))
-    if len(images) < 2:
-        return None
-    spots = (
-        np.tensordot(unmixing[images], np.nan_to_num(raw), 1) / reading[images, None, None, None]
-    )
-    seen = np.isfinite(raw[images]).all((2, 3))
-    if not seen[:, z - planes.start].all():
-        return None
-    grid = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1).T
-    spots = _without_background(spots.reshape(*seen.shape, -1), grid)
+    pixels: np.ndarray, calls: Arrays, rows: np.ndarray, lit: np.ndarray, optics: Optics
+) -> list[Donor]:
+    """The usable donors among `rows`, which are all `lit` in as many images.
+
+    They are cut at once. Arrays are (donor, image, z, pixel), or some of these axes.
+    """
+    radius, each = radius_px(optics), np.arange(len(rows))
+    place = positions(calls)[rows]
+    voxel = np.rint(place).astype(int)
+    images = np.nonzero(lit)[1].reshape(len(rows), -1)
+    spots, seen, first = _unmixed_patches(pixels, voxel, images, optics)
+    spots /= calls["reading"][rows[:, None], images][..., None, None]
+    plane, fitted_centre = voxel[:, 0] - first, (place - voxel)[:, 1:].astype(np.float32)
+    grid = np.indices((2 * radius + 1,) * 2, np.float32).reshape(2, -1) - radius
+    spots = _without_background(spots, grid)
     # What most of its images agree on is the molecule. Neighbours and noise differ between them.
-    common = np.median(spots, axis=0) * (seen.mean(0) > 0.5)[:, None]
-    focus, centre = common[z - planes.start], place[1:] - (y, x)
-    for _ in range(3):
-        apart = np.hypot(*(grid - centre).T)
-        core = np.maximum(focus - 0.2 * focus[apart < 0.4 * radius].max(), 0)
-        core *= np.exp(-0.5 * (apart / (0.5 * radius)) ** 2)
-        if not core.any():
-            return None
-        centre = core @ grid / core.sum()
-    apart = np.hypot(*(grid - centre).T)
-    profile = _radial_profile(common, apart) * np.clip(4 - 4 * apart / radius, 0, 1)
-    clutter = (focus - profile[z - planes.start])[apart > 0.6 * radius].std()
-    if not (peak := profile.max()):
-        return None
-    profile = _fading_from(z - planes.start, profile)
-    # A Wiener filter: lumps are kept where the spot stands well above the clutter.
-    signal = (0.6 * profile) ** 2
-    leeway = 0.6 * profile
-    uneven = np.clip(spots - profile, -leeway, leeway) * seen[..., None]
-    spots = profile + uneven * signal / (signal + clutter**2 + 1e-12)
-    spots = spots.reshape(*seen.shape, *raw.shape[2:]).astype(np.float32)
+    common = _median(np.moveaxis(spots, 1, -1)) * (seen.mean(1) > 0.5)[..., None]
+    focus = common[each, plane]
+    centre, usable = _centroids(focus, fitted_centre, grid)
+    apart = _distances(centre, grid)
+    profile = _radial_profile(common, apart) * np.clip(4 - 4 * apart / radius, 0, 1)[:, None]
+    clutter = (focus - profile[each, plane]).std(1, where=apart > 0.6 * radius)
+    peak = profile.max((1, 2))
+    usable &= (peak > 0) & seen[each, :, plane].all(1)
+    peak[~usable] = 1
+    profile = _fading_from(plane, profile)[:, None]
     # What noise or a crowd has spoilt is harder to find than a molecule, so the fit stands in.
-    own = float(np.interp(clutter / min(peak, 1), _SPOILT, (1, 0)))
-    fitted = _gaussian(spots.shape[1:], place - (planes.start, y, x), calls["size"][row], optics)
-    centre = own * centre + (1 - own) * (place[1:] - (y, x))
-    spots = own * spots + (1 - own) * fitted
-    return Donor(spots, planes, np.r_[place[0], centre], amplitude, clutter / peak)
+    own = np.interp(clutter / np.minimum(peak, 1), _SPOILT, (1, 0)).astype(np.float32)
+    centre = np.c_[place[:, 0], own[:, None] * centre + (1 - own[:, None]) * fitted_centre]
+    dz = np.arange(common.shape[1]) - (place[:, :1] - first[:, None])
+    fitted = _gaussian(dz, _distances(fitted_centre, grid), calls["size"][rows], optics)[:, None]
+    # A Wiener filter: lumps are kept where the spot stands well above the clutter.
+    leeway, own = 0.6 * profile, own[:, None, None, None]
+    lumps = own * leeway**2 / (leeway**2 + clutter[:, None, None, None] ** 2 + 1e-12)
+    spots = np.clip(spots - profile, -leeway, leeway) * seen[..., None] * lumps
+    spots += own * profile + (1 - own) * fitted
+    spots = spots.reshape(*seen.shape, 2 * radius + 1, -1)
+    amplitude, clutter = calls["amplitude"][rows], clutter / peak
+    return [
+        Donor(spots[i], int(first[i]), centre[i], float(amplitude[i]), float(clutter[i]))
+        for i in each[usable]
+    ]
 
 
-def _gaussian(shape: tuple[int, ...], at: np.ndarray, size: float, optics: Optics) -> np.ndarray:
-    """A (z, y, x) spot of height 1 and of a call's `size`, `at` a plane and a step off centre."""
-    z, y, x = np.indices(shape) - (at + np.r_[0, shape[1:]] // 2)[:, None, None, None]
-    variance = optics.sigma**2 * max(1 + 1.8 * np.expm1(size), 0.4)  # size is of the filtered spot
-    squares = (y**2 + x**2) / variance + (z / (optics.sigma_z or 1)) ** 2
-    return np.exp(-0.5 * squares).astype(np.float32)
+def _unmixed_patches(
+    pixels: np.ndarray, voxels: np.ndarray, images: np.ndarray, optics: Optics
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The light of (donor, image) `images` around `voxels`; which planes count; and the first."""
+    radius, depth = radius_px(optics), int(np.ceil(_RADIUS * optics.sigma_z))
+    planes = min(2 * depth + 1, pixels.shape[1])
+    first = np.clip(voxels[:, 0] - depth, 0, pixels.shape[1] - planes)
+    unmixing = np.linalg.pinv(optics.mixing).astype(np.float32)
+    light = np.empty((*images.shape, planes, (2 * radius + 1) ** 2), np.float32)
+    near = np.abs(first[:, None] + np.arange(planes) - voxels[:, :1]) <= depth
+    seen = np.repeat(near[:, None], images.shape[1], 1)
+    for i, (z, y, x) in enumerate(np.c_[first, voxels[:, 1:] - radius].tolist()):
+        raw = pixels[:, z : z + planes, y : y + 2 * radius + 1, x : x + 2 * radius + 1].copy()
+        if (gaps := np.isnan(raw)).any():
+            raw[gaps] = 0
+            seen[i] &= ~gaps[images[i]].any((2, 3))
+        light[i].reshape(images.shape[1], -1)[:] = unmixing[images[i]] @ raw.reshape(len(raw), -1)
+    return light, seen, first
 
 
-def _fading_from(plane: int, profile: np.ndarray) -> np.ndarray:
-    """(z, pixels), dimmed where its peak rises again away from `plane`, as for another molecule."""
-    peaks = profile.max(1)
-    most = peaks.copy()
-    for side in (most[plane + 1 :], most[:plane][::-1]):
-        side[:] = np.minimum.accumulate(side.clip(0, 1.2 * peaks[plane]))
-    return profile * (most / np.maximum(peaks, 1e-12))[:, None]
+def _median(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. Where that is short, a sort is several times as fast as `np.median`."""
+    ranked, count = np.sort(values), values.shape[-1]
+    return (ranked[..., count // 2] + ranked[..., (count - 1) // 2]) / 2
+
+
+def _distances(centres: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """(donor, pixel), from (donor, 2) centres to (2, pixel) offsets."""
+    return np.sqrt((grid[0] - centres[:, :1]) ** 2 + (grid[1] - centres[:, 1:]) ** 2)
+
+
+def _centroids(
+    focus: np.ndarray, centre: np.ndarray, grid: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The middle of each (donor, pixel) spot's core, by mean shift; and whether it has one."""
+    radius, shines = grid.max(), np.ones(len(focus), bool)
+    for _ in range(3):
+        apart = _distances(centre, grid)
+        top = focus.max(1, where=apart < 0.4 * radius, initial=-np.inf, keepdims=True)
+        core = np.maximum(focus - 0.2 * top, 0) * np.exp(-0.5 * (apart / (0.5 * radius)) ** 2)
+        shines &= core.any(1)
+        centre = core @ grid.T / np.maximum(core.sum(1, keepdims=True), 1e-30)
+    return centre, shines
+
+
+def _gaussian(dz: np.ndarray, apart: np.ndarray, size: np.ndarray, optics: Optics) -> np.ndarray:
+    """Spots of height 1 and of calls' `size`, at (donor, z) and (donor, pixel) distances."""
+    variance = optics.sigma**2 * np.maximum(1 + 1.8 * np.expm1(size), 0.4)  # size is filtered
+    down = np.exp(-0.5 * (dz / (optics.sigma_z or 1)) ** 2)
+    return (down[..., None] * np.exp(-0.5 * apart**2 / variance[:, None])[:, None]).astype("f4")
+
+
+def _fading_from(plane: np.ndarray, profile: np.ndarray) -> np.ndarray:
+    """The profile, dimmed where its peak rises again away from `plane`, as for another molecule."""
+    peaks, dz = profile.max(2), np.arange(profile.shape[1]) - plane[:, None]
+    most = np.minimum(peaks, 1.2 * peaks[dz == 0][:, None])
+    above = np.minimum.accumulate(np.where(dz > 0, most, np.inf), 1)
+    below = np.minimum.accumulate(np.where(dz < 0, most, np.inf)[:, ::-1], 1)[:, ::-1]
+    most = np.minimum(most, np.minimum(above, below))
+    return profile * (most / np.maximum(peaks, 1e-12))[..., None]
 
 
 def _without_background(patches: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    """(..., pixels) at (pixels, 2) offsets, less the sloping plane that their rim lies on."""
-    rim = np.hypot(*grid.T) > 0.85 * grid.max()
-    patches = patches - np.median(patches[..., rim], axis=-1, keepdims=True)
-    limit = 2 * np.median(np.abs(patches[..., rim]), axis=-1, keepdims=True)
-    slopes = patches[..., rim].clip(-limit, limit) @ grid[rim] / (grid[rim] ** 2).sum(0)
-    return patches - slopes @ grid.T
+    """(..., pixel) at (2, pixel) offsets, less the sloping plane that their rim lies on."""
+    outer = np.hypot(*grid) > 0.85 * grid.max()
+    rim = patches.reshape(-1, len(outer)).compress(outer, 1)
+    level = _median(rim)[:, None]
+    rim -= level
+    limit = 2 * _median(np.abs(rim))[:, None]
+    slopes = rim.clip(-limit, limit) @ grid[:, outer].T / (grid[:, outer] ** 2).sum(1)
+    return patches - (slopes @ grid + level).reshape(patches.shape)
 
 
 def _radial_profile(planes: np.ndarray, apart: np.ndarray) -> np.ndarray:
-    """(z, pixels) with each pixel at the median of its ring, and none below 0."""
+    """(donor, z, pixel) with each pixel at the median of its ring, and none below 0."""
     ring = np.rint(2 * np.log2(1 + apart)).astype(int)  # wider as the light gets fainter
-    size, apart_by = np.bincount(ring), 2.0 * np.ptp(planes) + 1
-    rings = np.flatnonzero(size)
     # One sort ranks the pixels within every ring, once the rings' values are moved apart.
+    planes, apart_by = planes.swapaxes(0, 1), 2.0 * float(np.ptp(planes)) + 1
     ranked = np.sort(planes + apart_by * ring) - apart_by * np.sort(ring)
-    end, size = np.cumsum(size)[rings], size[rings]
+    ranked = ranked.reshape(len(planes), -1)
+    # From here on, the rings of all donors stand in one row.
+    donor, rings = np.arange(len(ring))[:, None], ring.max() + 1
+    ring, far = (ring + rings * donor).ravel(), 1e9 * donor
+    size = np.bincount(ring)
+    radii = np.bincount(ring, (apart + far).ravel())[size > 0] / size[size > 0]
+    end, size = np.cumsum(size)[size > 0], size[size > 0]
     levels = (ranked[:, end - size // 2 - 1] + ranked[:, end - (size + 1) // 2]).clip(0) / 2
-    radii = np.bincount(ring, apart)[rings] / size
-    return np.array([np.interp(apart, radii, level) for level in levels])
+    # Inside a donor's first ring, the last ring of the one before is too far off to count.
+    profile = [np.interp(apart + far, radii, level) for level in levels]
+    return np.stack(profile, axis=1, dtype=np.float32)

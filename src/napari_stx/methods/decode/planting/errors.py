@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from napari_stx.methods.decode.logistic import Logistic, expit
+from napari_stx.methods.decode.logistic import Logistic, expit, fisher_scoring
 
 # Columns of `_looks`: to be clear, or brighter than most, never counts against a call.
 _NO_FAULT = (1, 2, 4)
@@ -66,7 +66,7 @@ def _looks(calls: pd.DataFrame) -> np.ndarray:
         column("twin"),
         np.log1p(column("pieces")),
     ]
-    return np.stack(columns, axis=1)
+    return np.array(columns).T
 
 
 def columns_of(calls: pd.DataFrame) -> Callable[[str], np.ndarray]:
@@ -87,16 +87,13 @@ def fit_logistic(
     They are normal about `prior`, with a deviation of 2 for the first and 1 for the others.
     Those of the columns `rising` are not negative.
     """
-    from scipy.optimize import minimize
-
     precision, ceiling = np.r_[0.25, np.ones(len(prior) - 1)], np.clip(most, 1e-6, 1 - 1e-6)
 
-    def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logistic = expit(features @ weights)
-        chance, pull = ceiling * logistic, precision * (weights - prior)
+    def cost(log_odds: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        logistic = expit(log_odds)
+        chance = ceiling * logistic
         loss = -weight @ np.log(np.where(success, chance, 1 - chance))
-        gradient = features.T @ (weight * (chance - success) * (1 - logistic) / (1 - chance))
-        return loss + 0.5 * pull @ (weights - prior), gradient + pull
+        link = weight * (1 - logistic) / (1 - chance)
+        return loss, link * (chance - success), link * chance * (1 - logistic)
 
-    bounds = [(0 if column in rising else None, None) for column in range(len(prior))]
-    return minimize(cost, prior, jac=True, method="L-BFGS-B", bounds=bounds).x
+    return fisher_scoring(cost, features, prior, precision, rising)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_stx.model.tasks import Arrays
+from napari_stx.numerics.pairs import close_pairs
 
 REACH = 10.0
 """In spot widths: the neighbourhood whose density is measured."""
@@ -33,10 +34,9 @@ class Optics:
 
     def shared(self, words: np.ndarray, others: np.ndarray) -> np.ndarray:
         """The share of each word's images that the other shines in. Past the codebook is all."""
-        bits = np.packbits(np.r_[self.codes, np.ones_like(self.codes[:1])], axis=1)
-        ones = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).sum(1)
-        own, other = (bits[np.minimum(one, len(self.codes))] for one in (words, others))
-        return ones[own & other].sum(1) / np.maximum(ones[own].sum(1), 1)
+        codes = np.concatenate([self.codes, np.ones_like(self.codes[:1])])
+        own, other = (codes.take(one, 0, mode="clip") for one in (words, others))
+        return (own & other).sum(1) / np.maximum(own.sum(1), 1)
 
 
 def positions(calls: Arrays) -> np.ndarray:
@@ -46,10 +46,8 @@ def positions(calls: Arrays) -> np.ndarray:
 
 def pairs_within(places: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each ordered pair of rows that lie within `reach`, and their distance."""
-    from scipy.spatial import KDTree
-
-    a, b = KDTree(places).query_pairs(reach, output_type="ndarray").T
-    return np.r_[a, b], np.r_[b, a], np.tile(np.linalg.norm(places[a] - places[b], axis=1), 2)
+    a, b, distance = close_pairs(places, reach)
+    return np.concatenate([a, b]), np.concatenate([b, a]), np.tile(distance, 2)
 
 
 def surroundings(calls: Arrays, optics: Optics) -> Arrays:

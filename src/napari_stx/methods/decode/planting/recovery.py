@@ -18,14 +18,12 @@ def check_recovery(plants: pd.DataFrame, noise: float) -> None:
 
     `noise` is the camera's, against the typical molecule. Dim images are no reason to stop.
     """
-    from scipy.special import bdtr
-
     bright = (plants["amplitude"] > _BRIGHT * noise) & (plants["score"] > 3)
     again = plants.loc[bright & (plants["dimming"] == 0), "call"] >= 0
     if not len(again):
         return
     evidence = f"{again.sum():,} of {len(again):,} planted copies of bright spots were found again"
-    if again.mean() < _LEAST_FOUND and bdtr(again.sum(), len(again), _SOUND) < 0.005:
+    if again.mean() < _LEAST_FOUND and _chance_if_sound(again) < 0.005:
         stop(
             "lost_molecules",
             f"Only {evidence}, so most molecules are lost among other light. If the spots are too "
@@ -34,3 +32,10 @@ def check_recovery(plants: pd.DataFrame, noise: float) -> None:
         )
     else:
         passed("lost_molecules", f"{evidence}.")
+
+
+def _chance_if_sound(again: pd.Series) -> float:
+    """That of finding so few again."""
+    from scipy.special import bdtr
+
+    return float(bdtr(again.sum(), len(again), _SOUND))

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import pandas as pd
 
 from napari_stx.methods.decode.pixels import read_aligned
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, run_tasks
+from napari_stx.numerics.pairs import close_pairs
 from napari_stx.numerics.windows import Window, even_windows
 
-from .donors import Donor, cut_donors, radius_px
+from .donors import cut_donors, radius_px
+from .light import Light, draw_copies
 from .neighbours import REACH, Optics, positions, surroundings
 
 Decode = Callable[[np.ndarray, Any], Arrays]
@@ -60,20 +63,16 @@ def plant_molecules(
         done += filter(None, run_tasks(_trial, jobs, "Planting molecules", task_bytes=task_bytes))
     if not done:
         return None
-    plants, calls = (
-        [pd.DataFrame({k[1:]: v for k, v in one.items() if k[0] == mark}) for one in done]
-        for mark in "pc"
-    )
-    return _joined(plants, calls)
+    return Trials(*map(pd.DataFrame, _joined([(one["plants"], one["calls"]) for one in done])))
 
 
-def _joined(plants: Sequence[pd.DataFrame], calls: Sequence[pd.DataFrame]) -> Trials:
-    starts = np.cumsum([0, *map(len, calls)])
-    plants = [
-        one.assign(call=np.where(one["call"] < 0, -1, one["call"] + start))
-        for one, start in zip(plants, starts, strict=False)
-    ]
-    return Trials(*(pd.concat(tables, ignore_index=True) for tables in (plants, calls)))
+def _joined(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """The records of plants and of calls, from several pairs of them."""
+    plants, calls = zip(*parts, strict=True)
+    starts = np.repeat(np.cumsum([0, *map(len, calls[:-1])]), list(map(len, plants)))
+    joined = np.concatenate(plants)
+    joined["call"] += starts * (joined["call"] >= 0)
+    return joined, np.concatenate(calls)
 
 
 def _trial(
@@ -86,7 +85,7 @@ def _trial(
     mend_hot_pixels: bool,
     seed: int,
 ) -> Arrays:
-    """One window's `Trials`, with "p" or "c" before each column's name; empty if it has none."""
+    """One window's `Trials`, as arrays of records; empty if it has none."""
 
     def calls_in(pixels: np.ndarray) -> dict[str, np.ndarray]:
         found = dict(decode(pixels, fit))
@@ -94,12 +93,14 @@ def _trial(
             found[f"field_{axis}"] = 2 * (found[axis] + span.start + 0.5) / length - 1
         return found | dict(surroundings(found, optics))
 
-    def table(calls: Arrays, rows: np.ndarray, **more: Any) -> pd.DataFrame:
+    def table(calls: Arrays, rows: np.ndarray, **more: np.ndarray) -> np.ndarray:
         columns = {name: values[rows] for name, values in calls.items() if values.ndim == 1}
-        return pd.DataFrame(columns | more | {"window": seed})
+        columns |= more | {"window": np.full(len(rows), seed)}
+        return np.rec.fromarrays(list(columns.values()), names=list(columns)).view(np.ndarray)
 
     pixels = read_aligned(tile, images, window, mend_hot_pixels=mend_hot_pixels)
-    before, rng = calls_in(pixels.copy()), np.random.default_rng(seed)
+    scratch, rng = pixels.copy(), np.random.default_rng(seed)
+    before = calls_in(scratch)
     # Not at the tile's rim, which some rounds have not seen.
     seen = np.isfinite(pixels).any(1).sum(0)
     room = _room(seen >= np.median(seen), radius_px(optics))
@@ -111,7 +112,7 @@ def _trial(
         return {}
     # No pixel may outshine its image's brightest, which in a saturated one is the camera's ceiling.
     ceiling = np.fmax.reduce(pixels.reshape(len(pixels), -1), axis=1)[:, None, None, None]
-    plants, calls = [], []
+    plantings = []
     for _ in range(_PLANTINGS):
         copied, sites = _sites(before, rows, room, optics, rng)
         # Calls are the brighter molecules, so some copies are dimmed to stand for the rest.
@@ -121,20 +122,17 @@ def _trial(
             "amplitude": before["amplitude"][copied] * np.exp(dimming),
             "relative": _relative_heights(before, rows, rng)[copied],
         }
-        light, places = _light(pixels.shape, copies, sites, donors, optics, rng)
-        planted = np.tensordot(optics.mixing.astype(np.float32), light, 1)
-        planted += pixels
-        after = calls_in(np.minimum(planted, ceiling, out=planted))
-        partner, share = _judge(before, after, copies["word"], places, light, optics)
+        light = draw_copies(copies, sites, donors, optics, rng)
+        scratch[:] = pixels
+        light.add_to(scratch, optics.mixing, ceiling)
+        after = calls_in(scratch)
+        partner, share = _judge(before, after, copies["word"], light, optics)
         caused = np.flatnonzero(share > 0.05)
         call = np.where(partner < 0, -1, np.searchsorted(caused, partner))
-        plants.append(table(before, copied, call=call, dimming=dimming))
-        calls.append(table(after, caused, right=np.isin(caused, partner), share=share[caused]))
-    return {
-        mark + name: one[name].to_numpy()
-        for mark, one in zip("pc", _joined(plants, calls), strict=True)
-        for name in one
-    }
+        plants = table(before, copied, call=call, dimming=dimming)
+        right = np.isin(caused, partner)
+        plantings.append((plants, table(after, caused, right=right, share=share[caused])))
+    return dict(zip(Trials._fields, _joined(plantings), strict=True))
 
 
 def _relative_heights(calls: Arrays, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -143,17 +141,17 @@ def _relative_heights(calls: Arrays, rows: np.ndarray, rng: np.random.Generator)
     A call's own heights are a set that could be read. Drawn apart, weak ones also meet.
     """
     relative, word = calls["reading"] / calls["amplitude"][:, None], calls["word"][rows]
-    in_order = rows[np.argsort(word, kind="stable")]
-    for heights in relative.T:
-        heights[in_order] = heights[rows[np.lexsort((rng.random(len(rows)), word))]]
+    shuffled = np.argsort(word[:, None] + rng.random((len(rows), relative.shape[1])), axis=0)
+    relative[rows[np.argsort(word, kind="stable")]] = np.take_along_axis(
+        relative[rows], shuffled, 0
+    )
     return np.nan_to_num(relative, nan=1).clip(0)
 
 
 def _room(usable: np.ndarray, radius: int) -> np.ndarray:
     """The pixels around which all is `usable` as far as `radius`."""
-    from scipy.ndimage import minimum_filter
-
-    return minimum_filter(usable, 2 * radius + 1, mode="constant")
+    square = np.ones((2 * radius + 1,) * 2, np.uint8)
+    return cv2.erode(usable.view(np.uint8), square, borderValue=(0,)) > 0
 
 
 def _sites(
@@ -167,77 +165,42 @@ def _sites(
     steps = distance[:, None] * np.c_[np.sin(turn), np.cos(turn)]
     sites = np.rint(positions(calls)[rows, 1:] + steps).astype(int)
     free, kept = room.copy(), np.zeros(len(rows), bool)
-    for i, (y, x) in enumerate(sites.clip(0, np.subtract(room.shape, 1))):
+    for i, (y, x) in enumerate(sites.clip(0, np.subtract(room.shape, 1)).tolist()):
         if free[y, x]:
             kept[i] = True
             free[max(y - spacing + 1, 0) : y + spacing, max(x - spacing + 1, 0) : x + spacing] = 0
     return rows[kept], sites[kept]
 
 
-def _light(
-    shape: tuple[int, ...],
-    copies: Arrays,
-    sites: np.ndarray,
-    donors: Sequence[Donor],
-    optics: Optics,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The plants' unmixed (image, z, y, x) light, and their (plants, 3) true positions.
-
-    Each gets the spots of a donor that is about as bright, since dim spots are often those that are
-    wide or out of focus.
-    """
-    light, places, radius = (
-        np.zeros(shape, np.float32),
-        np.zeros((len(sites), 3)),
-        radius_px(optics),
-    )
-    brightness = np.log([donor.amplitude for donor in donors])
-    for row, ((y, x), place) in enumerate(zip(sites, places, strict=True)):
-        amplitude = copies["amplitude"][row]
-        gap = brightness - max(np.log(amplitude), brightness.min()) - 0.2
-        donor = donors[int(np.argmax(rng.gumbel(size=len(donors)) - 0.5 * (gap / 0.3) ** 2))]
-        heights = amplitude * copies["relative"][row]
-        patch = light[:, donor.planes, y - radius : y + radius + 1, x - radius : x + radius + 1]
-        for turn, image in enumerate(np.flatnonzero(optics.codes[copies["word"][row]])):
-            patch[image] += heights[image] * donor.spots[turn % len(donor.spots)]
-        place[:] = donor.centre + np.array([0, y, x])
-    return light, places
-
-
 def _judge(
-    before: Arrays,
-    after: Arrays,
-    words: np.ndarray,
-    places: np.ndarray,
-    light: np.ndarray,
-    optics: Optics,
+    before: Arrays, after: Arrays, words: np.ndarray, light: Light, optics: Optics
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each plant's call `after` planting, or -1; and each call's share of planted light.
 
     That share is 1 for a plant's own call, and 0 for one that was there `before`.
     """
-    from scipy.spatial import KDTree
-
     across = max(_TOLERANCE_PX, optics.sigma)
     unit = np.array([max(optics.sigma_z, 1), across, across])
-    known = np.c_[np.r_[places, positions(before)] / unit, _APART * np.r_[words, before["word"]]]
-    called = np.c_[positions(after) / unit, _APART * after["word"]]
-    pairs = KDTree(known).sparse_distance_matrix(KDTree(called), 1, output_type="ndarray")
-    partner, claimed = np.full(len(known), -1), np.zeros(len(called), bool)
-    for i, j, _ in np.sort(pairs, order="v").tolist():
+    places = np.concatenate([light.places, positions(before), positions(after)]) / unit
+    word = np.concatenate([words, before["word"], after["word"]])
+    known = len(words) + len(before["word"])
+    a, b, distance = close_pairs(np.c_[places, _APART * word], radius_px(optics) / across)
+    pairs = np.flatnonzero((a < known) != (b < known))
+    pairs = pairs[np.argsort(distance[pairs], kind="stable")]
+    molecule, call = np.minimum(a, b)[pairs], np.maximum(a, b)[pairs] - known
+    partner, claimed = np.full(known, -1), np.zeros(len(after["word"]), bool)
+    for i, j in np.c_[molecule, call][distance[pairs] <= 1].tolist():
         if partner[i] < 0 and not claimed[j]:
             partner[i], claimed[j] = j, True
     partner = partner[: len(words)]
 
-    in_book = after["word"] < len(optics.codes)
-    lit = optics.codes[np.where(in_book, after["word"], 0)] & (in_book & ~claimed)[:, None]
-    reading = np.nan_to_num(after["reading"]).clip(0) * lit
-    planted = light[:, *np.rint(positions(after)).astype(int).T].T.clip(0, reading)
-    share = planted.sum(1) / np.maximum(reading.sum(1), 1e-9)
+    share = np.zeros(len(claimed))
+    rows = np.flatnonzero(~claimed & (after["word"] < len(optics.codes)))
+    reading = np.fmax(after["reading"][rows], 0) * optics.codes[after["word"][rows]]
+    planted = light.at(np.rint(positions(after)[rows]).astype(int)).clip(0, reading)
+    share[rows] = planted.sum(1) / np.maximum(reading.sum(1), 1e-9)
     # A second or a misplaced call of a molecule is wholly that molecule's.
-    reach = radius_px(optics) / across
-    distance, nearest = KDTree(known).query(called, distance_upper_bound=reach)
-    share = np.where(np.isfinite(distance) & ~claimed, nearest < len(words), share)
+    call, nearest = np.unique(call, return_index=True)
+    share[call] = (molecule[nearest] < len(words)) & ~claimed[call]
     share[partner[partner >= 0]] = 1
     return partner, share
