@@ -8,7 +8,7 @@ import pytest
 from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import Cancelled, InputError
 from napari_stx.model.tasks import chunk_side, run_tasks
-from napari_stx.model.work import Work, record, warn
+from napari_stx.model.work import Work, record, waiting, warn
 
 CALLS = []
 
@@ -77,6 +77,42 @@ def test_memory_limits_workers_and_chunks_but_workers_do_not_change_chunks():
         assert chunk_side(2000) == small == 256
     with Work(memory=2**35).active():
         assert chunk_side(2000) == 1024
+
+
+def test_a_checkpoint_gives_back_every_kind_of_array_in_order(tmp_path):
+    arrays = {
+        "labels": np.arange(10**5).reshape(100, -1).T,
+        "none": np.zeros((0, 3), np.float32),
+        "names": np.array(["Sst", "Gad1"]),
+        "blank": np.array(""),
+        "values": np.linspace(0, 1, 10**5),
+        "one": np.array(True),
+        "turned": np.arange(6).reshape(2, 3).T,
+    }
+    with Work(checkpoints=tmp_path).active():
+        (stored,) = run_tasks(dict, [(arrays,)], "")
+    assert list(stored) == list(arrays)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(stored[name], array, strict=name != "blank")
+
+
+def test_libraries_keep_to_the_workers_and_get_their_threads_back():
+    import cv2
+
+    def threads(_):
+        waiting("Compiling")
+        return {"count": cv2.getNumThreads()}
+
+    usual, heard = cv2.getNumThreads(), []
+    cv2.setNumThreads(4)
+    try:
+        with Work(workers=2, on_wait=heard.append).active():
+            assert [int(one["count"]) for one in run_tasks(threads, [(1,), (2,)], "")] == [1, 1]
+            assert cv2.getNumThreads() == 2
+        assert cv2.getNumThreads() == 4
+    finally:
+        cv2.setNumThreads(usual)
+    assert heard == ["Compiling"] * 2
 
 
 def test_a_cache_that_napari_registers_skips_no_task():

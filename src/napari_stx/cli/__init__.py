@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from napari_stx import __version__
+from napari_stx.cli.process import tune
 from napari_stx.model.errors import InputError
 
 _COMMANDS = {
@@ -29,6 +30,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gets one sentence and the exit status 1."""
+    if arguments is None:  # so the process is the command's own
+        tune(sys.argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Windows gives a pipe its old code page, which lacks most letters. stderr does this too.
         sys.stdout.reconfigure(errors="backslashreplace")

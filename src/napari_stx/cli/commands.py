@@ -20,10 +20,10 @@ from napari_stx.io.study_folder import strays
 from napari_stx.io.summary import aligned, samples_text
 from napari_stx.methods.registry import STAGES, find_method, methods_of
 from napari_stx.model.errors import InputError
+from napari_stx.model.jit import import_compiling
 from napari_stx.model.parameters import as_names
 from napari_stx.model.results import families
 from napari_stx.model.work import Work
-from napari_stx.numerics.jit import import_compiling
 from napari_stx.pipeline import api
 from napari_stx.pipeline.estimate import estimate
 from napari_stx.pipeline.overview import as_table, overview

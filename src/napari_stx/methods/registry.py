@@ -23,6 +23,7 @@ from typing import Any, TypeVar, overload
 from docstring_parser import Docstring, numpydoc
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
+import napari_stx
 from napari_stx.model.errors import InputError
 from napari_stx.model.parameters import Hint, Refines
 
@@ -296,6 +297,10 @@ def all_methods() -> Iterator[Method]:
 
 def find_method(name: str, stage: str | None = None) -> Method:
     """The method of this name."""
+    if name in napari_stx.__all__:  # which imports its file alone
+        getattr(napari_stx, name)
+        if name in _METHODS and stage in (None, _METHODS[name].stage):
+            return _METHODS[name]
     names = []
     for one in methods_of(stage) if stage else all_methods():
         if one.name == name.replace("-", "_"):

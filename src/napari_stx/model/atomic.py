@@ -19,15 +19,18 @@ class ReplaceRefused(InputError, PermissionError):
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` if the block succeeds."""
+def replacing(path: Path, *, synced: bool = True) -> Iterator[Path]:
+    """Yield a path to write to, which takes the place of `path` if the block succeeds.
+
+    A file that is `synced` is on the disk by then, and so outlasts a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _beside(path)
     written = False
     try:
         yield partial
         written = True
-        if not partial.is_dir():
+        if synced and not partial.is_dir():
             _retry(_sync, partial)
         replace(partial, path)
     except BaseException as error:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
+import queue
+import sys
 import threading
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +16,13 @@ from typing import Any
 
 import dask.threaded
 import numpy as np
-from dask.tokenize import tokenize
 
-from napari_stx.model.atomic import replacing
+from napari_stx.model import checkpoints
+from napari_stx.model.checkpoints import Arrays as Arrays
 from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
+from napari_stx.model.threads import thread_limit
 from napari_stx.model.work import Work, check_cancelled, current, note, progress, warn
-
-Arrays = Mapping[str, np.ndarray]
-"""What a task returns: named arrays with no objects in them, which are stored without pickle."""
 
 _BASE_BYTES = 400 * 2**20  # the interpreter and its libraries
 _REMARKS = "__remarks__"  # the array that carries what a task recorded and warned of
@@ -40,11 +38,7 @@ class Outputs:
         return len(self._items)
 
     def __getitem__(self, index: int) -> Arrays:
-        item = self._items[index]
-        if not isinstance(item, Path):
-            return {name: array for name, array in item.items() if name != _REMARKS}
-        with np.load(item, allow_pickle=False) as stored:
-            return {name: stored[name] for name in stored if name != _REMARKS}
+        return _read(self._items[index], lambda name: name != _REMARKS)
 
     def only(self, index: int) -> Outputs:
         """One result, still unread, to hand to a later task."""
@@ -97,10 +91,11 @@ def run_tasks(
     work = current()
     paths: list[Path | None] = [None] * len(jobs)
     if checkpoint and work.checkpoints:
-        name = f"{function.__module__}.{function.__qualname__}"
-        paths = [work.checkpoints / f"{tokenize(name, job)}.npz" for job in jobs]
+        paths = [work.checkpoints / name for name in checkpoints.file_names(function, jobs)]
         work.checkpoints_used.update(path for path in paths if path)
-    results: dict[int, Arrays | Path] = {i: p for i, p in enumerate(paths) if p and _is_whole(p)}
+    results: dict[int, Arrays | Path] = {
+        i: path for i, path in enumerate(paths) if path and checkpoints.is_whole(path)
+    }
     calls: dict[int, Call] = {
         i: partial(_run_one, function, job, paths[i])
         for i, job in enumerate(jobs)
@@ -122,20 +117,16 @@ def run_tasks(
     return Outputs(ordered)
 
 
-def _is_whole(checkpoint: Path) -> bool:
-    """Whether it is there and undamaged. If not, its task runs again."""
-    try:
-        with zipfile.ZipFile(checkpoint) as archive:
-            return archive.testzip() is None
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error):
-        return False
+def _read(result: Arrays | Path, wanted: Callable[[str], bool]) -> Arrays:
+    if isinstance(result, Path):
+        return checkpoints.load(result, wanted)
+    return {name: array for name, array in result.items() if wanted(name)}
 
 
 def _repeat_remarks(results: Sequence[Arrays | Path], work: Work) -> None:
     measured: dict[str, list[Any]] = {}
     for result in results:
-        with np.load(result) if isinstance(result, Path) else nullcontext(result) as arrays:
-            remarks = str(arrays[_REMARKS]) if _REMARKS in arrays else "[[], {}, []]"
+        remarks = str(_read(result, _REMARKS.__eq__).get(_REMARKS, "[[], {}, []]"))
         warnings, values, checks = json.loads(remarks)
         for message in warnings:
             warn(message)
@@ -161,8 +152,7 @@ def _run_one(
         )
     if path is None:
         return result
-    with replacing(path) as target:
-        np.savez_compressed(target, **result)  # type: ignore[arg-type]
+    checkpoints.save(path, result)
     return path
 
 
@@ -180,15 +170,15 @@ def _on_threads(calls: dict[int, Call], workers: int, work: Work, finished: Fini
 
     graph = {f"task-{index:09d}": (partial(task, index),) for index in calls}
     # Leaving the block waits for running tasks, so none writes after an error or a cancel.
-    with ThreadPoolExecutor(workers) as pool:
+    with thread_limit(1), ThreadPoolExecutor(workers) as pool:
         # No callbacks: napari's are process-wide, and its cache would skip tasks of the same name.
         dask.threaded.get(graph, list(graph), pool=pool, chunksize=1, callbacks=())
 
 
 def _on_cluster(calls: dict[int, Call], work: Work, finished: Finished) -> None:
-    address, accepted = work.scheduler, list(work.accepted)
+    address, passed = work.scheduler, {"accepted": list(work.accepted), "overviews": work.overviews}
     try:
-        from distributed import Client, wait
+        from distributed import Client
     except ImportError:
         raise InputError(
             "A scheduler needs dask.distributed: install it with `pip install distributed`."
@@ -200,20 +190,21 @@ def _on_cluster(calls: dict[int, Call], work: Work, finished: Finished) -> None:
             f"No dask scheduler answers at {address}: start one, or check the address."
         ) from error
     with client:
-        pending = {
-            client.submit(_alone, call, accepted, pure=False): i for i, call in calls.items()
-        }
+        futures = client.map(_alone, list(calls.values()), pure=False, **passed)
+        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        pending = dict(zip(futures, calls, strict=True))
+        for future in futures:
+            future.add_done_callback(ended.put)
         while pending:
             check_cancelled()
-            try:
-                with client.as_current():
-                    done = wait(list(pending), timeout=0.5, return_when="FIRST_COMPLETED").done
-            except TimeoutError:
-                continue
-            for future in done:
+            with suppress(queue.Empty):
+                future = ended.get(timeout=0.5)
                 finished(pending.pop(future), future.result())
 
 
-def _alone(call: Call, accepted: list[str]) -> Arrays | Path:
-    with Work(workers=1, accepted=accepted).active():
+def _alone(call: Call, **passed: Any) -> Arrays | Path:
+    import distributed
+
+    on_wait = partial(distributed.print, file=sys.stderr)  # which the client prints too
+    with Work(workers=1, on_wait=on_wait, **passed).active():
         return call()

@@ -6,6 +6,7 @@ are silent, apart from warnings.
 
 from __future__ import annotations
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -21,6 +22,7 @@ from dask.system import CPU_COUNT
 from napari_stx.model.checks import Check, CheckFailed, Remedy
 from napari_stx.model.errors import Cancelled
 from napari_stx.model.resources import memory_limit
+from napari_stx.model.threads import thread_limit
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ class Work:
     """
 
     workers: int = CPU_COUNT
+    """How many cores to use."""
     memory: int = field(default_factory=lambda: memory_limit() // 2)
     """Bytes that all workers together may use."""
     scheduler: str | None = None
@@ -50,6 +53,10 @@ class Work:
     cancel: threading.Event = field(default_factory=threading.Event)
     accepted: Collection[str] = ()
     """The names of the checks that must not stop the work."""
+    on_wait: Callable[[str], None] | None = None
+    """Told why nothing moves for now, from any thread. Without it, that goes to standard error."""
+    overviews: Path | None = None
+    """The folder in which to keep a small copy of each image that is read whole."""
     checks: list[Check] = field(default_factory=list, init=False)
     measured: dict[str, Any] = field(default_factory=dict, init=False)
     warnings: list[str] = field(default_factory=list, init=False)
@@ -60,7 +67,8 @@ class Work:
         """Listen to the methods that are called within the block."""
         token = _ACTIVE.set(self)
         try:
-            yield self
+            with thread_limit(self.workers):
+                yield self
         finally:
             _ACTIVE.reset(token)
 
@@ -94,6 +102,15 @@ def progress(label: str, done: int = 0, total: int = 0) -> None:
     work = _ACTIVE.get()
     if work and work.on_progress:
         work.on_progress(label, done, total)
+
+
+def waiting(reason: str) -> None:
+    """Say why nothing will move for a while. Unlike progress, it is heard from within a task."""
+    work = _ACTIVE.get()
+    if work and work.on_wait:
+        work.on_wait(reason)
+    else:
+        print(reason, file=sys.stderr, flush=True)
 
 
 def track(items: Collection[T], label: str) -> Iterator[T]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from napari_stx.model.threads import thread_limit
 
 
 class Components(NamedTuple):
@@ -18,16 +19,9 @@ class Components(NamedTuple):
 
 def one_thread() -> AbstractContextManager[object]:
     """A block for eigensolvers, whose threads slow them fifty times over on a busy machine."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    import scipy.linalg  # noqa: F401 (so that its library is limited too)
 
-
-@cache
-def _thread_pools() -> Any:
-    """NumPy's and SciPy's libraries. To look for them takes longer than a small problem does."""
-    import scipy.linalg  # noqa: F401
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
+    return thread_limit(1)
 
 
 def eigen(matrix: np.ndarray, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -39,6 +39,8 @@ Renew = Literal["all", "settings", "nothing"]
 """Which stored stages may be replaced: any that is out of date, those whose settings have been
 changed, or none but the one that is asked for. What is missing or damaged is always made."""
 
+_FEW_FIELDS = 4  # which the viewer reads quickly enough without overviews
+
 
 @dataclass
 class Runner:
@@ -281,7 +283,14 @@ class Runner:
         return self._status(step.name)
 
     def _own_work(self, recipe: Recipe | None = None) -> Work:
-        return replace(self.work, accepted=(*self.work.accepted, *(recipe or self.recipe).accept))
+        store = self.contents.store
+        opened = store.records.get("open")
+        is_slide = opened and opened.measured.get("fields", 0) > _FEW_FIELDS
+        return replace(
+            self.work,
+            accepted=(*self.work.accepted, *(recipe or self.recipe).accept),
+            overviews=store.folder / "overviews" if is_slide else None,
+        )
 
     def _warning_early(self, step: Planned) -> Work:
         """Work that passes warnings on as they come, while the user can still cancel."""

@@ -6,21 +6,28 @@ from pathlib import Path
 
 import pytest
 
-from napari_stx.numerics import jit
+from napari_stx.model import jit
 
 SCRIPT = """
+import sys
 import numba
+import jit
 from jit import kernel
+
+jit.import_compiling('__main__')
 
 @kernel(fastmath=True)
 def double(x):
     return 2 * x
 
+twice = double(21)
+has_compiler = "numba.np.linalg" in sys.modules
+
 @numba.njit(cache=True)  # as other packages write it
 def halve(x):
     return x // 2
 
-print(halve(double(21)), sum(double.stats.cache_hits.values()))
+print(halve(twice), sum(double.stats.cache_hits.values()), has_compiler)
 """
 
 
@@ -38,9 +45,12 @@ def test_kernels_run_whether_or_not_a_cache_can_be_kept(tmp_path, writable):
     env = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     env |= {"HOME": str(home), "XDG_CACHE_HOME": str(home), "TMPDIR": str(scratch)}
     command = [sys.executable, install / "script.py"]
-    first, second = (subprocess.check_output(command, env=env).split() for _ in range(2))
-    assert first == [b"21", b"0"]
-    assert second[0] == b"21"
-    if writable:
-        assert second[1] == b"1"
+    first, second = (
+        subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+        for _ in range(2)
+    )
+    assert first.stdout.split() == ["21", "0", "True"]
+    assert first.stderr.count("Compiling for this computer") == 1
+    assert second.stdout.split() == (["21", "1", "False"] if writable else ["21", "0", "True"])
+    assert bool(second.stderr) != writable
     assert not list(scratch.iterdir())
