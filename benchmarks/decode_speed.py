@@ -1,9 +1,11 @@
-"""The whole command `run --until decode` against starfish, on one 2048-pixel MERFISH field.
+"""The whole command on one 2048-pixel field, flat (`merfish`) or with planes (`brain`).
 
-python benchmarks/decode_speed.py STARFISH_PYTHON [--repeats 3]
+python benchmarks/decode_speed.py [merfish] [brain] [--starfish PYTHON] [--earlier SRC]
 
-STARFISH_PYTHON is the interpreter of an environment with starfish. Our time includes start-up, with
-the kernels compiled by a first run. starfish's is what its script reports, after its imports.
+PYTHON is the interpreter of an environment with starfish, against which `run --until decode` is
+timed. SRC is the src folder of another version of ours, against which `run --until assign` is.
+Our times include start-up, with the kernels compiled by a first run. starfish's is what its script
+reports, after its imports.
 """
 
 import argparse
@@ -13,32 +15,59 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-from common import OURS, YARDSTICK, phantom, score, watch
+from common import OURS, YARDSTICK, phantom, score, section, watch
+
+FIELDS = {"merfish": phantom, "brain": section}
+
+
+def ours(folder, until, repeats, source=None):
+    """The median seconds, the highest peak in MB, and the yardstick's figures."""
+    with tempfile.TemporaryDirectory() as name:
+        scratch, run = Path(name), (*OURS, "run", folder / "raw", "--until", until)
+        runs = [watch(*run, "--out", scratch / str(i), source=source) for i in range(repeats + 1)]
+        watch(*OURS, "export", scratch / "0", scratch / "export", source=source)
+        figures = score(folder, pd.read_csv(scratch / "export" / "molecules.csv"))
+    return statistics.median(one[0] for one in runs[1:]), max(one[1] for one in runs[1:]), figures
+
+
+def starfish(folder, python):
+    with tempfile.TemporaryDirectory() as name:
+        _, peak, output = watch(python, YARDSTICK / "starfish_peer.py", folder, f"{name}/peer.csv")
+    figures = json.loads(output.splitlines()[-1])
+    return figures["seconds"], peak, figures
+
+
+def compare(title, own, name, peer):
+    print(title)
+    for who, (seconds, peak, figures) in (("napari-stx", own), (name, peer)):
+        shown = (k for k in ("f1", "assigned_right", "assigned_wrong") if k in figures)
+        print(
+            f"  {who:11}{seconds:6.1f} s {peak:6.0f} MB", *(f"{k} {figures[k]:.3f}" for k in shown)
+        )
+    print(f"  {peer[0] / own[0]:.1f} times as fast, in {own[1] / peer[1]:.0%} of the memory")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("starfish_python")
+    parser.add_argument("fields", nargs="*", default=list(FIELDS))
+    parser.add_argument("--starfish", metavar="PYTHON")
+    parser.add_argument("--earlier", metavar="SRC")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    folder = phantom("merfish", size=2048)
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        runs = [
-            watch(*OURS, "run", folder / "raw", "--out", scratch / str(i), "--until", "decode")
-            for i in range(args.repeats + 1)
-        ][1:]
-        watch(*OURS, "export", scratch / "0", scratch / "export")
-        f1 = score(folder, pd.read_csv(scratch / "export" / "molecules.csv"))["f1"]
-        peer = YARDSTICK / "starfish_peer.py"
-        _, their_peak, output = watch(args.starfish_python, peer, folder, scratch / "peer.csv")
-    theirs = json.loads(output.splitlines()[-1])
-    seconds, peak = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-    print(f"napari-stx  {seconds:5.1f} s  {peak:5.0f} MB  F1 {f1:.3f}")
-    print(f"starfish    {theirs['seconds']:5.1f} s  {their_peak:5.0f} MB  F1 {theirs['f1']:.3f}")
-    print(
-        f"{theirs['seconds'] / seconds:.1f} times as fast, in {peak / their_peak:.0%} of the memory"
-    )
+    if not (args.starfish or args.earlier):
+        parser.error("give a peer: --starfish, --earlier or both")
+    for name in args.fields:
+        folder = FIELDS[name](name, args.seed, size=2048)
+        if args.starfish:
+            own, peer = ours(folder, "decode", args.repeats), starfish(folder, args.starfish)
+            compare(f"{name}, to molecules", own, "starfish", peer)
+        if args.earlier:
+            own, peer = (
+                ours(folder, "assign", args.repeats),
+                ours(folder, "assign", 1, args.earlier),
+            )
+            compare(f"{name}, to cells", own, "earlier", peer)
 
 
 if __name__ == "__main__":
