@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
-from napari_stx.model.work import track
+from napari_stx.model.work import current, track
 
 Fingerprints = dict[str, list[Any]]
 """By path: the size, the time of change, how many blocks were read (0 for all), and their hash."""
@@ -42,14 +43,22 @@ def take(
     """
     states = {path: state for path in paths if (state := _state(path))}
     blocks = _BLOCKS * (sum(size for size, _ in states.values()) > _WHOLE_BYTES)
-    found = {}
-    for path in track(states, "Noting the files"):
-        name = str(path.relative_to(root) if root else path)
-        entry = (known or {}).get(name)
-        if entry is None or tuple(entry[:2]) != states[path]:
-            entry = [*states[path], blocks, _hash(path, states[path], blocks)]
-        found[name] = entry
-    return found
+
+    def entry(path: Path) -> list[Any]:
+        before = (known or {}).get(name(path))
+        if before is not None and tuple(before[:2]) == states[path]:
+            return before
+        return [*states[path], blocks, _hash(path, states[path], blocks)]
+
+    def name(path: Path) -> str:
+        return str(path.relative_to(root) if root else path)
+
+    pool = ThreadPoolExecutor(current().workers)
+    try:
+        entries = pool.map(entry, states)
+        return {name(path): next(entries) for path in track(states, "Noting the files")}
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def survey(known: Mapping[Path, list[Any]], aside: Collection[Path] = ()) -> Survey:
