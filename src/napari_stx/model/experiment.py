@@ -66,17 +66,19 @@ class Tile:
         image: Image,
         window: Window | None = None,
         prepare: Callable[[np.ndarray, Window], np.ndarray] | None = None,
+        out: np.ndarray | None = None,
     ) -> np.ndarray:
         """Aligned float32 (z, y, x) pixels, NaN where the image does not reach or is `unmeasured`.
 
         `window` may overhang the tile. `prepare` is given the raw pixels and their window, to mend
-        what is fixed to the camera before the one resampling.
+        what is fixed to the camera before the one resampling. `out` is filled, if it is given.
         """
         window = window or self.whole
         warp = self.warps.get(image) or Warp()
         source = warp.source(window, self.shape)
         raw = self.raw(image, source)
-        out = warp.resample(prepare(raw, source) if prepare and raw.size else raw, source, window)
+        raw = prepare(raw, source) if prepare and raw.size else raw
+        out = warp.resample(raw, source, window, out)
         if image in self.unmeasured:
             out[:, self.lacks(image, *np.ogrid[window])] = np.nan
         return out

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
-import cv2
 import numpy as np
 
 Window = tuple[slice, slice]
@@ -58,52 +56,43 @@ class Warp:
         high = np.clip(np.ceil(corners.max(1) + margin) + 1, 0, shape).astype(int).tolist()
         return slice(low[0], high[0]), slice(low[1], high[1])
 
-    def resample(self, raw: np.ndarray, source: Window, window: Window) -> np.ndarray:
+    def resample(
+        self, raw: np.ndarray, source: Window, window: Window, out: np.ndarray | None = None
+    ) -> np.ndarray:
         """Aligned float32 (z, y, x) pixels of `window`, from the raw pixels of `source`.
 
-        Pixels that the raw image does not cover are NaN.
+        Pixels that the raw image does not cover are NaN, as are planes from half a plane beyond it.
         """
-        size = tuple(int(s.stop - s.start) for s in window[::-1])
-        out = np.empty((len(raw), *size[::-1]), np.float32)
+        shape = len(raw), *(s.stop - s.start for s in window)
+        out = np.empty(shape, np.float32) if out is None else out
+        if (out.shape, out.dtype, out.flags.c_contiguous) != (shape, np.float32, True):
+            raise ValueError(f"out must be a C-contiguous float32 array of shape {shape}.")
+        corner = np.array([w.start - s.start for w, s in zip(window, source, strict=True)])
+        steps, refocused = np.rint(self.matrix[:, 2]), len(raw) > 1 and any((self.dz, *self.tilt))
         if not raw.size or not out.size:
-            return np.full_like(out, np.nan)
-        start = np.array([window[0].start, window[1].start, 1.0])
-        offset = self.matrix @ start - (source[0].start, source[1].start)
-        to_xy = np.c_[self.matrix[::-1, 1::-1], offset[::-1]]
-        maps = None if self.bend is None else self._maps(to_xy, window, size)
-        whole = maps is None and np.array_equal(to_xy, np.rint(to_xy))
+            out[:] = np.nan
+        elif self.bend is None and not refocused and (self.matrix == np.c_[np.eye(2), steps]).all():
+            _shift(raw, *(corner + steps).astype(int), out)
+        else:
+            from napari_stx.model.resampling import resample  # numba is slow to import
 
-        def sample(plane: np.ndarray, how: int, border: int, to: Any = None) -> np.ndarray:
-            if maps is not None:
-                return cv2.remap(plane, maps[0], maps[1], how, dst=to, borderMode=border)
-            flags = how | cv2.WARP_INVERSE_MAP
-            return cv2.warpAffine(plane, to_xy, size, dst=to, flags=flags, borderMode=border)
-
-        how = cv2.INTER_NEAREST if whole else cv2.INTER_CUBIC
-        for plane, target in zip(raw, out, strict=True):
-            sample(np.asarray(plane, np.float32), how, cv2.BORDER_REPLICATE, target)
-        if len(out) > 1 and any(self.tilt):
-            out = _refocus(out, self.dz_at(*np.ogrid[window]).astype(np.float32))
-        elif len(out) > 1 and self.dz:
-            out = _refocus(out, np.array(self.dz, np.float32))
-        corners = to_xy @ [[0, 0, size[0], size[0]], [0, size[1], 0, size[1]], [1, 1, 1, 1]]
-        if maps is not None or corners.min() < 0 or (corners.max(1) + 1 > raw.shape[:0:-1]).any():
-            seen = sample(np.ones(raw.shape[1:], np.uint8), cv2.INTER_NEAREST, cv2.BORDER_CONSTANT)
-            np.copyto(out, np.float32(np.nan), where=seen == 0)
+            # Between the nodes of the deformation field, the whole map is bilinear.
+            step = max(shape[1:]) if self.bend is None else self.bend_step
+            down, across = (np.arange(s.start, s.stop) / step for s in window)
+            y, x = (np.arange(at[0] // 1, at[-1] // 1 + 2) * step for at in (down, across))
+            raw_y, raw_x = self.to_raw(y := y[:, None], x)
+            nodes = [self.dz_at(y, x) * refocused, raw_y - y + corner[0], raw_x - x + corner[1]]
+            resample(raw, np.array(nodes), down - down[0] // 1, across - across[0] // 1, out)
         return out
 
-    def _maps(self, to_xy: np.ndarray, window: Window, size: tuple[int, ...]) -> list[np.ndarray]:
-        assert self.bend is not None
-        to_nodes = np.array([[1, 0, window[1].start], [0, 1, window[0].start]]) / self.bend_step
-        x, y = np.arange(size[0], dtype="f4"), np.arange(size[1], dtype="f4")[:, None]
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        return [
-            cv2.warpAffine(
-                bend.astype("f4"), to_nodes, size, flags=flags, borderMode=cv2.BORDER_REPLICATE
-            )
-            + (a * x + (b * y + c))
-            for bend, (a, b, c) in zip(self.bend[::-1], to_xy.tolist(), strict=True)
-        ]
+
+def _shift(raw: np.ndarray, top: int, left: int, out: np.ndarray) -> None:
+    """Fill `out` with the raw pixels from a row and column on, and with NaN beyond them."""
+    _, rows, columns = out.shape
+    part = raw[:, max(top, 0) : max(top + rows, 0), max(left, 0) : max(left + columns, 0)]
+    if part.shape != out.shape:
+        out[:] = np.nan
+    out[:, max(-top, 0) :, max(-left, 0) :][:, : part.shape[1], : part.shape[2]] = part
 
 
 def interpolate(grids: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -119,23 +108,3 @@ def interpolate(grids: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
         for row in (top, bottom)
     )
     return upper * (1 - down) + lower * down
-
-
-def _refocus(stack: np.ndarray, dz: np.ndarray) -> np.ndarray:
-    """Planes z + dz of a (z, y, x) stack, for one `dz` or for one at each (y, x).
-
-    They are NaN from half a plane beyond the ends.
-    """
-    out, below = np.empty_like(stack), np.floor(dz)
-    share, last = dz - below, len(stack) - 1
-    for step in range(int(below.min()), int(below.max()) + 1):
-        here = True if dz.ndim == 0 else below == step
-        for z, target in enumerate(out, step):
-            if 0 <= z < last:
-                plane = stack[z + 1] - stack[z]
-                plane *= share
-                np.add(plane, stack[z], out=target, where=here)
-            else:
-                near = np.abs(z + share - np.clip(z, 0, last)) <= 0.5
-                np.copyto(target, np.where(near, stack[np.clip(z, 0, last)], np.nan), where=here)
-    return out

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import cv2
 import numpy as np
 
@@ -9,6 +11,11 @@ _LARGEST = 400  # pixels: more is a fold or dirt, and no spot
 _HIGHEST = 10.0  # times the ceiling
 _LAPLACIAN = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
 _STENCIL = cv2.filter2D(np.pad(_LAPLACIAN, 1), -1, _LAPLACIAN, borderType=cv2.BORDER_CONSTANT)
+
+
+def is_full_scale(value: float) -> bool:
+    """Whether it is the most that a camera of 8 bits or more can give."""
+    return value >= 255 and math.log2(value + 1) % 1 == 0
 
 
 def restore_peaks(plane: np.ndarray) -> None:
@@ -19,8 +26,7 @@ def restore_peaks(plane: np.ndarray) -> None:
     """
     ceiling = float(plane.max())
     clipped = plane == ceiling
-    full_scale = ceiling >= 255 and np.log2(ceiling + 1) % 1 == 0
-    if not np.isfinite(ceiling) or not (full_scale or (clipped[1:] & clipped[:-1]).sum() >= 4):
+    if not (is_full_scale(ceiling) or np.count_nonzero(clipped[1:] & clipped[:-1]) >= 4):
         return
     _, labels, boxes, _ = cv2.connectedComponentsWithStats(clipped.view(np.uint8))
     wanted = clipped & (boxes[:, cv2.CC_STAT_AREA] <= _LARGEST)[labels]

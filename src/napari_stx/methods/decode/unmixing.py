@@ -1,18 +1,42 @@
-"""Unmixing the images of a window."""
+"""A small, sparse matrix applied along the first axis of a window's pixels."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from napari_stx.model.lanes import if_finite, kernel, load, load_some, splat, store
+
+_WIDTH = 64
+_NEGLIGIBLE = 1e-5  # of the largest weight that an image has
+
 
 def unmix(stack: np.ndarray, matrix: np.ndarray) -> None:
-    """Replace the images of (image, z, y, x) pixels by `matrix` times them. NaN counts as 0."""
-    flat = stack.reshape(len(stack), -1)
-    # Small blocks stay in the cache, and keep BLAS from starting threads of its own.
-    step = max(2**18 // matrix.size, 256)
-    for start in range(0, flat.shape[1], step):
-        block = flat[:, start : start + step]
-        gaps = np.divmod(np.flatnonzero(np.isnan(block)), block.shape[1])
-        block[gaps] = 0
-        block[:] = matrix @ block
-        block[gaps] = np.nan
+    """Replace the images of float32 (image, ...) pixels by `matrix` times them.
+
+    NaN counts as 0 for the other images, and stays where it is.
+    """
+    flat = np.ascontiguousarray(stack, np.float32)
+    targets, sources = np.nonzero(np.abs(matrix) > _NEGLIGIBLE * np.abs(matrix).max(0))
+    starts = np.searchsorted(targets, np.arange(len(matrix) + 1))
+    weights, known = matrix[targets, sources].astype("f4"), np.empty((len(matrix), _WIDTH), "f4")
+    _multiply(flat.reshape(len(stack), -1), starts, sources * _WIDTH, weights, known)
+    if flat is not stack:
+        stack[:] = flat
+
+
+@kernel
+def _multiply(
+    flat: np.ndarray, starts: np.ndarray, places: np.ndarray, weights: np.ndarray, known: np.ndarray
+) -> None:
+    """The matrix is in compressed rows, whose columns are `places` in the scratch `known`."""
+    images, size = flat.shape
+    zero = splat(0, _WIDTH)
+    for x in range(0, size, _WIDTH):
+        for image in range(images):
+            value = load_some(flat, image * size + x, size - x, zero)
+            store(known, image * _WIDTH, _WIDTH, if_finite(value, value, zero))
+        for image in range(images):
+            total = load_some(flat, image * size + x, size - x, zero) * 0
+            for k in range(np.uint64(starts[image]), np.uint64(starts[image + 1])):
+                total += weights[k] * load(known, places[k], _WIDTH)
+            store(flat, image * size + x, size - x, total)
