@@ -11,6 +11,7 @@ from napari_stx.gui.layers.pyramid import Pyramid
 from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.mosaic import mosaic
+from napari_stx.model.tile_overviews import TileOverviews
 
 
 def scattered(count, seed=0):
@@ -67,7 +68,7 @@ def test_cells_are_found_from_outlines_masks_or_positions():
 def test_a_layers_pixels_are_those_of_the_mosaic():
     images = simulate.experiment(size=400, tiles=(1, 2), rounds=2, genes=4, blanks=0).aligned
     rounds = [image for image in images.signal if image.channel == images.channels[1]]
-    levels = mosaic_picture("", images, rounds).options["data"]
+    levels = mosaic_picture("", images, rounds, TileOverviews()).options["data"]
     levels[0].pyramid.on_want = lambda: None
     whole = np.nan_to_num(np.asarray(mosaic(images, rounds[1])))
     shown = levels[0][1, : whole.shape[0], : whole.shape[1]]

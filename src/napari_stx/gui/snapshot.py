@@ -20,6 +20,7 @@ from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.raster import Masks
 from napari_stx.model.results import Map, Result
+from napari_stx.model.tile_overviews import OVERVIEWS, TileOverviews
 from napari_stx.pipeline.by_sample import of_sample
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.project import Project
@@ -46,6 +47,7 @@ class Snapshot:
     problem: str = ""
     """Why the raw data cannot be shown, if it cannot."""
     images: Experiment | None = None
+    overviews: TileOverviews = field(default_factory=TileOverviews)
     codebook: Codebook | None = None
     layout: pd.DataFrame | None = None
     pictures: tuple[Picture, ...] = ()
@@ -85,10 +87,12 @@ def of_project(project: Project, before: Snapshot, sample: str = "") -> Snapshot
         # The project has its own copy of a table of molecules, which is slow to parse again.
         offered = set(opened.outputs if opened else ())
         pictured = "molecules" not in offered or any(KINDS[name].moved_by for name in offered)
+        overviews = TileOverviews(own.folder / OVERVIEWS)
         try:
-            parts |= _raw(own.dataset if pictured else None, own.images)
+            parts |= _raw(own.dataset if pictured else None, own.images, overviews)
         except InputError as error:
-            parts |= _raw(None, None) | {"problem": "" if step.files.missing else str(error)}
+            parts |= _raw(None, None, overviews)
+            parts["problem"] = "" if step.files.missing else str(error)
     calls, spread = own.calls, before.spread
     if changed & {"molecules", "cells"} and not parts.get("pictures", before.pictures):
         shifts = getattr(own.status("assign").record, "measured", {}).get("map_shift_um", {})
@@ -117,7 +121,7 @@ def of_project(project: Project, before: Snapshot, sample: str = "") -> Snapshot
 
 def of_dataset(dataset: Dataset) -> Snapshot:
     """Data that has been opened, before anything is written."""
-    made, raw = dataset.assignment, _raw(dataset, dataset.images)
+    made, raw = dataset.assignment, _raw(dataset, dataset.images, TileOverviews())
     calls = made.molecules if made and made.molecules is not None else dataset.molecules
     cells = made.cells if made else None
     spread = None if raw["pictures"] else Spread.of_tables(calls, cells)
@@ -135,13 +139,16 @@ def of_dataset(dataset: Dataset) -> Snapshot:
     )
 
 
-def _raw(dataset: Dataset | None, images: Experiment | None) -> dict[str, Any]:
+def _raw(
+    dataset: Dataset | None, images: Experiment | None, overviews: TileOverviews
+) -> dict[str, Any]:
     return {
         "problem": "",
         "images": images,
+        "overviews": overviews,
         "codebook": dataset.codebook if dataset else None,
         "layout": dataset.layout if dataset else None,
-        "pictures": tuple(pictures_of(dataset, images)) if dataset else (),
+        "pictures": tuple(pictures_of(dataset, images, overviews)) if dataset else (),
     }
 
 

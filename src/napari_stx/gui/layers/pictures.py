@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from napari_stx.gui.layers.pyramid import Pyramid
+from napari_stx.gui.layers.pyramid import Overview, Pyramid
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image
 from napari_stx.model.mosaic import MosaicStack, bounds
 from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.results import Map
+from napari_stx.model.tile_overviews import TileOverviews, overview_level
 from napari_stx.numerics.windows import central_window
 from napari_stx.report import palette
 from napari_stx.report.contrast import Limits, contrast_limits
@@ -25,6 +26,7 @@ from napari_stx.report.missing import Coverage, class_colours
 _COLORMAPS = ("green", "magenta", "cyan", "yellow", "bop orange", "red", "bop purple")
 _LONGEST_TEXTURE = 4096
 _PIECE = 320
+_SAMPLED_TILES = 24
 _STAIN_COLORMAPS = {"nuclei": "gray", "cells": "bop blue"}
 
 
@@ -42,7 +44,9 @@ class Picture:
     """For a stack of raw images, reads what contrast its maximum projection needs."""
 
 
-def pictures_of(dataset: Dataset, images: Experiment | None) -> Iterator[Picture]:
+def pictures_of(
+    dataset: Dataset, images: Experiment | None, overviews: TileOverviews
+) -> Iterator[Picture]:
     """Stains first, then a layer for each channel, with an axis of rounds."""
     for name, raster in dataset.pictures.items():
         yield _raster_picture(name, raster, "other", visible=raster.data.shape[-1] == 3)
@@ -62,10 +66,10 @@ def pictures_of(dataset: Dataset, images: Experiment | None) -> Iterator[Picture
         name = channel if role.startswith(channel.lower()) else f"{channel} ({role})"
         colormap = next(spare) if role == "stain" else _STAIN_COLORMAPS.get(role, "gray")
         shown = role in ("nuclei", "stain")
-        yield mosaic_picture(name, images, [image], colormap=colormap, visible=shown)
+        yield mosaic_picture(name, images, [image], overviews, colormap=colormap, visible=shown)
     for channel, colormap in zip(images.channels, itertools.cycle(_COLORMAPS), strict=False):
         rounds = [Image(one, channel) for one in images.rounds]
-        yield mosaic_picture(channel_layer(channel), images, rounds, colormap=colormap)
+        yield mosaic_picture(channel_layer(channel), images, rounds, overviews, colormap=colormap)
 
 
 def channel_layer(channel: str) -> str:
@@ -77,6 +81,7 @@ def mosaic_picture(
     name: str,
     experiment: Experiment,
     images: Sequence[Image],
+    overviews: TileOverviews,
     *,
     merged: bool = False,
     **options: Any,
@@ -92,25 +97,35 @@ def mosaic_picture(
             return np.zeros((1, 0, 0))
         return MosaicStack(tiles_of[frame], images[frame], window, 2**level)[:, rows, columns]
 
+    def read_overview(frame: int, plane: int | None, rows: slice, columns: slice) -> np.ndarray:
+        y, x = (
+            side.start + (np.r_[part] + 0.5) * 2**coarse - 0.5
+            for side, part in zip(window, (rows, columns), strict=True)
+        )
+        return overviews.placed(tiles_of[frame], images[frame], plane, y, x)
+
     def samples(frames: Iterable[int], projected: bool = False) -> Iterator[np.ndarray]:
-        for frame in frames:
-            tiles = tiles_of[frame]
-            for at in sorted({len(tiles) * k // 4 for k in (1, 2, 3) if tiles}):
-                stack = tiles[at].stacks[images[frame]]
-                yield _pixels(stack, central_window(stack.shape, 1024), projected)
+        stacks = [[tile.stacks[images[frame]] for tile in tiles_of[frame]] for frame in frames]
+        return _samples(stacks, overviews, projected)
 
-    def read_merged(frame: int, level: int, rows: slice, columns: slice) -> np.ndarray:
-        stacks = ((read(k, level, rows, columns) - low) / span for k, (low, span) in levels.items())
-        return functools.reduce(np.fmax, stacks)
+    def merging(read: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+        def read_merged(frame: int, *where: Any) -> np.ndarray:
+            parts = ((read(k, *where) - low) / span for k, (low, span) in levels.items())
+            return functools.reduce(np.fmax, parts)
 
-    role = images[0].role
+        return read_merged if merged else read
+
+    role, coarse = images[0].role, overview_level(experiment.tiles[0].shape)
     # Each image is brought to one brightness, or a dim dye would pass for a misaligned one.
-    merging = [k for k, tiles in enumerate(tiles_of) if merged and tiles]
-    levels = _brightness({k: samples([k]) for k in merging}, role)
+    levels = _brightness(
+        {k: samples([k]) for k, one in enumerate(tiles_of) if merged and one}, role
+    )
 
     frames = 1 if merged else len(images)
     height, width = (side.stop - side.start for side in window)
-    pyramid = Pyramid(read_merged if merged else read, (frames, planes, height, width), deepest=3)
+    is_quick = all(overviews.has(tile.stacks[images[0]]) for tile in tiles_of[0][::-_SAMPLED_TILES])
+    overview = Overview(coarse, merging(read_overview), is_quick)
+    pyramid = Pyramid(merging(read), (frames, planes, height, width), coarse, overview)
     axes = [frames > 1, planes > 1, True, True]
     pixel = experiment.pixel_um
     place = {
@@ -125,10 +140,26 @@ def mosaic_picture(
     some = range(0, len(images), len(images) // 4 + 1)
 
     def projected() -> Limits:
-        return contrast_limits(itertools.islice(samples(some, True), 2), role)
+        return contrast_limits(samples(some, True), role)
 
     options["contrast_limits"] = contrast_limits(samples(some), role)
     return Picture(name, "image", role, options, projected if planes > 1 else None)
+
+
+def _samples(
+    stacks: list[list[Array]], overviews: TileOverviews, projected: bool
+) -> Iterator[np.ndarray]:
+    """Pieces of some images, from each one's stacks: many that are kept, or a few that are read."""
+    spread = [one for own in stacks for one in own[:: len(own) // _SAMPLED_TILES + 1]]
+    found = (overviews.sample(one, projected) for one in spread)
+    kept = [one for one in found if one is not None]
+    if len(kept) >= _SAMPLED_TILES / 2:
+        return iter(kept)
+    few = [
+        own[at] for own in stacks for at in sorted({len(own) * k // 4 for k in (1, 2, 3) if own})
+    ]
+    few = few[:2] if projected else few
+    return (_pixels(one, central_window(one.shape, 1024), projected) for one in few)
 
 
 def _brightness(samples: dict[int, Any], role: str) -> dict[int, tuple[float, float]]:

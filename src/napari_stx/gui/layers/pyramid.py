@@ -18,6 +18,17 @@ from napari_stx.gui.layers.lazy_array import LazyArray
 Read = Callable[[int, int, slice, slice], np.ndarray]
 """Gives the (z, y, x) pixels of a frame and a level, in rows and columns of that level."""
 
+
+class Overview(NamedTuple):
+    """A level whose pixels are had without reading the images."""
+
+    level: int
+    read: Callable[[int, int | None, slice, slice], np.ndarray]
+    """Gives (y, x) pixels of a frame and a plane, or with None of the projection."""
+    is_quick: bool
+    """Whether it has been made already, and so should come before any finer level."""
+
+
 BLOCK = 512
 _PROJECTION = -1  # the plane that stands for the maximum of all
 _NEAR_PLANES = 5
@@ -62,12 +73,18 @@ _serial = itertools.count()
 class Pyramid:
     """(frame, z, y, x) pixels, read block by block into a cache of bounded size.
 
-    Levels up to `deepest` are read, and coarser ones are made from those. A draft never waits:
-    it uses what is in the cache, and the blocks that it lacked go into `wanted`.
+    Levels up to `deepest` are read, or are the `overview`, and coarser ones are made from those. A
+    draft never waits: it uses what is in the cache, and the blocks that it lacked go into `wanted`.
     """
 
-    def __init__(self, read: Read, shape: tuple[int, int, int, int], deepest: int) -> None:
-        self.shape = shape
+    def __init__(
+        self,
+        read: Read,
+        shape: tuple[int, int, int, int],
+        deepest: int,
+        overview: Overview | None = None,
+    ) -> None:
+        self.shape, self.overview = shape, overview
         self.count = 1 + max(0, math.ceil(math.log2(max(shape[2:]) / BLOCK)))
         self.wanted: dict[int, list[Key]] = {}
         """By level, the blocks that the last draft lacked."""
@@ -126,6 +143,10 @@ class Pyramid:
         if missing is not None:
             missing.append(key)
             return None
+        if self.overview and key.level == self.overview.level:
+            plane = None if key.plane == _PROJECTION else key.plane
+            block = np.nan_to_num(self.overview.read(key.frame, plane, rows, columns))
+            return _cache.put((self._name, key), block)
         stack = self._read(key.frame, key.level, rows, columns)
         # A whole stack is read either way, but a deep one would crowd the view out of the cache.
         near = range(self.shape[1])[max(0, key.plane - _NEAR_PLANES) : key.plane + _NEAR_PLANES + 1]

@@ -15,6 +15,7 @@ from napari_stx.gui.panels.plot import Plot
 from napari_stx.gui.scene.scene import Scene
 from napari_stx.gui.widgets import ComboBox, Label, column, labelled, row, scrolling
 from napari_stx.model.experiment import Experiment, Tile
+from napari_stx.model.tile_overviews import TileOverviews
 from napari_stx.report.figures.quality import residuals_figure, seams_figure
 from napari_stx.report.palette import HIGHLIGHT
 
@@ -103,7 +104,9 @@ class RegistrationPanel(Panel):
         if self.when.currentIndex() == 1:
             images = replace(images, tiles=tuple(replace(t, warps={}) for t in images.tiles))
         rounds = self.first.currentText(), self.second.currentText()
-        make = partial(_overlay, images, rounds, self.channel.currentText())
+        make = partial(
+            _overlay, images, self.snapshot.overviews, rounds, self.channel.currentText()
+        )
         self.session.side_worker.submit(make, self._show_overlay, key="overlay")
 
     def on_leave(self) -> None:
@@ -144,14 +147,18 @@ def _focus(tile: Tile, cycle: str) -> list[str]:
     return [text + f" and a tilt of {tilts.max():.1f} planes across the tile" * bool(tilts.any())]
 
 
-def _overlay(images: Experiment, rounds: tuple[str, str], channel: str) -> list[Picture]:
+def _overlay(
+    images: Experiment, overviews: TileOverviews, rounds: tuple[str, str], channel: str
+) -> list[Picture]:
     pictures = []
     for name, cycle, colormap in zip((GREEN, MAGENTA), rounds, ("green", "magenta"), strict=True):
         spots = (image for image in images.images if image.role in ("signal", "anchor"))
         chosen = spots if channel == _SPOTS else (i for i in images.images if i.channel == channel)
         wanted = [image for image in chosen if image.round == cycle]
         if wanted:
-            pictures.append(mosaic_picture(name, images, wanted, merged=True, colormap=colormap))
+            pictures.append(
+                mosaic_picture(name, images, wanted, overviews, merged=True, colormap=colormap)
+            )
     return pictures
 
 

@@ -120,12 +120,17 @@ class PictureLayers:
         self._stacks, self._contrasts, self.is_projected = {}, {}, False
 
     def _queues(self) -> list[tuple[str, Pyramid, list[Key]]]:
-        """The blocks that visible layers want: the view, then thumbnails, then other rounds."""
+        """The blocks that visible layers want: the view, then thumbnails, then other rounds.
+
+        A thumbnail that comes from kept overviews goes first, and stands in for the view.
+        """
         layers = self._manager.layers() if self._pyramids else {}
         shown = [(n, p) for n, p in self._pyramids.items() if n in layers and layers[n].visible]
+        thumbnails = [(name, p, p.wanted.get(p.count - 1, [])) for name, p in shown]
         return [
+            *(one for one in thumbnails if one[1].overview and one[1].overview.is_quick),
             *((name, p, p.wanted.get(layers[name].data_level, [])) for name, p in shown),
-            *((name, p, p.wanted.get(p.count - 1, [])) for name, p in shown),
+            *thumbnails,
             *(("", p, p.ahead) for _, p in shown),
         ]
 

@@ -153,7 +153,7 @@ class SceneUpdater:
         manager, selection = self._manager, self._scene.viewer.layers.selection
         stained = any(picture.role == "nuclei" for picture in now.pictures)
         # A run leaves the channels alone. A slide that opens decoded starts without them, since
-        # no channel is one gene there, and each costs a read of every tile.
+        # no channel is one gene there.
         is_barcoded = now.codebook is not None and now.codebook.is_barcoded
         if stained and is_barcoded and now.calls is not None and not before.stamps:
             for picture in now.pictures:
