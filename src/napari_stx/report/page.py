@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -37,6 +36,7 @@ from napari_stx.report.figures import quality
 from napari_stx.report.figures.canvas import number
 from napari_stx.report.figures.measurements import is_measurement, measurements_figure
 from napari_stx.report.figures.overview import overview_figure
+from napari_stx.report.figures.png import as_png
 from napari_stx.report.figures.results import result_figure
 from napari_stx.report.glossary import measured_label, result_title, step_title
 from napari_stx.report.headings import headings
@@ -276,9 +276,7 @@ def _excerpt(result: Table) -> pd.DataFrame:
 
 
 def _png(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=150, bbox_inches="tight")
-    return base64.b64encode(buffer.getvalue()).decode()
+    return base64.b64encode(as_png(figure)).decode()
 
 
 def _brief(value: Any) -> str:

@@ -12,6 +12,7 @@ from napari_stx.model.experiment import Experiment
 from napari_stx.model.molecules import passing
 from napari_stx.model.mosaic import bounds, mosaic
 from napari_stx.report.figures.canvas import figure, legend, new_axes, thinned, tissue_axes
+from napari_stx.report.figures.dots import scatter
 from napari_stx.report.palette import gene_colours
 
 _MOST_OUTLINES = 5000
@@ -48,7 +49,7 @@ def overview_figure(
         shown = genes.iloc[thinned(len(genes), 150_000)]
         size = float(np.clip(30_000 / max(len(shown), 1), 0.3, 8))
         colour = palette[shown["gene"].cat.codes]
-        axes.scatter(shown["x"], shown["y"], s=size, c=colour, lw=0, rasterized=True)
+        scatter(axes, shown[["x", "y"]], size, facecolors=colour)
         ranked = genes["gene"].value_counts()
         names = ranked.index[ranked > 0]
         legend(axes, names, palette[counts.index.get_indexer(names)], 24)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from napari_stx.methods.analyse.counts import samples_of
 from napari_stx.model.results import CellValues, Result
 from napari_stx.report.figures import canvas
+from napari_stx.report.figures.dots import scatter
 from napari_stx.report.palette import colours
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def overlay_figure(result: CellValues, cells: AnnData, unit: str = "um") -> Figu
     sections = table["section"].cat
     palette, size = colours(len(sections.categories)), np.clip(2e4 / max(len(table), 1), 0.8, 20)
     fig, (axes,) = canvas.new_axes(height=3.8)
-    axes.scatter(table["x"], table["y"], size, palette[sections.codes], lw=0, rasterized=True)
+    scatter(axes, table[["x", "y"]], size, facecolors=palette[sections.codes])
     canvas.tissue_axes(axes, unit)
     canvas.legend(axes, sections.categories, palette)
     return fig

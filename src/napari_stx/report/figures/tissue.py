@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from napari_stx.model.raster import load
 from napari_stx.model.results import CellValues, Graph, Map
 from napari_stx.report.figures import canvas
 from napari_stx.report.figures.canvas import MAIN, legend, new_axes, short, thinned
+from napari_stx.report.figures.dots import scatter
 from napari_stx.report.missing import class_colours
 from napari_stx.report.palette import DIVERGING, MISSING, SEQUENTIAL, colours, limits
 from napari_stx.report.spread import Spread
@@ -32,8 +33,7 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
     if result.embedding:
         fig, (axes,) = new_axes(height=3.8)
         shown = table.iloc[thinned(len(table))]
-        x, y = shown.to_numpy(float).T[:2]
-        axes.scatter(x, y, s=_dot_area(len(shown)), c=MAIN, lw=0, rasterized=True)
+        scatter(axes, shown.iloc[:, :2], _dot_area(len(shown)), facecolors=MAIN)
         axes.set(xlabel=str(table.columns[0]), ylabel=str(table.columns[1]))
         return fig
     if cells is None:
@@ -98,22 +98,21 @@ def _dot_area(count: int) -> float:
 def _scatter(
     axes: Axes, places: np.ndarray, values: pd.Series, label: str, diverging: bool, size: float
 ) -> None:
-    style: dict[str, Any] = {"s": size, "lw": 0, "rasterized": True}
     missing = values.isna().to_numpy()
-    axes.scatter(*places[missing].T, color=MISSING, alpha=0.4, **style)
     if missing.any():
+        scatter(axes, places[missing], size, facecolors=MISSING, alpha=0.4)
         axes.annotate("grey: no value", (1, 0), xycoords="axes fraction", ha="right", size=7)
-    (x, y), values = places[~missing].T, values[~missing]
+    places, values = places[~missing], values[~missing]
     if pd.api.types.is_numeric_dtype(values):
         numbers = values.to_numpy(float)
         low, high = limits(numbers, diverging, label)
         scale = DIVERGING if diverging else SEQUENTIAL
-        dots = axes.scatter(x, y, c=numbers, cmap=scale, vmin=low, vmax=high, **style)
+        dots = scatter(axes, places, size, array=numbers, cmap=scale, clim=(low, high))
         axes.figure.colorbar(dots, ax=axes, label=label, shrink=0.7).ax.tick_params(labelsize=7)
     else:
         classes = pd.Categorical(values)
         palette = colours(len(classes.categories))
-        axes.scatter(x, y, c=palette[classes.codes], **style)
+        scatter(axes, places, size, facecolors=palette[classes.codes])
         legend(axes, classes.categories, palette)
     axes.set_aspect("equal")
     axes.invert_yaxis()
