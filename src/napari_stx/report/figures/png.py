@@ -21,10 +21,14 @@ def as_png(figure: Figure) -> bytes:
         layout.execute(figure)
     figure.set_layout_engine(None)
     # Cropping by bbox_inches="tight" would measure and draw everything once more.
-    figure.savefig(io.BytesIO(), format="raw", bbox_inches=figure.bbox_inches.padded(_SPARE))
+    figure.savefig(
+        io.BytesIO(), format="raw", dpi=_DPI, bbox_inches=figure.bbox_inches.padded(_SPARE)
+    )
     pixels = np.asarray(canvas.buffer_rgba())
     left, top, width, height = cv2.boundingRect((pixels.view("u4") != 2**32 - 1).view("u1"))
     margin = round(_MARGIN * _DPI)
     rows = slice(max(top - margin, 0), top + height + margin)
     columns = slice(max(left - margin, 0), left + width + margin)
-    return cv2.imencode(".png", cv2.cvtColor(pixels[rows, columns], cv2.COLOR_RGBA2BGR))[1].tobytes()
+    return cv2.imencode(".png", cv2.cvtColor(pixels[rows, columns], cv2.COLOR_RGBA2BGR))[
+        1
+    ].tobytes()
