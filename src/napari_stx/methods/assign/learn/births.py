@@ -9,8 +9,10 @@ from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.learn import ellipsoids
 from napari_stx.methods.assign.learn.ellipsoid_mixture import EllipsoidMixture
-from napari_stx.methods.assign.learn.ellipsoids import CENTRE, SIZE, TERMS, Pairs
-from napari_stx.methods.assign.learn.trials import FEWEST, cost, fit_alone, point_likelihood
+from napari_stx.methods.assign.learn.ellipsoids import CENTRE, SIZE, TERMS
+from napari_stx.methods.assign.learn.likelihood import log_likelihood
+from napari_stx.methods.assign.learn.pairs import Pairs, span
+from napari_stx.methods.assign.learn.trials import FEWEST, Trials, cost
 from napari_stx.numerics.jit import kernel
 
 _SCAN_MOLECULES = 12.0  # in a ball, at the cells' usual density
@@ -31,12 +33,11 @@ def lay_scan(model: EllipsoidMixture) -> Scan:
     ground = model.ground
     volume = _SCAN_MOLECULES / model.expression.usual_density * ground.node_volume
     radius = float(np.clip((volume / 3) ** (1 / (2 + ground.deep)), *_SCAN_RADII))
-    middles = np.flatnonzero(~model.is_node)
-    voxel = (ground.zyx[middles] // (radius * 0.8)).astype(np.int64)
-    middles = middles[np.unique(np.ravel_multi_index(voxel.T, voxel.max(0) + 1), True)[1]]
+    voxel = (ground.zyx[: ground.molecules].T / (radius * 0.8)).astype(np.int64)
+    middles = np.sort(np.unique(np.ravel_multi_index(voxel, voxel.max(1) + 1), True)[1])
     shape = np.zeros((len(middles), TERMS))
     shape[:, CENTRE], shape[:, SIZE] = ground.zyx[middles], np.log(radius)
-    return Scan(shape, ellipsoids.find_pairs(ground, ellipsoids.unit_balls(shape), 1, np.inf))
+    return Scan(shape, ellipsoids.find_pairs(ground, shape, 1))
 
 
 def give_birth(model: EllipsoidMixture, scan: Scan) -> None:
@@ -45,14 +46,13 @@ def give_birth(model: EllipsoidMixture, scan: Scan) -> None:
     if not len(shape):
         return
     cell = np.full(len(shape), len(model.shape))
-    balls = ellipsoids.unit_balls(shape)
-    pairs = ellipsoids.find_pairs(model.ground, balls, 1.5 * model.reach, model.farthest)
-    trial = fit_alone(model, pairs, model.totals[pairs.point], shape, cell, types)
+    pairs = ellipsoids.find_pairs(model.ground, shape, 1.5 * model.reach, model.farthest)
+    trial = Trials(model, pairs, shape, cell, types).fit(model.totals.take(pairs.point, 1), shape)
     good = (trial.evidence > cost(model)) & (trial.molecules >= FEWEST)
     rows = np.flatnonzero(good)[np.argsort(-trial.evidence[good], kind="stable")]
     rows = rows[_apart(trial.shape[rows][:, CENTRE], np.exp(trial.shape[rows, SIZE]))]
     if len(rows):
-        model.keep(np.arange(len(model.shape)), trial.shape[rows], types[rows])
+        model.add(trial.shape[rows], types[rows])
 
 
 def _propose(model: EllipsoidMixture, scan: Scan) -> tuple[np.ndarray, np.ndarray]:
@@ -61,22 +61,22 @@ def _propose(model: EllipsoidMixture, scan: Scan) -> tuple[np.ndarray, np.ndarra
     shares, density = expression.type_profiles * expression.preference[0], expression.type_density
     by_genes = np.log(shares.T / shares.sum(1) + 1e-12) + np.log(density) / model.dispersion
     terms = np.vstack([by_genes, -density / model.dispersion], dtype=np.float32)
-    present = point_likelihood(model, model.totals, model.is_node)
-    gain = _scan(model.ground.gene, scan.pairs.starts, scan.pairs.point, terms.copy(), present)
-    best = gain.max(1)
+    pairs, best = scan.pairs, np.empty(len(scan.shape))
+    types = _scan(model.ground.gene, pairs.bounds, pairs.point, terms.copy(), best)
+    best -= log_likelihood(pairs, model.totals, pairs.point, model.dispersion)
     rows = np.flatnonzero(best > _PROMISING)
     rows = rows[np.argsort(-best[rows], kind="stable")]
     rows = rows[_apart(scan.shape[rows][:, CENTRE], 1.5 * np.exp(scan.shape[rows, SIZE]))]
     shape = scan.shape[rows]
     shape[:, SIZE] += np.log(1.2)
-    return shape, gain[rows].argmax(1)
+    return shape, types[rows]
 
 
 def _apart(centre: np.ndarray, radius: np.ndarray) -> np.ndarray:
     """Non-maximum suppression, for places in falling order of merit."""
     kept = np.ones(len(centre), bool)
     for row, near in enumerate(KDTree(centre).query_ball_point(centre, radius)):
-        if kept[row]:
+        if kept[row] and len(near) > 1:
             kept[[other for other in near if other > row]] = False
     return kept
 
@@ -84,14 +84,22 @@ def _apart(centre: np.ndarray, radius: np.ndarray) -> np.ndarray:
 @kernel(fastmath=True)
 def _scan(
     gene: np.ndarray,
-    starts: np.ndarray,
+    bounds: np.ndarray,
     point: np.ndarray,
-    terms: np.ndarray,  # (genes + 1, types): a point's log likelihood under each type
-    present: np.ndarray,  # (points,): and under the present fit
+    terms: np.ndarray,  # (genes + 1, types): the log likelihood of a molecule, and last of a node
+    best: np.ndarray,  # out: that of each ball
 ) -> np.ndarray:
-    out = np.zeros((len(starts) - 1, terms.shape[1]), np.float32)
-    for c in range(len(out)):
-        for i in point[starts[c] : starts[c + 1]]:
-            for k in range(terms.shape[1]):
-                out[c, k] += terms[gene[i], k] - present[i]
-    return out
+    """The likeliest type in each ball."""
+    types, total = np.empty(len(bounds), np.int64), np.empty(terms.shape[1], np.float32)
+    for c in range(len(bounds)):
+        for k in range(len(total)):
+            total[k] = terms[-1, k] * (bounds[c, 2] - bounds[c, 1])
+        for p in span(bounds[c, 0], bounds[c, 1]):
+            g = gene[point[p]]
+            for k in range(len(total)):
+                total[k] += terms[g, k]
+        likeliest = 0
+        for k in range(len(total)):
+            likeliest = k if total[k] > total[likeliest] else likeliest
+        types[c], best[c] = likeliest, total[likeliest]
+    return types

@@ -4,61 +4,120 @@ from __future__ import annotations
 
 import numpy as np
 
+from napari_stx.methods.assign.learn.ground import Ground
+from napari_stx.methods.assign.learn.likelihood import Shares
+from napari_stx.methods.assign.learn.pairs import Pairs, span
 from napari_stx.numerics.jit import kernel
 
+# The constants were chosen on simulated sections and sheets, and on one real section.
+_BULGE = 0.24  # the deviation of a cell's surface from its ellipsoid, in its radii
+_WIDTH = 0.45  # likewise
+_STEP, _LONGEST_STEP = 0.6, 0.3
+_LEAVE_OUT = 0.7  # of a molecule's leverage, which is taken as the same throughout its cell
 
-@kernel(fastmath=True, error_model="numpy")
-def smooth_field(
-    zyx: np.ndarray,  # (points, 3)
-    is_node: np.ndarray,  # (points,)
-    starts: np.ndarray,  # (cells + 1,)
-    point: np.ndarray,  # (pairs,), as are the next three
-    field: np.ndarray,
-    derivative: np.ndarray,
-    score: np.ndarray,
-    spacing: np.ndarray,  # (cells,)
-    precision: float,
-) -> np.ndarray:
-    """A Newton step for a smooth `field` of log weights about each cell, under a normal prior.
+
+class Bulges:
+    """A smooth field about each cell, under a normal prior, that adds to its pairs' depths.
 
     Each cell's evidence is gathered on a lattice of its own, and read back by linear
     interpolation. A molecule reads what all the others say, and not itself.
     """
-    out, low, size = np.zeros_like(field), np.empty(3, np.float32), np.empty(3, np.int64)
-    most = np.diff(starts).max()
-    corner, part = np.empty(most, np.int64), np.empty((most, 3), np.float32)
-    for c in range(len(starts) - 1):
-        first, n = starts[c], starts[c + 1] - starts[c]
-        if not n:
-            continue
-        for p in range(n):
-            for axis in range(3):
-                part[p, axis] = zyx[point[first + p], axis] / spacing[c]
+
+    def __init__(
+        self, ground: Ground, pairs: Pairs, radius: np.ndarray, fitted: np.ndarray
+    ) -> None:
+        """`fitted` is how many of each ellipsoid's terms the data have set."""
+        self.pairs, self.fitted = pairs, np.ascontiguousarray(fitted)
+        self.field, self.corners = np.zeros(len(pairs), np.float32), 8 if ground.deep else 4
+        self.part = np.empty((3, len(pairs)), np.float32)
+        self.corner = np.zeros(len(pairs), np.uint32)
+        self.sides = np.empty((len(radius), 3), np.uint32)
+        near, out = (ground.zyx.T, pairs.bounds, pairs.point), (self.corner, self.part, self.sides)
+        _lay_lattices(*near, (1 / (_WIDTH * radius)).astype(np.float32), *out)
+
+    def update(self, shares: Shares, sharpness: float) -> None:
+        """One damped Newton step."""
+        longest = np.diff(self.pairs.bounds[:, ::2]).max()
+        lattice = np.empty((self.sides.prod(1).max(), 2), np.float32)
+        scratch = lattice, np.empty((self.corners + 5, longest), np.float32)
+        evidence = shares.derivative, shares.score, np.float32(sharpness), self.fitted
+        lattices = self.corner, self.part, self.sides
+        _update(self.pairs.bounds, *lattices, *evidence, *scratch, self.field)
+
+
+@kernel(fastmath=True)
+def _lay_lattices(
+    zyx: np.ndarray,
+    bounds: np.ndarray,
+    point: np.ndarray,
+    scale: np.ndarray,  # (cells,): from the ground to the lattice
+    corner: np.ndarray,  # out: (pairs,), the first corner of the cube that holds each
+    part: np.ndarray,  # out: (3, pairs), its place in that cube
+    sides: np.ndarray,  # out: (cells, 3)
+) -> None:
+    for c in range(len(bounds)):
+        own = span(bounds[c, 0], bounds[c, 2])
         for axis in range(3):
-            low[axis] = part[:n, axis].min()
-            size[axis] = int(part[:n, axis].max() - low[axis]) + 2
-        corners = 8 if part[:n, 0].max() > low[0] else 4
-        lattice = np.zeros((size[0] * size[1] * size[2], 2), np.float32)
-        for p in range(n):
-            corner[p] = 0
-            for axis in range(3):
-                part[p, axis] -= low[axis]
-                corner[p] = corner[p] * size[axis] + int(part[p, axis])
-                part[p, axis] -= int(part[p, axis])
-        for reading in (False, True):
-            for p in range(n):
-                information = score[first + p] ** 2
-                target = derivative[first + p] + information * field[first + p]
-                own, value = np.float32(not is_node[point[first + p]]), np.float32(0)
-                for k in range(corners):
-                    z, y, x = k >> 2, k >> 1 & 1, k & 1
-                    at = corner[p] + (z * size[1] + y) * size[2] + x
-                    w = abs((1 - z - part[p, 0]) * (1 - y - part[p, 1]) * (1 - x - part[p, 2]))
-                    if reading:
-                        rest = lattice[at, 1] - own * w * information
-                        value += w * (lattice[at, 0] - own * w * target) / (rest + precision)
-                    else:
-                        lattice[at, 0] += w * target
-                        lattice[at, 1] += w * information
-                out[first + p] = value
-    return out
+            low, high = np.float32(1e30), np.float32(0)
+            for p in own:
+                part[axis, p] = zyx[axis, point[p]] * scale[c]
+                low, high = min(low, part[axis, p]), max(high, part[axis, p])
+            side = sides[c, axis] = int(max(high - low, 0)) + 2
+            for p in own:
+                whole = np.int32(part[axis, p] - low)
+                corner[p] = corner[p] * side + whole
+                part[axis, p] -= low + np.float32(whole)
+
+
+@kernel(fastmath=True, error_model="numpy")
+def _update(
+    bounds: np.ndarray,
+    corner: np.ndarray,
+    part: np.ndarray,
+    sides: np.ndarray,
+    derivative: np.ndarray,
+    score: np.ndarray,
+    sharpness: float,
+    fitted: np.ndarray,
+    lattice: np.ndarray,  # scratch: (places, 2), for the targets and the information
+    scratch: np.ndarray,  # (5 + corners, pairs of one cell)
+    field: np.ndarray,  # in and out
+) -> None:
+    target, information, value, read = scratch[0], scratch[1], scratch[2], scratch[3:5]
+    weights, offsets = scratch[5:], np.empty(8, np.uint32)
+    for c in range(len(bounds)):
+        first, molecules = np.uint64(bounds[c, 0]), np.uint64(bounds[c, 1] - bounds[c, 0])
+        own, total = span(0, bounds[c, 2] - bounds[c, 0]), np.float32(0)
+        for i in range(sides[c, 0] * sides[c, 1] * sides[c, 2]):
+            lattice[i, 0] = lattice[i, 1] = 0
+        for i in own:
+            information[i] = (score[first + i] * sharpness) ** 2
+            target[i] = derivative[first + i] * sharpness + information[i] * field[first + i]
+            total += information[i]
+        # A molecule also gives back its own pull on the ellipsoid.
+        leverage = np.float32(_LEAVE_OUT * fitted[c] * sharpness / (total + sharpness**2))
+        for i in own:
+            value[i] = -leverage * derivative[first + i] * np.float32(i < molecules)
+        for k in range(len(weights)):
+            offsets[k] = ((k >> 2) * sides[c, 1] + (k >> 1 & 1)) * sides[c, 2] + (k & 1)
+            z, y, x = np.float32(~k >> 2 & 1), np.float32(~k >> 1 & 1), np.float32(~k & 1)
+            for i in own:
+                p = first + i
+                weights[k, i] = abs((z - part[0, p]) * (y - part[1, p]) * (x - part[2, p]))
+        for i in own:
+            for k in range(len(weights)):
+                lattice[corner[first + i] + offsets[k], 0] += weights[k, i] * target[i]
+                lattice[corner[first + i] + offsets[k], 1] += weights[k, i] * information[i]
+        for i in span(molecules, bounds[c, 2] - bounds[c, 0]):
+            target[i] = information[i] = 0
+        for k in range(len(weights)):
+            for i in own:
+                at = corner[first + i] + offsets[k]
+                read[0, i], read[1, i] = lattice[at, 0], lattice[at, 1]
+            for i in own:
+                rest = read[1, i] - weights[k, i] * information[i] + np.float32(_BULGE**-2)
+                value[i] += weights[k, i] * (read[0, i] - weights[k, i] * target[i]) / rest
+        longest = np.float32(_LONGEST_STEP)
+        for i in own:
+            change = min(max(value[i] - field[first + i], -longest), longest)
+            field[first + i] += np.float32(_STEP) * change

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.assign.learn.ellipsoids import Pairs
 from napari_stx.methods.assign.learn.ground import Ground
+from napari_stx.methods.assign.learn.likelihood import Shares
+from napari_stx.methods.assign.learn.pairs import Pairs, span
 from napari_stx.methods.assign.multinomial_mixture import (
     expected_profiles,
     find_types,
@@ -34,7 +35,7 @@ class Expression:
         """(cells, genes): the shares that the other cells of its type predict."""
         # What was last counted: each cell's profile, what one molecule adds to it, and from where.
         self._profiles, self._own = self.expected, np.zeros_like(self.expected)
-        self._pairs = Pairs(np.zeros(1, np.int64), np.zeros(0, np.int32))
+        self._pairs = Pairs(np.zeros((0, 3), np.int64), np.zeros(0, np.uint32), len(ground))
         self._responsibility, self._row = np.zeros(0, np.float32), np.full(cells, -1)
         self.preference = np.ones((2, ground.genes), np.float32)
         self.density, self.type_density = np.full(cells, density), np.full(1, density)
@@ -52,27 +53,29 @@ class Expression:
         self._row = np.r_[self._row[kept], np.full(len(born), -1)]
         self.density = np.r_[self.density[kept], self.type_density[born]]
 
-    def shares(self, pairs: Pairs, nuclear: np.ndarray, cell: np.ndarray) -> np.ndarray:
+    def shares(self, pairs: Pairs, features: np.ndarray, cell: np.ndarray) -> np.ndarray:
         """The share of each pair's gene in its `cell`, as the other molecules say; 1 for a node."""
-        counted = self._pairs.carry(self._responsibility, self._row[cell], pairs)
-        return self._shares(pairs, nuclear, self._profiles[cell], self._own[cell], counted)
+        counted = self._pairs.carry(self._responsibility[None], self._row[cell], pairs)[0]
+        return self._shares(pairs, features, self._profiles[cell], self._own[cell], counted)
 
-    def type_shares(self, pairs: Pairs, nuclear: np.ndarray, types: np.ndarray) -> np.ndarray:
+    def type_shares(self, pairs: Pairs, features: np.ndarray, types: np.ndarray) -> np.ndarray:
         """As `shares`, for new cells of these types."""
         profiles, counted = self.type_profiles[types], np.zeros(len(pairs), np.float32)
-        return self._shares(pairs, nuclear, profiles, profiles, counted)
+        return self._shares(pairs, features, profiles, profiles, counted)
 
-    def densities(self, cell_density: np.ndarray, pairs: Pairs, nuclear: np.ndarray) -> np.ndarray:
-        """The density of each pair's cell in its compartment."""
-        density = np.repeat(cell_density.astype(np.float32), np.diff(pairs.starts))
-        return np.multiply(density, self.enrichment, out=density, where=nuclear)
+    def by_compartment(self, density: np.ndarray) -> np.ndarray:
+        """(cells, 2), from these cells' densities."""
+        return density[:, None] * (1, self.enrichment)
 
-    def update_densities(
-        self, pairs: Pairs, nuclear: np.ndarray, responsibility: np.ndarray
-    ) -> None:
+    def count(self, pairs: Pairs, features: np.ndarray, shares: Shares) -> np.ndarray:
+        """The molecules of these pairs' cells: (compartments, cells, genes)."""
+        parts = np.zeros((2, len(pairs.bounds), self.ground.genes), np.float32)
+        _count(self.ground.gene, pairs.bounds, pairs.point, features, shares.responsibility, parts)
+        return parts
+
+    def update_densities(self, shares: Shares) -> None:
         """Draw each cell's density towards its type's, by as much as the cells' spread allows."""
-        tally = _tally(self.ground.source, pairs.starts, pairs.point, nuclear, responsibility)
-        molecules, volume = tally[:, 0], tally[:, 1]
+        molecules, volume = shares.tally[:, 0], shares.tally[:, 1]
         seen, expected = molecules.sum(0) + 5, self.density @ volume + 5
         # Nuclei may be denser or emptier than cytoplasm, but say how active a cell is.
         self.enrichment = float(np.clip(seen[1] / expected[1] / seen[0] * expected[0], 0.05, 20))
@@ -85,11 +88,10 @@ class Expression:
         self.density = (n + weight) / (v + weight / typical)
 
     def update_genes(
-        self, pairs: Pairs, nuclear: np.ndarray, responsibility: np.ndarray, *, retype: bool
+        self, pairs: Pairs, features: np.ndarray, shares: Shares, *, retype: bool
     ) -> np.ndarray:
         """Learn types and profiles. Returns the pairs' new `shares`."""
-        parts = np.zeros((2, *self.expected.shape), np.float32)
-        _count(self.ground.gene, pairs.starts, pairs.point, nuclear, responsibility, parts)
+        parts, responsibility = self.count(pairs, features, shares), shares.responsibility.copy()
         counts, sizes = parts[0] + parts[1], parts.sum(2)
         mix = sizes / (sizes.sum(0) + 1e-6)
         expected = sizes @ (counts / _totals(counts) if retype else self.expected)
@@ -102,7 +104,7 @@ class Expression:
         prior = gene_prior(counts)
         if retype:
             self.types = find_types(counts)
-            self.update_densities(pairs, nuclear, responsibility)
+            self.update_densities(shares)
         else:
             self.types = update_types(counts, self.types, prior)
         totals = self.types.T @ counts + prior
@@ -122,20 +124,22 @@ class Expression:
         self._profiles = profiles / total
         self._own = (worth + alpha * (self.expected - without)) / total
         self._pairs, self._responsibility, self._row = pairs, responsibility, np.arange(len(total))
-        return self._shares(pairs, nuclear, self._profiles, self._own, responsibility)
+        return self._shares(pairs, features, self._profiles, self._own, responsibility)
 
     def _shares(
         self,
         pairs: Pairs,
-        nuclear: np.ndarray,
+        features: np.ndarray,
         profiles: np.ndarray,
         own: np.ndarray,
         responsibility: np.ndarray,
     ) -> np.ndarray:
         profiles, own = (one.astype(np.float32, copy=False) for one in (profiles, own))
-        near = (self.ground.gene, pairs.starts, pairs.point, nuclear)
-        scale = 1 / (profiles @ self.preference.T + 1e-9)
-        return _shares(*near, profiles, own, responsibility, self.preference, scale)
+        near = (self.ground.gene, pairs.bounds, pairs.point, features)
+        preference, out = self.preference.astype(np.float32), np.ones(len(pairs), np.float32)
+        scale = 1 / (profiles @ preference.T + 1e-9)
+        _shares(*near, profiles, own, responsibility, preference, scale, out)
+        return out
 
 
 def _totals(counts: np.ndarray) -> np.ndarray:
@@ -143,53 +147,37 @@ def _totals(counts: np.ndarray) -> np.ndarray:
 
 
 @kernel(fastmath=True)
-def _tally(
-    source: np.ndarray,
-    starts: np.ndarray,
-    point: np.ndarray,
-    nuclear: np.ndarray,
-    responsibility: np.ndarray,
-) -> np.ndarray:
-    """(cells, 2, 2): molecules and volume, by compartment."""
-    out = np.zeros((len(starts) - 1, 2, 2))
-    for c in range(len(out)):
-        for p in range(starts[c], starts[c + 1]):
-            out[c, int(source[point[p]] < 0), int(nuclear[p])] += responsibility[p]
-    return out
-
-
-@kernel(fastmath=True)
 def _count(
     gene: np.ndarray,
-    starts: np.ndarray,
+    bounds: np.ndarray,
     point: np.ndarray,
-    nuclear: np.ndarray,
+    features: np.ndarray,
     responsibility: np.ndarray,
     counts: np.ndarray,  # out: (2, cells, genes)
 ) -> None:
-    for c in range(len(starts) - 1):
-        for p in range(starts[c], starts[c + 1]):
-            if gene[point[p]] < counts.shape[2] and responsibility[p] > 1e-6:
-                counts[int(nuclear[p]), c, gene[point[p]]] += responsibility[p]
+    for c in range(len(bounds)):
+        for p in span(bounds[c, 0], bounds[c, 1]):
+            part = np.uint32(features[0, p] + features[1, p])
+            # Subnormal numbers would slow every later product.
+            counts[part, c, gene[point[p]]] += responsibility[p] * (responsibility[p] > 1e-6)
 
 
 @kernel(fastmath=True)
 def _shares(
     gene: np.ndarray,
-    starts: np.ndarray,
+    bounds: np.ndarray,
     point: np.ndarray,
-    nuclear: np.ndarray,
+    features: np.ndarray,
     profiles: np.ndarray,  # (cells, genes)
     own: np.ndarray,  # (cells, genes): what one molecule adds to `profiles`
     responsibility: np.ndarray,  # (pairs,): those behind `profiles`
     preference: np.ndarray,  # (2, genes)
     scale: np.ndarray,  # (cells, 2): what makes the shares sum to 1
-) -> np.ndarray:
-    out = np.ones(len(point), np.float32)
-    for c in range(len(starts) - 1):
-        for p in range(starts[c], starts[c + 1]):
-            g, part = gene[point[p]], int(nuclear[p])
-            if g < profiles.shape[1]:
-                share = max(profiles[c, g] - own[c, g] * responsibility[p], 0.02 * profiles[c, g])
-                out[p] = max(share * preference[part, g] * scale[c, part], 1e-8)
-    return out
+    out: np.ndarray,
+) -> None:
+    for c in range(len(bounds)):
+        for p in span(bounds[c, 0], bounds[c, 1]):
+            g, part = gene[point[p]], np.uint32(features[0, p] + features[1, p])
+            least = np.float32(0.02) * profiles[c, g]
+            share = max(profiles[c, g] - own[c, g] * responsibility[p], least)
+            out[p] = max(share * preference[part, g] * scale[c, part], np.float32(1e-8))

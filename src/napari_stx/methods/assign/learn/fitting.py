@@ -14,6 +14,7 @@ from napari_stx.model.raster import Raster
 from napari_stx.model.tasks import Arrays
 
 _LEANING = 1.4  # in depth, a near tie with the neuropil goes to the cell; set on simulated sections
+_SLIGHT = 0.01  # a responsibility that cannot win
 _ROUNDS = 5  # of genes and shapes
 _RETYPE_AT, _BIRTHS_AT = (0, 3), (0, 1, 2, 3)
 # What the posterior cannot know, from simulated sections with all nuclei and with a fifth removed:
@@ -39,14 +40,12 @@ def fit_patch(
     """
     cell, probability = nucleus.copy(), np.ones(len(points), np.float32)
     ground = lay_ground(points, nucleus, seeds) if len(seeds) else None
-    if ground is not None and not ground.is_node.all():
+    if ground is not None and ground.molecules:
         evidence = Stain(ground, stain) if stain else None
         model = EllipsoidMixture(ground, max_reach / seeds.usual_radius, evidence)
         _fit(model, births)
-        rows = np.flatnonzero(~ground.is_node)
-        winner, posterior = _decide(model)
-        cell[ground.source[rows]] = winner[rows]
-        probability[ground.source[rows]] = (posterior * _trust(model, winner, births))[rows]
+        cell[ground.source], posterior = _decide(model)
+        probability[ground.source] = posterior * _trust(model, cell[ground.source], births)
     return {"cell": cell, "probability": probability, "held": cell >= 0}
 
 
@@ -54,8 +53,9 @@ def _fit(model: EllipsoidMixture, births: bool) -> None:
     scan = None
     for turn in range(_ROUNDS):
         model.update_genes(retype=turn in _RETYPE_AT)
-        for _ in range(2):
-            model.update_shapes()
+        model.update_shapes()
+        model.e_step()
+        model.update_shapes()
         model.pair_up()
         model.update_dispersion()
         cull(model)
@@ -71,25 +71,30 @@ def _fit(model: EllipsoidMixture, births: bool) -> None:
 
 
 def _decide(model: EllipsoidMixture) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's cell and its posterior."""
-    pairs, background = model.pairs, model.background()
-    best, winner = np.zeros_like(background), np.full(len(background), -1)
-    np.maximum.at(best, pairs.point, model.responsibility)
-    wins = model.responsibility == best[pairs.point]
-    winner[pairs.point[wins]] = pairs.cell[wins]
+    """Each molecule's cell and its posterior."""
+    pairs, molecules = model.pairs, model.ground.molecules
+    rows = np.flatnonzero((pairs.point < molecules) & (model.shares.responsibility > _SLIGHT))
+    point, cell = pairs.point[rows].astype(np.intp), pairs.spread(np.arange(len(model.shape)))[rows]
+    background, responsibility = model.background()[:molecules], model.shares.responsibility[rows]
+    best, winner = np.zeros_like(background), np.full(molecules, -1)
+    np.maximum.at(best, point, responsibility)
+    wins = responsibility == best[point]
+    winner[point[wins]] = cell[wins]
     winner[background > best * (_LEANING if model.ground.deep else 1)] = -1
     # The posterior takes the borders as known. Blurring them allows for their own error.
     model.sharpness *= _BLURRED if model.expression.has_types else _BLURRED_IF_ALIKE
     model.e_step()
-    blurred, own = background.copy(), pairs.cell == winner[pairs.point]
-    blurred[pairs.point[own]] = model.responsibility[own]
+    blurred, own = background.copy(), cell == winner[point]
+    blurred[point[own]] = model.shares.responsibility[rows[own]]
     return winner, np.maximum(blurred, np.where(winner < 0, 0, best.clip(max=_TOSS_UP)))
 
 
 def _trust(model: EllipsoidMixture, winner: np.ndarray, births: bool) -> np.ndarray:
-    """The chance that the cells around each point are the ones that were fitted."""
+    """The chance that the cells around each molecule are the ones that were fitted."""
     trust = np.where(winner >= model.nuclei, 1 - _MISDRAWN, 1 - _UNFOUND * births * (winner < 0))
-    nuclear = model.responsibility[model.nuclear & ~model.is_node[model.pairs.point]]
-    if model.ground.deep or not len(nuclear):
+    nuclear = np.count_nonzero(model.ground.nucleus >= 0)
+    if model.ground.deep or not nuclear:
         return trust
-    return trust * (1 - min(_STACKED * float(1 - nuclear.mean()), _MOST_STACKED))
+    return trust * (
+        1 - min(_STACKED * (1 - model.shares.tally[:, 0, 1].sum() / nuclear), _MOST_STACKED)
+    )

@@ -7,8 +7,8 @@ Lengths are in units of the usual nucleus's radius, and a node is the unit of vo
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
+import cv2
 import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
@@ -51,7 +51,7 @@ class Frame:
 
     def to_patch(self, zyx: np.ndarray) -> np.ndarray:
         """Places (points, 3) on the slide, in the patch."""
-        return np.column_stack([np.interp(zyx[:, i], *self.knots[i]) for i in range(3)])
+        return np.array([np.interp(zyx[:, i], *self.knots[i]) for i in range(3)]).T
 
     def to_slide(self, zyx: np.ndarray) -> np.ndarray:
         """The reverse."""
@@ -60,17 +60,17 @@ class Frame:
 
 @dataclass(frozen=True, eq=False)
 class Ground:
-    """Molecules and nodes, in the order of their blocks."""
+    """Molecules and then nodes, both in the order of their blocks."""
 
-    zyx: np.ndarray  # (points, 3)
-    gene: np.ndarray  # (points,): `genes` for a node
-    nucleus: np.ndarray  # (points,): the seed whose mask holds it, or -1
-    source: np.ndarray  # (points,): a molecule's index among those given, or -1
+    zyx: np.ndarray  # (points, 3), column by column
     block: np.ndarray  # (points,)
+    gene: np.ndarray  # (molecules,)
+    nucleus: np.ndarray  # (molecules,): the seed whose mask holds it, or -1
+    source: np.ndarray  # (molecules,): its index among those given
     genes: int
     table: np.ndarray  # (rows, columns): the block there, or -1
     places: np.ndarray  # (blocks, 2): their rows and columns
-    starts: np.ndarray  # (blocks + 1,): their first points
+    starts: np.ndarray  # (2, rows, columns + 1): the first molecule and node from there on
     seeds: Seeds
     """The nuclei, in the patch's coordinates."""
     frame: Frame
@@ -79,12 +79,12 @@ class Ground:
     """An area, if the patch is flat."""
 
     def __len__(self) -> int:
-        return len(self.gene)
+        return len(self.block)
 
     @property
-    def is_node(self) -> np.ndarray:
-        """Which points are nodes."""
-        return self.source < 0
+    def molecules(self) -> int:
+        """How many of the points are molecules."""
+        return len(self.gene)
 
 
 def smoothing(places: np.ndarray, sigma: float) -> sparse.csr_array:
@@ -104,40 +104,40 @@ def lay_ground(points: Points, nucleus: np.ndarray, seeds: Seeds) -> Ground:
     lengths = {"radius": seeds.radius / radius, "support": seeds.support / radius}
     seeds = replace(seeds, centre=centre, half_depth=seeds.half_depth / unit[0], **lengths)
     table, places = _blocks(zyx, centre)
-    block = table[*(zyx[:, 1:] // BLOCK).astype(int).T]
+    block = table[*block_at(zyx).T]
     source = np.flatnonzero(block >= 0)
+    source = source[_order(block[source])]
+    zyx, block = zyx[source], block[source]
     step = float(np.clip(4 / np.sqrt(len(source) / len(seeds) + 1), 0.4, 0.55))
-    nodes, volume = _nodes(zyx[source], block[source], centre, places, step)
-    used, gene = np.unique(points.gene[source], return_inverse=True)
-    columns: tuple[Any, Any, Any, Any, Any] = (
-        np.concatenate([zyx[source], nodes], dtype=np.float32),
-        np.concatenate([gene, np.full(len(nodes), len(used))], dtype=np.int32),
-        np.concatenate([nucleus[source], _nucleus_at(nodes, seeds)], dtype=np.int32),
-        np.concatenate([source, np.full(len(nodes), -1)], dtype=np.int32),
-        np.concatenate([block[source], table[*(nodes[:, 1:] // BLOCK).astype(int).T]]),
+    nodes, node_block, volume = _nodes(zyx, block, centre, places, step)
+    sizes = np.zeros((2, table.shape[0], table.shape[1] + 1), np.int64)
+    sizes[:, *places.T] = [np.bincount(one, minlength=len(places)) for one in (block, node_block)]
+    used = np.bincount(points.gene[source], minlength=1) > 0
+    return Ground(
+        zyx=np.concatenate([zyx.T, nodes.T], 1, dtype=np.float32).copy().T,
+        block=np.concatenate([block, node_block]).astype(np.uint32),
+        gene=(np.cumsum(used) - 1).astype(np.uint32)[points.gene[source]],
+        nucleus=nucleus[source],
+        source=source,
+        genes=int(used.sum()),
+        table=table,
+        places=places,
+        starts=sizes.cumsum().reshape(sizes.shape) - sizes,
+        seeds=seeds,
+        frame=frame,
+        deep=deep,
+        node_volume=volume,
     )
-    order = np.argsort(columns[-1], kind="stable")
-    starts = np.searchsorted(columns[-1][order], np.arange(len(places) + 1))
-    index = (table, places, starts)
-    zyx, gene, nucleus, source, block = (column[order] for column in columns)
-    return Ground(zyx, gene, nucleus, source, block, len(used), *index, seeds, frame, deep, volume)
 
 
-def nuclear_distance(zyx: np.ndarray, seeds: Seeds, seed: np.ndarray) -> np.ndarray:
-    """Each place's distance from a seed's centre, where its ellipsoid lies at 1."""
-    amount = np.linalg.norm(seeds.stretch, axis=1) + 1e-9
-    even, (a, b) = np.cosh(amount), seeds.stretch.T * np.sinh(amount) / amount
-    yy, yx, xx = (np.array([even - a, -b, even + a]) / seeds.radius)[:, seed]
-    zz = np.divide(1, seeds.half_depth, np.zeros(len(seeds)), where=seeds.half_depth > 0)[seed]
-    z, y, x = (zyx - seeds.centre[seed]).T
-    return np.sqrt((zz * z) ** 2 + (yy * y + yx * x) ** 2 + (yx * y + xx * x) ** 2)
+def block_at(zyx: np.ndarray, side: float = BLOCK) -> np.ndarray:
+    """The row and column of each place in the patch."""
+    return (zyx[:, 1:] / side).astype(np.int64)
 
 
-def _nucleus_at(nodes: np.ndarray, seeds: Seeds) -> np.ndarray:
-    """The nearest nucleus if its ellipsoid holds the place, or else -1."""
-    axes = slice(0 if seeds.half_depth.any() else 1, 3)
-    nearest = KDTree(seeds.centre[:, axes]).query(nodes[:, axes])[1]
-    return np.where(nuclear_distance(nodes, seeds, nearest) < 1, nearest, -1)
+def _order(block: np.ndarray) -> np.ndarray:
+    """NumPy sorts small whole numbers by radix, which is far faster."""
+    return np.argsort(block.astype(np.min_scalar_type(block.max(initial=0))), kind="stable")
 
 
 def _depth_unit(seeds: Seeds, z: np.ndarray) -> float:
@@ -150,21 +150,21 @@ def _depth_unit(seeds: Seeds, z: np.ndarray) -> float:
 
 
 def _blocks(zyx: np.ndarray, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    at, seeded = ((one[:, 1:] // BLOCK).astype(np.int64) for one in (zyx, centre))
-    shape = np.vstack([at, seeded]).max(0) + _AROUND + 1
-    held, count = np.unique(np.ravel_multi_index(at.T, shape), return_counts=True)
-    middles = np.union1d(held[count >= _CROWD], np.ravel_multi_index(seeded.T, shape))
-    steps = np.arange(-_AROUND, _AROUND + 1)
-    near = np.unique(np.unique(middles[:, None] + steps)[:, None] + steps * shape[1])
+    at, seeded = block_at(zyx), block_at(centre)
+    shape = np.maximum(at.max(0), seeded.max(0)) + _AROUND + 1
+    crowded = np.bincount(np.ravel_multi_index(at.T, shape), minlength=shape.prod()) >= _CROWD
+    middles = crowded.reshape(shape).view(np.uint8)
+    middles[*seeded.T] = 1
+    near = cv2.dilate(middles, np.ones((2 * _AROUND + 1,) * 2, np.uint8)) > 0
     table = np.full(shape, -1, np.int32)
-    table.flat[near] = np.arange(len(near))
-    return table, np.column_stack(np.unravel_index(near, shape))
+    table[near] = np.arange(near.sum())
+    return table, np.argwhere(near)
 
 
 def _nodes(
     zyx: np.ndarray, block: np.ndarray, centre: np.ndarray, places: np.ndarray, step: float
-) -> tuple[np.ndarray, float]:
-    """An even grid over the imaged part of the blocks, and the volume that a node stands for.
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """An even grid over the imaged part of the blocks, its blocks, and the volume of a node.
 
     Its depths are quantiles of the molecules' own. It so follows the section's faces, imaged
     planes that lie apart, and detection that fades with depth.
@@ -172,11 +172,14 @@ def _nodes(
     across = round(BLOCK / step)
     within = (np.indices((across, across)).reshape(2, -1).T + 0.5) / across
     flat = ((places[:, None] + within) * BLOCK).reshape(-1, 2)
-    seen = np.vstack([zyx, centre])[:, 1:]
-    inside = ((flat >= seen.min(0)) & (flat <= seen.max(0))).all(1)
-    flat, area = flat[inside], (BLOCK / across) ** 2
+    inside = np.ones(len(flat), bool)
+    for axis in (1, 2):
+        seen, along = np.r_[zyx[:, axis], centre[:, axis]], flat[:, axis - 1]
+        inside &= (along >= seen.min()) & (along <= seen.max())
+    flat, area = flat.compress(inside, 0), (BLOCK / across) ** 2
+    own = np.flatnonzero(inside) // across**2
     if not len(zyx) or not np.ptp(zyx[:, 0]):
-        return np.column_stack([np.full(len(flat), centre[0, 0]), flat]), area
+        return np.column_stack([np.full(len(flat), centre[0, 0]), flat]), own, area
     level = _level(zyx[:, 0], block, places)
     depths = np.sort(zyx[:, 0] - level[block])
     thickness = max(float(np.ptp(np.quantile(depths, [0.01, 0.99]))), _LAYER / 2)
@@ -185,8 +188,8 @@ def _nodes(
     row, column = (flat * across / BLOCK).astype(int).T
     offset = (row * 0.7548776662 + column * 0.5698402910) % 1
     z = depths[((offset + np.arange(layers)[:, None]) / layers * len(depths)).astype(int)]
-    z += np.repeat(level, across**2)[inside]
-    return np.column_stack([z.ravel(), np.tile(flat, (layers, 1))]), area * thickness / layers
+    nodes = np.column_stack([(z + level[own]).T.ravel(), flat.repeat(layers, 0)])
+    return nodes, own.repeat(layers), area * thickness / layers
 
 
 def _level(z: np.ndarray, block: np.ndarray, places: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_stx.methods.assign.learn.expression import Expression
 from napari_stx.methods.assign.learn.ground import Ground, smoothing
+from napari_stx.methods.assign.learn.likelihood import DENSITY, RATE
 from napari_stx.numerics.jit import kernel
 
 # The constants were chosen on simulated sections, one real section and real cultured cells.
@@ -21,13 +22,14 @@ _EXCESS = (0.01, 0.2)  # bounds on the squared coefficient of variation of its d
 
 
 class Neuropil:
-    """`totals` has its weight, the rate of the point's gene and its density, for each point."""
+    """`totals` (3, points) has its weight, the rate of the point's gene, and its density."""
 
     def __init__(self, ground: Ground, density: float) -> None:
         self.ground, self.weights = ground, smoothing(ground.places, _SIGMA)
-        counts = np.bincount(ground.gene, minlength=ground.genes + 1)[:-1] + 0.5
+        counts = np.bincount(ground.gene, minlength=ground.genes) + 0.5
         self.usual = (counts / counts.sum()).astype(np.float32)
         self.profiles = self.usual[None]
+        self.totals = np.ones((3, len(ground)), np.float32)
         self.amounts = np.full((len(ground.places), 1), density, np.float32)
         self._spread()
 
@@ -39,9 +41,12 @@ class Neuropil:
             mix = np.r_[len(types), np.ones(len(types))] / (2 * len(types))
             self.amounts = (self.amounts.sum(1, keepdims=True) * mix).astype(np.float32)
         self.profiles = np.vstack([own, types], dtype=np.float32)
-        counts, genes, volume = _share_out(
-            ground.gene, ground.block, responsibility, self.amounts, self.profiles.T.copy()
-        )
+        counts, genes = np.zeros_like(self.amounts), np.zeros(ground.genes)
+        nodes = np.s_[ground.molecules :]
+        sources = self.amounts, self.profiles.T.copy()
+        _share_out(ground.gene, ground.block, responsibility, *sources, counts, genes)
+        counts = counts * self.amounts.astype(float)
+        volume = np.bincount(ground.block[nodes], responsibility[nodes], len(counts))
         usual = (counts.sum(0) + 0.5 / counts.shape[1]) / (volume.sum() + 5 / cell_density)
         counts, volume = self.weights @ counts, self.weights @ volume
         # The whole patch counts for as many molecules as the spread between places allows.
@@ -60,44 +65,38 @@ class Neuropil:
         self._spread()
 
     def _spread(self) -> None:
-        density = self.amounts.sum(1)[self.ground.block]
-        by_gene = np.vstack([self.profiles.T, np.ones(len(self.profiles))], dtype=np.float32)
-        rate = _rates(self.ground.gene, self.ground.block, self.amounts, by_gene.copy())
-        self.totals = np.column_stack([np.ones_like(rate), rate, density])
+        ground, profiles = self.ground, self.profiles.T.copy()
+        self.totals[RATE] = self.totals[DENSITY] = self.amounts.sum(1).take(ground.block)
+        _rates(ground.gene, ground.block, self.amounts, profiles, self.totals[RATE])
 
 
 @kernel(fastmath=True)
 def _rates(
-    gene: np.ndarray, block: np.ndarray, amounts: np.ndarray, profiles: np.ndarray
-) -> np.ndarray:
-    out = np.zeros(len(gene), np.float32)
+    gene: np.ndarray, block: np.ndarray, amounts: np.ndarray, profiles: np.ndarray, out: np.ndarray
+) -> None:
     for i in range(len(gene)):
         total = np.float32(0)
         for k in range(amounts.shape[1]):
             total += amounts[block[i], k] * profiles[gene[i], k]
         out[i] = total
-    return out
 
 
 @kernel(fastmath=True, error_model="numpy")
 def _share_out(
-    gene: np.ndarray,  # (points,)
+    gene: np.ndarray,  # (molecules,)
     block: np.ndarray,  # (points,)
     responsibility: np.ndarray,  # (points,)
     amounts: np.ndarray,  # (blocks, sources)
     profiles: np.ndarray,  # (genes, sources)
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The counts (blocks, sources), those of the first source by gene, and each block's volume."""
-    counts, genes, volume = np.zeros(amounts.shape), np.zeros(len(profiles)), np.zeros(len(amounts))
+    counts: np.ndarray,  # out: (blocks, sources), for each unit of the amounts
+    genes: np.ndarray,  # out: the counts of the first source
+) -> None:
     for i in range(len(gene)):
-        b, g = block[i], gene[i]
-        if g == len(profiles):
-            volume[b] += responsibility[i]
-        elif responsibility[i] > 1e-3:
-            total = 0.0
+        if responsibility[i] > 1e-3:
+            b, g, total = block[i], gene[i], np.float32(0)
             for k in range(amounts.shape[1]):
                 total += amounts[b, k] * profiles[g, k]
+            part = responsibility[i] / total
             for k in range(amounts.shape[1]):
-                counts[b, k] += amounts[b, k] * profiles[g, k] * responsibility[i] / total
-            genes[g] += amounts[b, 0] * profiles[g, 0] * responsibility[i] / total
-    return counts, genes, volume
+                counts[b, k] += profiles[g, k] * part
+            genes[g] += amounts[b, 0] * profiles[g, 0] * part

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.methods.assign.learn.ellipsoids import Pairs
 from napari_stx.methods.assign.learn.ground import BLOCK, Ground
+from napari_stx.methods.assign.learn.pairs import Pairs, span
 from napari_stx.methods.segment.filters import planes, shrink
 from napari_stx.model.labels import window_at
 from napari_stx.model.raster import Raster, load
@@ -40,11 +40,12 @@ class Stain:
         low, high = np.quantile(known, _RANGE) if len(known) else (0, 0)
         self.pixels = ((pixels - low) / (high - low or np.nan)).clip(0, 1).astype(np.float32)
 
-    def __call__(self, pairs: Pairs, centre: np.ndarray, radius: np.ndarray) -> np.ndarray:
-        """(3, pairs), given the cells' centres and the radii within which nothing is a border."""
-        ground = self.ground
-        image = (self.pixels, ground.table, self.lowest, self.plane_step)
-        return _features(ground.zyx, pairs.starts, pairs.point, centre.copy(), radius, *image)
+    def describe(
+        self, pairs: Pairs, centre: np.ndarray, radius: np.ndarray, features: np.ndarray
+    ) -> None:
+        """Fill in the (3, pairs) `features` that are NaN. Within `radius` nothing is a border."""
+        near = (self.ground.zyx.T, pairs.bounds, pairs.point, centre.copy(), radius)
+        _features(*near, self.pixels, self.ground.table, self.lowest, self.plane_step, features)
 
 
 def _read(ground: Ground, raster: Raster, kept: np.ndarray | None) -> np.ndarray:
@@ -72,7 +73,7 @@ def _read(ground: Ground, raster: Raster, kept: np.ndarray | None) -> np.ndarray
 @kernel(error_model="numpy")
 def _features(
     zyx: np.ndarray,
-    starts: np.ndarray,
+    bounds: np.ndarray,
     point: np.ndarray,
     centre: np.ndarray,  # (cells, 3)
     radius: np.ndarray,  # (cells,)
@@ -80,24 +81,28 @@ def _features(
     table: np.ndarray,
     lowest: float,  # the depth of the first plane
     plane_step: float,
-) -> np.ndarray:
-    out, per_unit = np.zeros((3, len(point)), np.float32), _ACROSS / BLOCK
+    out: np.ndarray,
+) -> None:
+    per_unit, across = _ACROSS / BLOCK, np.uint32(_ACROSS)
     for c in range(len(centre)):
-        for p in range(starts[c], starts[c + 1]):
+        for p in span(bounds[c, 0], bounds[c, 2]):
+            if not np.isnan(out[0, p]):
+                continue
             i = point[p]
-            z, y, x = zyx[i, 0] - centre[c, 0], zyx[i, 1] - centre[c, 1], zyx[i, 2] - centre[c, 2]
+            z, y, x = zyx[0, i] - centre[c, 0], zyx[1, i] - centre[c, 1], zyx[2, i] - centre[c, 2]
             length = np.sqrt(y * y + x * x + z * z * (pixels.shape[1] > 1)) + 1e-6
+            # In planes and pixels: the place, and one step on the way there.
+            level, top, left = (zyx[0, i] - lowest) / plane_step + 0.5, zyx[1, i], zyx[2, i]
+            z, y, x = z / (length * per_unit * plane_step), y / length, x / length
             value, least, peak, rise, fall = np.nan, 1.0, 0.0, 0.0, 0.0
             for step in range(int(max(length - radius[c], 0) * per_unit), -1, -1):
-                back = step / per_unit / length
-                row = int((zyx[i, 1] - back * y) * per_unit)
-                column = int((zyx[i, 2] - back * x) * per_unit)
-                by, bx = row // _ACROSS, column // _ACROSS
-                if not (0 <= by < table.shape[0] and 0 <= bx < table.shape[1]) or table[by, bx] < 0:
+                row = np.uint32(int(top * per_unit - step * y))
+                column = np.uint32(int(left * per_unit - step * x))
+                by, bx = row // across, column // across
+                if by >= table.shape[0] or bx >= table.shape[1] or table[by, bx] < 0:
                     continue
-                plane = int((zyx[i, 0] - back * z - lowest) / plane_step + 0.5)
-                plane = min(max(plane, 0), pixels.shape[1] - 1)
-                value = pixels[table[by, bx], plane, row % _ACROSS, column % _ACROSS]
+                plane = min(max(int(level - step * z), 0), pixels.shape[1] - 1)
+                value = pixels[table[by, bx], plane, row % across, column % across]
                 if np.isnan(value):
                     continue
                 least = min(least, value)
@@ -106,4 +111,3 @@ def _features(
                 fall = max(fall, min(rise, peak - value))
             out[0, p] = 0 if np.isnan(value) else np.sqrt(value) - 0.5
             out[1, p], out[2, p] = max(rise - _SLACK, 0), max(fall - _SLACK, 0)
-    return out

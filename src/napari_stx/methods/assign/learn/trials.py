@@ -11,7 +11,8 @@ import numpy as np
 
 from napari_stx.methods.assign.learn import ellipsoids
 from napari_stx.methods.assign.learn.ellipsoid_mixture import EllipsoidMixture
-from napari_stx.methods.assign.learn.ellipsoids import DENSITY, RATE, WEIGHT, Pairs
+from napari_stx.methods.assign.learn.likelihood import Evidence, Shares, log_likelihood
+from napari_stx.methods.assign.learn.pairs import Pairs
 
 # The constants were chosen on simulated sections and sheets.
 FEWEST = 5
@@ -19,6 +20,7 @@ FEWEST = 5
 _WARINESS = 1.5  # times the log odds against such a cell, since the best of many trials is taken
 _ENOUGH = 400.0  # molecules a cell; with more, any flaw of the model would be significant
 _STEPS = 5
+_SETTLED = 0.3  # nats: a shape that gains or loses less by a step takes no more
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,62 +39,53 @@ def cost(model: EllipsoidMixture) -> float:
     return max(1.0, -_WARINESS * np.log(2 * share)) * max(1.0, per_cell / _ENOUGH)
 
 
-def point_likelihood(
-    model: EllipsoidMixture, totals: np.ndarray, is_node: np.ndarray
-) -> np.ndarray:
-    """The log likelihood of points with these totals. A node's is its part of the integral."""
-    density = totals[:, DENSITY] / totals[:, WEIGHT]
-    by_genes = np.log(totals[:, RATE] / totals[:, DENSITY])
-    return by_genes + np.where(is_node, -density, np.log(density)) / model.dispersion
+class Trials:
+    """Cells to be tried on these `pairs`, each with the nucleus, prior and genes of its `cell`.
 
+    Cells that are not yet born have `types` instead.
+    """
 
-def log_likelihood(model: EllipsoidMixture, pairs: Pairs, totals: np.ndarray) -> np.ndarray:
-    """That of each cell's points, given the (pairs, 3) totals."""
-    return pairs.sum(point_likelihood(model, totals, model.is_node[pairs.point]))
+    def __init__(
+        self,
+        model: EllipsoidMixture,
+        pairs: Pairs,
+        shape: np.ndarray,
+        cell: np.ndarray,
+        types: np.ndarray | None = None,
+    ) -> None:
+        self.model, self.pairs, self.cell = model, pairs, cell
+        expression, features = model.expression, model.features(pairs, cell, shape)
+        if types is None:
+            self.mean, density = model.mean[cell], expression.density[cell]
+            share = expression.shares(pairs, features, cell)
+        else:
+            self.mean, density = model.born_mean(shape), expression.type_density[types]
+            share = expression.type_shares(pairs, features, types)
+        self.evidence, self.density = Evidence(features, share), expression.by_compartment(density)
+        self.shares, self.slot = Shares(len(pairs)), np.arange(len(pairs), dtype=np.uint32)
 
+    def log_likelihood(self, totals: np.ndarray, rows: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+        """That of each cell's points, given the (3, pairs) totals."""
+        return log_likelihood(self.pairs[rows], totals, self.slot, self.model.dispersion)
 
-def occam(away: np.ndarray, sd: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """What a shape costs in log evidence."""
-    spread = np.linalg.slogdet(covariance)[1] / 2 - np.log(sd).sum(1)
-    return ((away / sd) ** 2).sum(1) / 2 - spread
-
-
-def fit_alone(
-    model: EllipsoidMixture,
-    pairs: Pairs,
-    rest: np.ndarray,  # (pairs, 3): the totals of all else
-    shape: np.ndarray,
-    cell: np.ndarray,  # whose nucleus, prior and genes each has
-    types: np.ndarray | None = None,  # instead, for cells that are not yet born
-) -> Trial:
-    """Fit each shape with all else held still. The evidence is against having no such cell."""
-    ground, expression, sd = model.ground, model.expression, model.prior_sd(cell)
-    nuclear, features = model.evidence(pairs, cell, shape)
-    offset = model.coefficients.astype(np.float32) @ features
-    if types is None:
-        mean, density = model.mean[cell], expression.density[cell]
-        share = expression.shares(pairs, nuclear, cell)
-    else:
-        mean, density = model.born_mean(shape), expression.type_density[types]
-        share = expression.type_shares(pairs, nuclear, types)
-    densities = expression.densities(density, pairs, nuclear)
-    is_node, rows = model.is_node[pairs.point], np.arange(len(pairs), dtype=np.int32)
-    before = log_likelihood(model, pairs, rest)
-    best = Trial(shape.copy(), np.full(len(shape), -np.inf), np.zeros(len(shape)))
-    for _ in range(_STEPS):
-        balls, totals = ellipsoids.unit_balls(shape), rest.copy()
-        depth = ellipsoids.depths(ground.zyx, pairs.starts, pairs.point, balls)
-        terms = (rows, np.exp((offset + model.sharpness * depth).clip(-30, 40)), share, densities)
-        ellipsoids.add_totals(totals, *terms)
-        responsibility, *derivatives = ellipsoids.residuals(
-            totals, is_node, model.dispersion, *terms
-        )
-        derivatives = ellipsoids.shape_derivatives(ground, pairs, balls, *derivatives)
-        step, covariance = model.newton_step(*derivatives, shape - mean, sd)
-        evidence = log_likelihood(model, pairs, totals) - before
-        evidence -= occam(shape - mean, sd, covariance)
-        rises = evidence > best.evidence
-        best.shape[rises], best.evidence[rises] = shape[rises], evidence[rises]
-        best.molecules[rises] = pairs.sum(responsibility * ~is_node)[rises]
-        shape = model.bounded(shape + step, cell)
-    return best
+    def fit(self, rest: np.ndarray, shape: np.ndarray) -> Trial:
+        """Fit each shape beside the totals of the `rest`. The evidence is against no such cell."""
+        model, shares, sd = self.model, self.shares, self.model.prior_sd(self.cell)
+        before, rows = self.log_likelihood(rest), np.arange(len(shape))
+        best = Trial(shape.copy(), np.full(len(shape), -np.inf), np.zeros(len(shape)))
+        for _ in range(_STEPS):
+            pairs, balls, totals = self.pairs[rows], ellipsoids.unit_balls(shape), rest.copy()
+            cells = (model.ground, pairs, self.evidence, balls, self.density[rows])
+            weights = (model.sharpness, model.coefficients)
+            shares.fill(*cells, weights, model.dispersion, totals, self.slot)
+            slopes, prior = (shares.derivative, shares.score), (shape - self.mean[rows], sd[rows])
+            step = ellipsoids.newton_step(*cells[:2], balls, slopes, model.sharpness, *prior)
+            evidence = self.log_likelihood(totals, rows) - before[rows] - step.occam
+            gain = evidence - best.evidence[rows]
+            rises, moving = gain > 0, abs(gain) > _SETTLED
+            best.shape[rows[rises]], best.evidence[rows[rises]] = shape[rises], evidence[rises]
+            best.molecules[rows[rises]] = shares.tally[rises, 0].sum(1)
+            if not len(rows := rows[moving]):
+                break
+            shape = model.bounded((shape + step.change)[moving], self.cell[rows])
+        return best
