@@ -42,7 +42,7 @@ _PATCH_CELLS = 3000
 _PATCH_ENTRIES = 10_000_000  # cells times genes
 
 
-@method(recommended=True, version=2)
+@method(recommended=True, version=3)
 @within_samples
 def learn_cells(
     molecules: pd.DataFrame,

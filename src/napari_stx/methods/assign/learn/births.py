@@ -13,7 +13,7 @@ from napari_stx.methods.assign.learn.ellipsoids import CENTRE, SIZE, TERMS
 from napari_stx.methods.assign.learn.likelihood import log_likelihood
 from napari_stx.methods.assign.learn.pairs import Pairs, span
 from napari_stx.methods.assign.learn.trials import FEWEST, Trials, cost
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 _SCAN_MOLECULES = 12.0  # in a ball, at the cells' usual density
 _SCAN_RADII = (0.6, 1.5)  # nuclear radii

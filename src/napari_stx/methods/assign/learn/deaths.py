@@ -9,7 +9,7 @@ from napari_stx.methods.assign.learn.ellipsoid_mixture import EllipsoidMixture
 from napari_stx.methods.assign.learn.ellipsoids import CENTRE, SIZE
 from napari_stx.methods.assign.learn.pairs import Pairs, span
 from napari_stx.methods.assign.learn.trials import FEWEST, Trials, cost
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 # The constants were chosen on simulated sections and sheets, and on real cultured cells.
 _LOBE = 3.0  # how much more is asked of what may be a lobe of a neighbour with like genes

@@ -7,7 +7,7 @@ import numpy as np
 from napari_stx.methods.assign.learn.ground import Ground
 from napari_stx.methods.assign.learn.likelihood import Shares
 from napari_stx.methods.assign.learn.pairs import Pairs, span
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 # The constants were chosen on simulated sections and sheets, and on one real section.
 _BULGE = 0.24  # the deviation of a cell's surface from its ellipsoid, in its radii
@@ -83,13 +83,11 @@ def _update(
     scratch: np.ndarray,  # (5 + corners, pairs of one cell)
     field: np.ndarray,  # in and out
 ) -> None:
-    target, information, value, read = scratch[0], scratch[1], scratch[2], scratch[3:5]
+    target, information, value = scratch[0], scratch[1], scratch[2]
     weights, offsets = scratch[5:], np.empty(8, np.uint32)
     for c in range(len(bounds)):
         first, molecules = np.uint64(bounds[c, 0]), np.uint64(bounds[c, 1] - bounds[c, 0])
         own, total = span(0, bounds[c, 2] - bounds[c, 0]), np.float32(0)
-        for i in range(sides[c, 0] * sides[c, 1] * sides[c, 2]):
-            lattice[i, 0] = lattice[i, 1] = 0
         for i in own:
             information[i] = (score[first + i] * sharpness) ** 2
             target[i] = derivative[first + i] * sharpness + information[i] * field[first + i]
@@ -104,20 +102,37 @@ def _update(
             for i in own:
                 p = first + i
                 weights[k, i] = abs((z - part[0, p]) * (y - part[1, p]) * (x - part[2, p]))
-        for i in own:
-            for k in range(len(weights)):
-                lattice[corner[first + i] + offsets[k], 0] += weights[k, i] * target[i]
-                lattice[corner[first + i] + offsets[k], 1] += weights[k, i] * information[i]
-        for i in span(molecules, bounds[c, 2] - bounds[c, 0]):
-            target[i] = information[i] = 0
-        for k in range(len(weights)):
-            for i in own:
-                at = corner[first + i] + offsets[k]
-                read[0, i], read[1, i] = lattice[at, 0], lattice[at, 1]
-            for i in own:
-                rest = read[1, i] - weights[k, i] * information[i] + np.float32(_BULGE**-2)
-                value[i] += weights[k, i] * (read[0, i] - weights[k, i] * target[i]) / rest
+        places = sides[c, 0] * sides[c, 1] * sides[c, 2]
+        _smooth(corner[first : bounds[c, 2]], offsets, molecules, lattice[:places], scratch)
         longest = np.float32(_LONGEST_STEP)
         for i in own:
             change = min(max(value[i] - field[first + i], -longest), longest)
             field[first + i] += np.float32(_STEP) * change
+
+
+@kernel(fastmath=True, error_model="numpy")
+def _smooth(
+    corner: np.ndarray,
+    offsets: np.ndarray,  # from the first corner of a cube to each
+    molecules: int,
+    lattice: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """Gather one cell's targets and information on its lattice, and add what its pairs read."""
+    target, information, value, corners = scratch[0], scratch[1], scratch[2], len(scratch) - 5
+    for i in range(len(lattice)):
+        lattice[i, 0] = lattice[i, 1] = 0
+    for i in range(len(corner)):
+        for k in range(corners):
+            lattice[corner[i] + offsets[k], 0] += scratch[5 + k, i] * target[i]
+            lattice[corner[i] + offsets[k], 1] += scratch[5 + k, i] * information[i]
+    for i in span(molecules, len(corner)):
+        target[i] = information[i] = 0
+    for k in range(corners):
+        for i in range(len(corner)):
+            at = corner[i] + offsets[k]
+            scratch[3, i], scratch[4, i] = lattice[at, 0], lattice[at, 1]
+        for i in range(len(corner)):
+            weight = scratch[5 + k, i]
+            rest = scratch[4, i] - weight * information[i] + np.float32(_BULGE**-2)
+            value[i] += weight * (scratch[3, i] - weight * target[i]) / rest

@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_stx.methods.assign.learn.ground import BLOCK, Ground
 from napari_stx.methods.assign.learn.pairs import Pairs, span
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 # A shape's columns: its centre, and the terms of the logarithm of the matrix that makes it from a
 # unit ball. A flat patch uses the first five.
@@ -57,7 +57,7 @@ def find_pairs(ground: Ground, shape: np.ndarray, reach: float, farthest: float 
     return Pairs(bounds, point, len(ground))
 
 
-@kernel(inline="always")
+@kernel(forceinline=True, fastmath=True)
 def in_ball(ball: np.ndarray, z: float, y: float, x: float) -> tuple[float, float, float]:
     """A place in the units of one of the `unit_balls`, from its centre."""
     z, y, x = z - ball[0, 0], y - ball[0, 1], x - ball[0, 2]
@@ -138,7 +138,7 @@ def _shape_derivatives(
 ) -> None:
     zs, ys, xs, pull, weight = scratch[5], scratch[0], scratch[1], scratch[9], scratch[10]
     for c in range(len(balls)):
-        n, ball = np.uint64(0), balls[c]
+        n = np.uint64(0)
         for p in span(bounds[c, 0], bounds[c, 2]):
             zs[n], ys[n], xs[n] = zyx[0, point[p]], zyx[1, point[p]], zyx[2, point[p]]
             pull[n], weight[n] = derivative[p], score[p]
@@ -146,22 +146,7 @@ def _shape_derivatives(
         padded = -(-np.int64(n) // _LANES) * _LANES
         for i in span(n, padded):
             zs[i] = ys[i] = xs[i] = pull[i] = weight[i] = 0
-        for i in range(padded):
-            zs[i], ys[i], xs[i] = in_ball(ball, zs[i], ys[i], xs[i])
-        for i in range(padded):
-            squared = zs[i] * zs[i] + ys[i] * ys[i] + xs[i] * xs[i] + np.float32(1e-6)
-            pull[i], weight[i] = pull[i] / np.sqrt(squared), weight[i] * weight[i] / squared
-            scratch[2, i] = squared
-        for i in range(padded):
-            scratch[3, i], scratch[4, i] = ys[i] * ys[i] - xs[i] * xs[i], (ys[i] + ys[i]) * xs[i]
-        for i in range(padded * (terms > FLAT_TERMS)):
-            z = zs[i]
-            scratch[6, i], scratch[7, i], scratch[8, i] = z * z, (z + z) * ys[i], (z + z) * xs[i]
-        for i in range(padded):
-            z, y, x = zs[i], ys[i], xs[i]
-            zs[i] = ball[1, 0] * z + ball[1, 1] * y + ball[1, 2] * x
-            ys[i] = ball[2, 0] * z + ball[2, 1] * y + ball[2, 2] * x
-            xs[i] = ball[3, 0] * z + ball[3, 1] * y + ball[3, 2] * x
+        _jacobian(balls[c], scratch, padded)
         for j in range(terms):
             total = np.float32(0)
             for i in range(padded):
@@ -172,6 +157,27 @@ def _shape_derivatives(
                 for i in range(padded):
                     total += weight[i] * scratch[j, i] * scratch[k, i]
                 information[c, j, k] = information[c, k, j] = total
+
+
+@kernel(fastmath=True, error_model="numpy")
+def _jacobian(ball: np.ndarray, scratch: np.ndarray, n: int) -> None:
+    """In place, from the first `n` places, derivatives and scores. Short loops run on vectors."""
+    zs, ys, xs, pull, weight = scratch[5], scratch[0], scratch[1], scratch[9], scratch[10]
+    for i in range(n):
+        zs[i], ys[i], xs[i] = in_ball(ball, zs[i], ys[i], xs[i])
+    for i in range(n):
+        squared = zs[i] * zs[i] + ys[i] * ys[i] + xs[i] * xs[i] + np.float32(1e-6)
+        pull[i], weight[i] = pull[i] / np.sqrt(squared), weight[i] * weight[i] / squared
+        scratch[2, i] = squared
+    for i in range(n):
+        z, y, x = zs[i], ys[i], xs[i]
+        scratch[3, i], scratch[4, i] = y * y - x * x, (y + y) * x
+        scratch[6, i], scratch[7, i], scratch[8, i] = z * z, (z + z) * y, (z + z) * x
+    for i in range(n):
+        z, y, x = zs[i], ys[i], xs[i]
+        zs[i] = ball[1, 0] * z + ball[1, 1] * y + ball[1, 2] * x
+        ys[i] = ball[2, 0] * z + ball[2, 1] * y + ball[2, 2] * x
+        xs[i] = ball[3, 0] * z + ball[3, 1] * y + ball[3, 2] * x
 
 
 @kernel(fastmath=True, error_model="numpy")

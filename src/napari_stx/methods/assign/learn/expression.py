@@ -13,7 +13,7 @@ from napari_stx.methods.assign.multinomial_mixture import (
     gene_prior,
     update_types,
 )
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 _ALPHAS = np.array([1e5, 1e4, 3000, 1000, 300, 100, 30], np.float32)[:, None]  # Dirichlet weights
 _LEAST_CONTRAST = 0.02  # nats a molecule; real cell lines gave 0.01 or less, and tissues over 0.2

@@ -92,9 +92,9 @@ def _decide(model: EllipsoidMixture) -> tuple[np.ndarray, np.ndarray]:
 def _trust(model: EllipsoidMixture, winner: np.ndarray, births: bool) -> np.ndarray:
     """The chance that the cells around each molecule are the ones that were fitted."""
     trust = np.where(winner >= model.nuclei, 1 - _MISDRAWN, 1 - _UNFOUND * births * (winner < 0))
-    nuclear = np.count_nonzero(model.ground.nucleus >= 0)
+    pairs = model.pairs
+    nuclear = model.evidence.features[:2].sum(0) @ (pairs.point < model.ground.molecules)
     if model.ground.deep or not nuclear:
         return trust
-    return trust * (
-        1 - min(_STACKED * (1 - model.shares.tally[:, 0, 1].sum() / nuclear), _MOST_STACKED)
-    )
+    elsewhere = 1 - model.shares.tally[:, 0, 1].sum() / nuclear
+    return trust * (1 - min(_STACKED * elsewhere, _MOST_STACKED))

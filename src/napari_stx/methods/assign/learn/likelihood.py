@@ -14,7 +14,7 @@ import numpy as np
 from napari_stx.methods.assign.learn.ellipsoids import in_ball
 from napari_stx.methods.assign.learn.ground import Ground
 from napari_stx.methods.assign.learn.pairs import Pairs, span
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 # The rows of terms and of their totals: weights, and these times rates and times densities.
 WEIGHT, RATE, DENSITY = range(3)
@@ -160,7 +160,7 @@ def _depths(
                 depth[p] += bulge[p]
 
 
-@kernel(inline="always")
+@kernel(forceinline=True, fastmath=True)
 def _exp(x: float) -> float:
     """Within -30 and 40, by scaling and squaring, which unlike the library's runs on vectors."""
     one, t = np.float32(1), min(max(x, np.float32(-30)), np.float32(40)) * np.float32(1 / 128)

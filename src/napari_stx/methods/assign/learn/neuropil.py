@@ -11,7 +11,7 @@ import numpy as np
 from napari_stx.methods.assign.learn.expression import Expression
 from napari_stx.methods.assign.learn.ground import Ground, smoothing
 from napari_stx.methods.assign.learn.likelihood import DENSITY, RATE
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 # The constants were chosen on simulated sections, one real section and real cultured cells.
 _SIGMA = 1.5  # nuclear radii

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Pairs:
         return out
 
 
-@kernel(inline="always")
+@kernel(forceinline=True, no_cpython_wrapper=True)
 def span(start: int, stop: int) -> range:
     """An unsigned range. Numba's test for negative indices would rule out vector instructions."""
     return range(np.uint64(start), np.uint64(stop))

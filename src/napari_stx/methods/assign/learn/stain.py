@@ -11,9 +11,9 @@ import numpy as np
 from napari_stx.methods.assign.learn.ground import BLOCK, Ground
 from napari_stx.methods.assign.learn.pairs import Pairs, span
 from napari_stx.methods.segment.filters import planes, shrink
+from napari_stx.model.jit import kernel
 from napari_stx.model.labels import window_at
 from napari_stx.model.raster import Raster, load
-from napari_stx.numerics.jit import kernel
 
 _ACROSS = 12  # pixels of a block
 _MOST_PLANES = 8
