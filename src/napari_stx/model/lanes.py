@@ -50,6 +50,14 @@ def splat(_: Any, value: Any, width: Any) -> Any:
 
 
 @_instruction
+def ramp(_: Any, width: Any) -> Any:
+    """``np.arange(width)``."""
+    kind = Lanes(width.literal_value)
+    steps = ir.Constant(ir.VectorType(_FLOAT, kind.width), list(map(float, range(kind.width))))
+    return kind(width), lambda *_: steps
+
+
+@_instruction
 def load(_: Any, array: Any, at: Any, width: Any) -> Any:
     """``array.flat[at : at + width]``."""
 
@@ -169,6 +177,8 @@ def _splat(builder: Any, number: Any, width: int) -> Any:
 
 
 def _address(context: Any, builder: Any, call: Any, arguments: Any, kind: Lanes) -> Any:
+    # Unrolling loops that are vectors already only makes them slower, to compile and to run.
+    builder.function.attributes.add("optsize")
     array = call.args[0]
     if (array.dtype, array.layout) != (types.float32, "C"):
         raise TypeError(f"Lanes need a C-contiguous float32 array, not {array}.")

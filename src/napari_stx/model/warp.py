@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,12 +50,14 @@ class Warp:
 
     def source(self, window: Window, shape: tuple[int, int]) -> Window:
         """The part of a raw image of this shape that `window` draws on. It may be empty."""
-        rows, columns = ([s.start, s.stop - 1] for s in window)
-        corners = self.matrix @ np.array([[y, x, 1] for y in rows for x in columns]).T
-        margin = 3 + (0 if self.bend is None else np.abs(self.bend).max())
-        low = np.clip(np.floor(corners.min(1) - margin), 0, shape).astype(int).tolist()
-        high = np.clip(np.ceil(corners.max(1) + margin) + 1, 0, shape).astype(int).tolist()
-        return slice(low[0], high[0]), slice(low[1], high[1])
+        margin = 3 + (0 if self.bend is None else float(np.abs(self.bend).max()))
+        corners = [(y, x) for y in _ends(window[0]) for x in _ends(window[1])]
+        spans = []
+        for (down, across, shift), size in zip(self.matrix.tolist(), shape, strict=True):
+            raw = [down * y + across * x + shift for y, x in corners]
+            ends = math.floor(min(raw) - margin), math.ceil(max(raw) + margin) + 1
+            spans.append(slice(*(min(max(end, 0), int(size)) for end in ends)))
+        return spans[0], spans[1]
 
     def resample(
         self, raw: np.ndarray, source: Window, window: Window, out: np.ndarray | None = None
@@ -76,14 +79,27 @@ class Warp:
         else:
             from napari_stx.model.resampling import resample  # numba is slow to import
 
-            # Between the nodes of the deformation field, the whole map is bilinear.
-            step = max(shape[1:]) if self.bend is None else self.bend_step
-            down, across = (np.arange(s.start, s.stop) / step for s in window)
-            y, x = (np.arange(at[0] // 1, at[-1] // 1 + 2) * step for at in (down, across))
-            raw_y, raw_x = self.to_raw(y := y[:, None], x)
-            nodes = [self.dz_at(y, x) * refocused, raw_y - y + corner[0], raw_x - x + corner[1]]
-            resample(raw, np.array(nodes), down - down[0] // 1, across - across[0] // 1, out)
+            resample(raw, *self._lattice(window, corner, refocused), out)
         return out
+
+    def _lattice(
+        self, window: Window, corner: np.ndarray, refocused: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """What `resampling.resample` asks for. Between the bend's nodes the map is bilinear."""
+        step = 1024 if self.bend is None else self.bend_step
+        down, across = (np.arange(s.start, s.stop) / step for s in window)
+        i, j = (np.arange(math.floor(at[0]), math.floor(at[-1]) + 2) for at in (down, across))
+        linear = np.zeros((3, 3, 1, 1))
+        linear[0, :, 0, 0] = (*self.tilt, self.dz) if refocused else 0
+        linear[1:, :, 0, 0] = self.matrix - ((1, 0, -corner[0]), (0, 1, -corner[1]))
+        nodes = linear[:, 0] * (step * i[:, None]) + (linear[:, 1] * (step * j) + linear[:, 2])
+        if self.bend is not None:
+            nodes[1:] += self.bend.take(i, 1, mode="clip").take(j, 2, mode="clip")
+        return nodes, down - i[0], across - j[0]
+
+
+def _ends(span: slice) -> tuple[int, int]:
+    return int(span.start), int(span.stop) - 1
 
 
 def _shift(raw: np.ndarray, top: int, left: int, out: np.ndarray) -> None:

@@ -10,15 +10,18 @@ from napari_stx.methods.decode.unmixing import unmix
 from napari_stx.model.lanes import (
     helper,
     if_finite,
+    if_less,
     kernel,
     load,
     load_some,
+    ramp,
     splat,
     store,
     total,
 )
 
 _WIDTH = 32
+_BLOCK = 4
 _ROWS = 4  # blurred down the columns together, as they share most of the rows that they read
 
 
@@ -92,7 +95,11 @@ def _filter(
     zero = splat(0, _WIDTH)
     for z in range(planes):
         plane = volume[z]
-        absent[z] = _pad(plane, down, across, padded)
+        absent[z] = _is_absent(plane)
+        if absent[z]:
+            continue
+        _copy_filled(plane, reach, margin, padded)
+        _mirror(padded, down, across, reach, margin)
         for top in range(0, rows, _ROWS):
             for x in range(0, len(across), _WIDTH):
                 for row in range(_ROWS):
@@ -104,7 +111,7 @@ def _filter(
                     at, to = row * pitch + margin + x, (top + row) * columns + x
                     value = _blur(blurred, at, 1, narrow)
                     value -= _blur(blurred, at + _ROWS * pitch, 1, wide)
-                    gaps = load_some(plane, to, columns - x, zero) * 0
+                    gaps = load_some(plane, to, plane.size - to, zero) * 0
                     store(plane, to, columns - x, value * scale + gaps)
 
 
@@ -118,56 +125,66 @@ def _blur(pixels: np.ndarray, at: int, step: int, weights: np.ndarray) -> Any:
 
 
 @helper
-def _pad(plane: np.ndarray, down: np.ndarray, across: np.ndarray, padded: np.ndarray) -> bool:
-    """Copy a plane between mirrored margins, and tell if all of it is missing."""
+def _is_absent(plane: np.ndarray) -> bool:
+    for y in range(plane.shape[0]):
+        for x in range(plane.shape[1]):
+            if not np.isnan(plane[y, x]):
+                return False
+    return True
+
+
+@helper
+def _copy_filled(plane: np.ndarray, reach: int, margin: int, padded: np.ndarray) -> None:
+    """Missing pixels get the mean of those around their small block, so that no edge rings."""
     rows, columns = plane.shape
-    reach, margin, pitch = (len(down) - rows) // 2, (len(across) - columns) // 2, padded.shape[1]
-    side, missing, zero = max(reach // 2, 4), 0, splat(0, _WIDTH)
-    for top in range(0, rows, side):
-        bottom, gaps = min(top + side, rows), zero
-        for y in range(top, bottom):
-            for x in range(0, columns, _WIDTH):
-                value = load_some(plane, y * columns + x, columns - x, zero)
-                store(padded, (y + reach) * pitch + margin + x, _WIDTH, value)
+    pitch, step, zero = padded.shape[1], max(reach // 2, _BLOCK), splat(0, _WIDTH)
+    for top in range(0, rows, step):
+        bottom = min(top + step, rows)
+        for left in range(0, columns, _WIDTH):
+            gaps = zero
+            for y in range(top, bottom):
+                at = y * columns + left
+                value = load_some(plane, at, plane.size - at, zero)
+                store(padded, (y + reach) * pitch + margin + left, _WIDTH, value)
                 gaps += value * 0
-        for left in range(0, columns if total(gaps) else 0, side):
-            missing += _fill(plane, top, left, side, reach, padded, margin)
-        for y in range(top + reach, bottom + reach):
-            for x in range(margin):
-                padded[y, x] = padded[y, across[x] + margin]
-                padded[y, columns + margin + x] = padded[y, across[columns + margin + x] + margin]
+            for x in range(left, min(left + _WIDTH, columns) if total(gaps) else 0, _BLOCK):
+                mean = np.nan
+                for y in range(top, bottom):
+                    at = (y + reach) * pitch + margin + x
+                    block = load(padded, at, _BLOCK)
+                    if total(block * 0):
+                        if np.isnan(mean):
+                            mean = _mean(plane, top, bottom, x, reach)
+                        store(padded, at, _BLOCK, if_finite(block, block, splat(mean, _BLOCK)))
+
+
+@helper
+def _mirror(
+    padded: np.ndarray, down: np.ndarray, across: np.ndarray, reach: int, margin: int
+) -> None:
+    """Fill the margins."""
+    pitch, last = padded.shape[1], len(across) - 1
+    for y in range(reach, len(down) - reach):
+        for x in range(margin):
+            padded[y, x] = padded[y, across[x] + margin]
+            padded[y, last - x] = padded[y, across[last - x] + margin]
     for y in range(len(down)):
         for x in range(0, 0 if down[y] + reach == y else len(across), _WIDTH):
             value = load(padded, (down[y] + reach) * pitch + x, _WIDTH)
             store(padded, y * pitch + x, _WIDTH, value)
-    return missing == plane.size
 
 
 @helper
-def _fill(
-    plane: np.ndarray, top: int, left: int, side: int, reach: int, padded: np.ndarray, margin: int
-) -> int:
-    """Give a square's missing pixels the mean around it, so that no edge rings, and count them."""
-    mean, missing = np.nan, 0
-    for y in range(top, min(top + side, plane.shape[0])):
-        for x in range(left, min(left + side, plane.shape[1])):
-            if not np.isfinite(plane[y, x]):
-                if not missing:
-                    mean = _mean(plane, top - reach, left - reach, side + 2 * reach)
-                padded[y + reach, x + margin] = mean
-                missing += 1
-    return missing
-
-
-@helper
-def _mean(plane: np.ndarray, top: int, left: int, side: int) -> float:
-    """The mean of the known pixels in a square, or 0."""
+def _mean(plane: np.ndarray, top: int, bottom: int, left: int, reach: int) -> float:
+    """The mean of the known pixels within `reach` of a block, or 0."""
     rows, columns = plane.shape
-    right = min(left + side, columns)
+    right = min(left + _BLOCK + reach, columns)
     zero = light = count = splat(0, 8)
-    for y in range(max(top, 0), min(top + side, rows)):
-        for x in range(max(left, 0), right, 8):
-            value = load_some(plane, y * columns + x, right - x, zero + np.nan)
-            light += if_finite(value, value, zero)
-            count += if_finite(value, zero + 1, zero)
+    for x in range(max(left - reach, 0), right, 8):
+        wanted = if_less(ramp(8), splat(right - x, 8), zero + 1, zero)
+        for y in range(max(top - reach, 0), min(bottom + reach, rows)):
+            at = y * columns + x
+            value = load_some(plane, at, plane.size - at, zero)
+            light += if_finite(value, value * wanted, zero)
+            count += if_finite(value, wanted, zero)
     return total(light) / max(total(count), 1)
