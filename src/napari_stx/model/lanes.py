@@ -1,7 +1,7 @@
 """Vectors of float32 for compiled loops, which LLVM maps to whatever SIMD the processor has.
 
 numba vectorises only long, simple loops, and keeps no sums in registers across an inner one. A
-`Lanes` value takes ``+``, ``-`` and ``*``, with another or with a number. A width is a constant.
+`Lanes` value takes ``+ - * /``, with another or with a number. A width is a constant.
 Positions count through a C-contiguous float32 array as if it were flat, and are not checked.
 """
 
@@ -227,6 +227,7 @@ for _functions, _name in (
     ((operator.add, operator.iadd), "fadd"),
     ((operator.sub, operator.isub), "fsub"),
     ((operator.mul, operator.imul), "fmul"),
+    ((operator.truediv, operator.itruediv), "fdiv"),
     ((minimum,), "<"),
     ((maximum,), ">"),
 ):

@@ -22,7 +22,7 @@ from napari_stx.model.lanes import (
     store,
 )
 
-_WIDTH = 16
+_WIDTH = 8
 _SHARPNESS = -0.75  # Keys' parameter, as in OpenCV
 
 
@@ -54,8 +54,7 @@ def _resample(
     out: np.ndarray,
 ) -> None:
     """`lines` is scratch for the rows of `nodes` at each column, and `values` for (z, lane)."""
-    planes, height, width = raw.shape
-    _, rows, columns = out.shape
+    planes, rows, columns = out.shape
     _, bands, pitch = lines.shape
     for axis in range(3):
         for band in range(bands):
@@ -63,44 +62,55 @@ def _resample(
                 column = min(x, columns - 1)
                 start, end = nodes[axis, band, left[column]], nodes[axis, band, left[column] + 1]
                 lines[axis, band, x] = start + share[column] * (end - start)
-    zero = splat(0, _WIDTH)
     for y in range(rows):
-        band, x = int(down[y]), 0
-        while x < columns:
-            at, part = band * pitch + x, down[y] - band
-            dz, step_z, apart_z = _offsets(lines, at, pitch, part)
-            dy, step_y, apart_y = _offsets(lines, at + bands * pitch, pitch, part)
-            dx, step_x, apart_x = _offsets(lines, at + 2 * bands * pitch, pitch, part)
-            run = first_less(zero, apart_z + apart_y + apart_x)
-            top, first = y + step_y - 1, x + step_x - 1
-            run = min(run, width - 3 - first)
-            y_weights, x_weights = _cubic(dy), _cubic(dx)
-            at = top * width + first
-            inside = top >= 0 and top + 3 < height and first >= 0 and run > 0
-            if inside and at + 3 * width + 3 + _WIDTH <= height * width:
+        band = int(down[y])
+        part = np.float32(down[y] - band)
+        # Steps of a fixed size let the processor start on one before the last has ended.
+        for block in range(0, columns, _WIDTH):
+            x = block
+            while x < min(block + _WIDTH, columns):
+                at = band * pitch + x
+                dz, step_z, apart_z = _offsets(lines, at, pitch, part)
+                dy, step_y, apart_y = _offsets(lines, at + bands * pitch, pitch, part)
+                dx, step_x, apart_x = _offsets(lines, at + 2 * bands * pitch, pitch, part)
+                run = first_less(splat(0, _WIDTH), apart_z + apart_y + apart_x)
+                run = min(run, _sample(raw, y + step_y, x + step_x, dy, dx, values))
                 for z in range(planes):
-                    value = y_weights[0] * _row(raw, at, x_weights)
-                    value += y_weights[1] * _row(raw, at + width, x_weights)
-                    value += y_weights[2] * _row(raw, at + 2 * width, x_weights)
-                    value += y_weights[3] * _row(raw, at + 3 * width, x_weights)
-                    store(values, z * _WIDTH, _WIDTH, value)
-                    at += height * width
-            else:
-                run = 1
-                seen = 0 <= top + 1 + (lane(dy, 0) >= 0.5) < height
-                seen &= 0 <= first + 1 + (lane(dx, 0) >= 0.5) < width
-                for z in range(planes):
-                    total = 0.0 if seen else np.nan
-                    for tap in range(16 * seen):
-                        row = min(max(top + tap // 4, 0), height - 1)
-                        column = min(max(first + tap % 4, 0), width - 1)
-                        weight = lane(y_weights[tap // 4], 0) * lane(x_weights[tap % 4], 0)
-                        total += weight * raw[z, row, column]
-                    store(values, z * _WIDTH, _WIDTH, splat(total, _WIDTH))
-            for z in range(planes):
-                value = _refocus(values, z + step_z, dz)
-                store(out, (z * rows + y) * columns + x, columns - x, value)
-            x += run
+                    value = _refocus(values, z + step_z, dz)
+                    store(out, (z * rows + y) * columns + x, columns - x, value)
+                x += run
+
+
+@helper
+def _sample(raw: np.ndarray, y: int, x: int, dy: Any, dx: Any, values: np.ndarray) -> int:
+    """Put in (z, lane) `values` the pixels at ``y + dy, x + lane + dx``, and say how many."""
+    planes, height, width = raw.shape
+    down, across = _cubic(dy), _cubic(dx)
+    at = (y - 1) * width + x - 1
+    if y >= 1 and 1 <= x < width - 2 and at + 3 * width + 3 + _WIDTH <= height * width:
+        for z in range(planes):
+            value = down[0] * _row(raw, at, across) + down[1] * _row(raw, at + width, across)
+            value += down[2] * _row(raw, at + 2 * width, across)
+            value += down[3] * _row(raw, at + 3 * width, across)
+            store(values, z * _WIDTH, _WIDTH, value)
+            at += height * width
+        return width - 2 - x
+    # At the rim, the outermost pixels repeat for half a pixel.
+    seen = 0 <= y + (lane(dy, 0) >= 0.5) < height and 0 <= x + (lane(dx, 0) >= 0.5) < width
+    a, b, c, d = _clip(x - 1, width), _clip(x, width), _clip(x + 1, width), _clip(x + 2, width)
+    for z in range(planes):
+        value = splat(0 if seen else np.nan, _WIDTH)
+        for tap in range(4 * seen):
+            row = raw[z, _clip(y - 1 + tap, height)]
+            near = across[1] * row[b] + across[2] * row[c]
+            value += down[tap] * (near + across[0] * row[a] + across[3] * row[d])
+        store(values, z * _WIDTH, _WIDTH, value)
+    return _WIDTH if y < -1 or y >= height or x >= width else max(-1 - x, 1)
+
+
+@helper
+def _clip(index: int, size: int) -> int:
+    return min(max(index, 0), size - 1)
 
 
 @helper
@@ -133,7 +143,7 @@ def _row(raw: np.ndarray, at: int, weights: tuple[Any, Any, Any, Any]) -> Any:
 def _refocus(values: np.ndarray, below: int, dz: Any) -> Any:
     """Plane ``below + dz`` of (z, lane) `values`. It is NaN from half a plane beyond the ends."""
     last, zero = len(values) - 1, splat(0, _WIDTH)
-    nearest = min(max(below, 0), last)
+    nearest = _clip(below, len(values))
     value = load(values, nearest * _WIDTH, _WIDTH)
     if 0 <= below < last:
         above = load(values, (below + 1) * _WIDTH, _WIDTH)
