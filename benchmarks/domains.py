@@ -27,9 +27,9 @@ import napari_stx
 from napari_stx.methods.analyse.expression import most_varied
 from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.model.work import Work
-from napari_stx.numerics.graphs import leiden_clusters
-from napari_stx.numerics.neighbours import knn_graph
+from napari_stx.numerics.leiden import leiden_clusters
 from napari_stx.numerics.pca import randomized_pca
+from napari_stx.numerics.similar import knn_graph
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import domain_tissues as made

@@ -34,19 +34,25 @@ METHODS = [*TESTS, "correlogram", "local_moran", "getis_ord", "along_path", "mul
 METHODS += ["gene_modules", "nmf", "pca", "leiden", "umap", "compare_rankings", *INSIDE]
 
 
-def tissue(cells, genes, seed=0):
-    """Negative binomial counts, about 130 a cell for 300 genes, of eight types in waves."""
+def tissue(cells, genes, seed=0, rare=()):
+    """Negative binomial counts, about 130 a cell for 300 genes, of eight types in waves.
+
+    `rare` is the shares of further types, which are scattered. ``obs["kind"]`` has the truth.
+    """
     rng = np.random.default_rng(seed)
     positions = rng.random((cells, 2)) * 10 * cells**0.5
-    profiles = rng.lognormal(-1.6, 1.2, genes) * rng.lognormal(-0.3, 0.8, (8, genes))
+    profiles = rng.lognormal(-1.6, 1.2, genes) * rng.lognormal(-0.3, 0.8, (8 + len(rare), genes))
     wave = np.sin(positions[:, 0] / 300) + positions[:, 1] / positions.max() * 4
     kind = (wave + rng.normal(0, 1.5, cells)).round().astype(int) % 8
+    for number, share in enumerate(rare, 8):
+        kind[rng.random(cells) < share] = number
     parts = []
     for rows in np.array_split(np.arange(cells), 1 + cells // 10_000):
         means = profiles[kind[rows]] * rng.lognormal(0, 0.3, (len(rows), 1))
         counts = rng.poisson(means * rng.gamma(2, 0.5, means.shape))
         parts.append(sparse.csr_matrix(counts.astype(np.float32)))
-    return anndata.AnnData(sparse.vstack(parts, format="csr"), obsm={"spatial": positions})
+    counts = sparse.vstack(parts, format="csr")
+    return anndata.AnnData(counts, {"kind": kind}, obsm={"spatial": positions})
 
 
 def molecules_of(cells):

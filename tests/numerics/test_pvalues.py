@@ -11,6 +11,8 @@ def test_the_skewed_tail_is_pearsons():
 
 def test_fdr_skips_what_was_not_tested():
     np.testing.assert_allclose(fdr(np.array([0.01, np.nan, 0.5])), [0.02, np.nan, 0.5])
+    pvalues = np.random.default_rng(0).random((5, 9)).round(1).T ** 3
+    np.testing.assert_allclose(fdr(pvalues).ravel(), stats.false_discovery_control(pvalues.ravel()))
 
 
 def test_the_cauchy_combination_keeps_tiny_pvalues():

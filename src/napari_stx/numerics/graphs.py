@@ -1,13 +1,10 @@
-"""Sparse adjacency matrices, (nodes, nodes): their weightings, and their communities."""
+"""Sparse adjacency matrices, (nodes, nodes): their weightings, and labels of their nodes."""
 
 from __future__ import annotations
 
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_matrix, diags
-
-from napari_stx.model.work import progress
-from napari_stx.numerics.jit import import_compiling
 
 
 def undirected(graph: csr_matrix) -> csr_matrix:
@@ -37,19 +34,6 @@ def indicator_matrix(groups: np.ndarray, count: int = 0) -> csr_matrix:
     """(groups, rows) for groups numbered from 0. Its product with values sums them by group."""
     shape = (max(count, groups.max(initial=-1) + 1), len(groups))
     return csr_matrix((np.ones(len(groups), np.float32), (groups, np.arange(len(groups)))), shape)
-
-
-def leiden_clusters(graph: csr_matrix, resolution: float = 1.0, seed: int = 0) -> pd.Categorical:
-    """Leiden clusters of a symmetric graph, named "1", "2" and so on from the largest."""
-    from anndata import AnnData
-
-    sc = import_compiling("scanpy")
-    progress("Clustering")
-    holder = AnnData(obs=pd.DataFrame(index=np.arange(graph.shape[0]).astype(str)))
-    sc.tl.leiden(
-        holder, resolution, adjacency=graph, flavor="igraph", n_iterations=2, random_state=seed
-    )
-    return numbered_by_size(holder.obs["leiden"].cat.codes.to_numpy())
 
 
 def numbered_by_size(labels: np.ndarray) -> pd.Categorical:

@@ -1,4 +1,4 @@
-"""Nearest-neighbour searches. Points are (points, dimensions), in space or in expression."""
+"""Nearest-neighbour searches in space. Points are (points, dimensions)."""
 
 from __future__ import annotations
 
@@ -6,18 +6,14 @@ from itertools import combinations
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
-from scipy.sparse import csr_matrix
 
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import current, progress, track
+from napari_stx.model.work import current
 
 if TYPE_CHECKING:
     from scipy.spatial import KDTree
 
 MOST_EDGES = 100_000_000
-_EXACT_UP_TO = 30_000  # rows; above it, `knn_self` is approximate
-_QUERIES = 8192
 
 Edges = tuple[np.ndarray, np.ndarray]
 """The point at which each directed edge starts, and that at which it ends."""
@@ -126,49 +122,3 @@ def _probe(points: np.ndarray, rank: int) -> np.ndarray:
     probes = points[:: max(1, len(points) // 2000)]
     distances = kd_tree(points).query(probes, [min(rank + 1, len(points))])[0].ravel()
     return distances[distances > 0]
-
-
-def knn(among: np.ndarray, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The distances (queries, count) to the nearest rows of `among`, and those rows; exact."""
-    starts = track(range(0, len(queries), _QUERIES), "Finding similar cells")
-    parts = [_brute_force(among, queries[start : start + _QUERIES], count) for start in starts]
-    return np.vstack([part[0] for part in parts]), np.vstack([part[1] for part in parts])
-
-
-def knn_self(scores: np.ndarray, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The distances to each row's nearest rows, itself included, and their indices."""
-    from sklearn.cluster import MiniBatchKMeans
-
-    progress("Finding similar cells")
-    if len(scores) <= _EXACT_UP_TO:
-        return _brute_force(scores, scores, count)
-    # Rows are sorted into buckets, and each is offered to the searches of the buckets nearest it.
-    buckets = MiniBatchKMeans(len(scores) // 1000, n_init=1, random_state=seed).fit(scores)
-    near = _brute_force(buckets.cluster_centers_, scores, 8)[1]
-    offered = pd.Series(near.ravel()).groupby(near.ravel()).indices
-    distances, found = np.empty((len(scores), count)), np.empty((len(scores), count), np.intp)
-    homes = pd.Series(near[:, 0]).groupby(near[:, 0]).indices
-    for bucket, rows in track(homes.items(), "Finding similar cells"):
-        among = offered[bucket] // near.shape[1]
-        among = among if len(among) >= count else np.arange(len(scores))
-        distances[rows], local = _brute_force(scores[among], scores[rows], count)
-        found[rows] = among[local]
-    return distances, found
-
-
-def knn_graph(scores: np.ndarray, neighbours: int, seed: int = 0) -> csr_matrix:
-    """A symmetric graph of each row's nearest rows: weight 1 if the choice is mutual, else 0.5."""
-    count = len(scores)
-    neighbours = min(neighbours, count - 1)
-    found = knn_self(scores, neighbours + 1, seed)[1]
-    first, second = np.repeat(np.arange(count), found.shape[1]), found.ravel()
-    other = first != second
-    graph = csr_matrix((np.full(other.sum(), 0.5), (first[other], second[other])), (count, count))
-    return graph + graph.T
-
-
-def _brute_force(among: np.ndarray, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.neighbors import NearestNeighbors
-
-    search = NearestNeighbors(n_neighbors=min(k, len(among)), algorithm="brute")
-    return search.fit(among).kneighbors(queries)

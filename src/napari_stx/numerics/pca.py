@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from napari_stx.model.threads import thread_limit
+from napari_stx.model.work import check_cancelled
+from napari_stx.numerics.pieces import on_threads, runs
+
+_BLOCK = 2**20  # values
+_SHARES = 8  # tasks, each with its own sum of products
 
 
 class Components(NamedTuple):
@@ -44,12 +49,45 @@ def varying_axes(values: np.ndarray, count: int) -> np.ndarray:
     return axes[:, : max((variances > 1e-5 * variances[0]).sum(), 1)].astype(np.float32)
 
 
-def pca(values: Any, count: int) -> Components:
-    """Exact components of dense or sparse (rows, features), with signs as scanpy gives them."""
-    from sklearn.decomposition import PCA
+def pca(values: Any, count: int, scales: np.ndarray | None = None) -> Components:
+    """Exact components of dense or CSR (rows, features), each feature times its one of `scales`.
 
-    model = PCA(count, svd_solver="covariance_eigh")
-    return Components(model.fit_transform(values).astype(np.float32), model.components_.T)
+    Signs are as scanpy gives them. Only a few rows at a time are made dense.
+    """
+    rows, features = values.shape
+    scales = np.ones(features) if scales is None else scales
+    blocks = runs(rows, max(_BLOCK // features, 1024))
+
+    def dense(block: slice) -> np.ndarray:
+        return values[block] if isinstance(values, np.ndarray) else values[block].toarray()
+
+    # Products are taken about a point near the mean, or single precision would lose the variance.
+    spread = values[:: 1 + rows // 1000]
+    near = np.asarray(spread.mean(axis=0), np.result_type(values.dtype, np.float32)).ravel()
+
+    def moments(share: list[slice]) -> np.ndarray:
+        sums = np.zeros((features + 1, features))
+        for block in share:
+            check_cancelled()
+            shifted = dense(block) - near
+            sums[:-1] += shifted.T @ shifted
+            sums[-1] += np.ones(len(shifted), shifted.dtype) @ shifted
+        return sums
+
+    shares = [blocks[first::_SHARES] for first in range(min(_SHARES, len(blocks)))]
+    sums = np.sum(on_threads(moments, shares, "Principal components"), axis=0) / rows
+    covariance = (sums[:-1] - np.outer(sums[-1], sums[-1])) * np.outer(scales, scales)
+    with one_thread():
+        axes = eigen(covariance, count)[1]
+    axes = axes * np.sign(axes[abs(axes).argmax(axis=0), np.arange(count)])
+    weights = (axes * scales[:, None]).astype(near.dtype)
+    scores = np.empty((rows, count), np.float32)
+
+    def project(block: slice) -> None:
+        scores[block] = (dense(block) - near) @ weights - sums[-1] @ weights
+
+    on_threads(project, blocks)
+    return Components(scores, axes)
 
 
 def randomized_pca(centred: np.ndarray, count: int, seed: int = 0) -> Components:

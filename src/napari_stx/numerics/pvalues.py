@@ -8,12 +8,12 @@ from scipy.special import gammaincc, ndtr
 
 def fdr(pvalues: np.ndarray) -> np.ndarray:
     """Benjamini-Hochberg q-values, in the same shape. NaN is no test, and stays NaN."""
-    from scipy.stats import false_discovery_control
-
     pvalues = np.asarray(pvalues, float)
     qvalues = np.full(pvalues.shape, np.nan)
     tested = np.isfinite(pvalues)
-    qvalues[tested] = false_discovery_control(pvalues[tested].clip(0, 1))
+    order = np.flatnonzero(tested)[np.argsort(-pvalues[tested])]
+    scaled = pvalues.flat[order].clip(0, 1) * (len(order) / np.arange(len(order), 0, -1))
+    qvalues.flat[order] = np.minimum.accumulate(scaled)
     return qvalues
 
 

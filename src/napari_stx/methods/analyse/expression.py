@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.errors import InputError
+from napari_stx.model.jit import kernel
 from napari_stx.model.parameters import Names, as_names
 from napari_stx.model.work import progress, record
-from napari_stx.numerics.jit import import_compiling
 from napari_stx.numerics.pca import pca
-
-_DENSE_UP_TO = 20_000_000  # entries; scanpy compiles code for seconds to handle sparse ones
 
 
 def gene_moments(data: Prepared) -> tuple[np.ndarray, np.ndarray]:
     """Each gene's mean and standard deviation, which is exactly 0 for a constant."""
     mean, deviation = np.zeros((2, len(data.genes)))
     for columns, block in data.blocks("Measuring genes"):
-        first = block[0].copy()  # Summed from one of its own values, a constant's mean is exact.
-        block -= first
-        rest = block.mean(axis=0, dtype=float)
-        mean[columns] = first + rest
-        block -= rest.astype(block.dtype)
-        deviation[columns] = np.sqrt(np.square(block, out=block).mean(axis=0, dtype=float))
+        _moments(block, mean[columns], deviation[columns])
     return mean, np.where(deviation > 8 * np.finfo(data.dtype).eps * abs(mean), deviation, 0)
+
+
+@kernel
+def _moments(block: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> None:
+    """Fill in those of each gene of `block` (cells, genes)."""
+    count, genes = block.shape
+    first = block[0]  # Summed from one of its own values, a constant's mean is exact.
+    for i in range(count):
+        row = block[i]
+        for g in range(genes):
+            offset = np.float64(row[g]) - first[g]
+            mean[g] += offset
+            deviation[g] += offset * offset
+    for g in range(genes):
+        deviation[g] = np.sqrt(max(deviation[g] / count - (mean[g] / count) ** 2, 0.0))
+        mean[g] = mean[g] / count + first[g]
 
 
 def variable_genes(data: Prepared, most: int = 2000) -> Prepared:
@@ -36,16 +45,19 @@ def variable_genes(data: Prepared, most: int = 2000) -> Prepared:
     if not deviation.all():
         data, deviation = data.with_genes(deviation > 0), deviation[deviation > 0]
     if len(data.genes) > most:
-        if data.normalise == "log":
-            from anndata import AnnData
-
-            sc = import_compiling("scanpy")
-            wrapped = AnnData(normalised_matrix(data))
-            found = sc.pp.highly_variable_genes(wrapped, n_top_genes=most, inplace=False)
-            deviation = np.nan_to_num(found["dispersions_norm"].to_numpy(), nan=-np.inf)
+        deviation = _dispersions(data) if data.normalise == "log" else deviation
         data = data.with_genes(np.sort(np.argsort(-deviation, kind="stable")[:most]))
     record(genes_used=len(data.genes))
     return data
+
+
+def _dispersions(data: Prepared) -> np.ndarray:
+    """Seurat's, as scanpy gives them: z-scores of the log Fano factor among genes of like mean."""
+    mean, deviation = gene_moments(replace(data, normalise="total"))
+    logs = pd.Series(np.log(np.where(deviation > 0, deviation**2 / mean, np.nan)))
+    alike = logs.groupby(pd.cut(np.log1p(mean), 20), observed=True)
+    scores = (logs - alike.transform("mean")) / alike.transform("std")
+    return scores.mask(alike.transform("count") == 1, 1).fillna(-np.inf).to_numpy()
 
 
 def most_varied(data: Prepared, most: int) -> Prepared:
@@ -68,12 +80,8 @@ def principal_components(
     if count < 1:
         return np.zeros((len(data), 0)), pd.DataFrame(index=data.genes)
     progress("Principal components")
-    matrix = normalised_matrix(data)
-    if scale:
-        factors = (1 / gene_moments(data)[1]).astype(data.dtype)
-        dense = isinstance(matrix, np.ndarray)
-        matrix = matrix * factors if dense else matrix.multiply(factors).tocsr()
-    scores, axes = pca(matrix, count)
+    values = data.dense() if isinstance(data.raw, np.ndarray) else data.values
+    scores, axes = pca(values, count, 1 / gene_moments(data)[1] if scale else None)
     return scores, pd.DataFrame(axes, index=data.genes)
 
 
@@ -110,9 +118,3 @@ def earlier_scores(data: Prepared, name: str, columns: Names = "") -> np.ndarray
             )
         chosen.update(range(int(ends[0]) - 1, int(ends[-1])))
     return scores[:, sorted(chosen)] if chosen else scores
-
-
-def normalised_matrix(data: Prepared) -> Any:
-    """The normalised values: dense, unless they are many and were given sparse."""
-    small = len(data) * len(data.genes) <= _DENSE_UP_TO
-    return data.dense() if small or isinstance(data.raw, np.ndarray) else data.values

@@ -31,6 +31,8 @@ from napari_stx.model.parameters import Names, as_names, label_columns
 from napari_stx.model.results import counted
 from napari_stx.model.work import current, not_measured, record, track
 from napari_stx.numerics.neighbours import far_outside
+from napari_stx.numerics.pieces import runs
+from napari_stx.numerics.sparse_columns import dense_columns
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -110,8 +112,7 @@ class Prepared:
     def dense(self, columns: slice | np.ndarray = slice(None)) -> np.ndarray:
         """A new array of the normalised values of some genes."""
         if not isinstance(self.raw, np.ndarray):
-            whole = isinstance(columns, slice) and len(self.genes[columns]) == len(self.genes)
-            return (self.values if whole else self.values[:, columns]).toarray()
+            return dense_columns(self.values, columns)
         block: np.ndarray = np.array(self.raw[:, columns], self.dtype, order="C")
         if self.normalise != "none":
             block /= self.size.astype(self.dtype)[:, None]
@@ -119,14 +120,12 @@ class Prepared:
 
     def blocks(self, label: str, entries: int = 2**25) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of genes and their `dense` values, so that memory stays bounded; with progress."""
-        step = max(1, entries // max(len(self), 1))
-        starts = range(0, len(self.genes) if len(self) else 0, step)
-        # Cutting columns out of rows reads the whole matrix each time.
-        transpose = len(starts) > 20 and not isinstance(self.raw, np.ndarray)
-        by_gene = self.values.tocsc() if transpose else None
-        for start in track(starts, label):
-            run = slice(start, min(start + step, len(self.genes)))
-            yield run, self.dense(run) if by_gene is None else by_gene[:, run].toarray("C")
+        for run in track(self.runs(entries), label):
+            yield run, self.dense(run)
+
+    def runs(self, entries: int = 2**25) -> list[slice]:
+        """The genes in runs of about so many values."""
+        return runs(len(self.genes), entries // len(self)) if len(self) else []
 
     def require_positive(self, what: str) -> None:
         """Refuse values below zero, such as z-scores."""

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +12,7 @@ from napari_stx.methods.analyse.celltypes.leiden import leiden
 from napari_stx.methods.analyse.celltypes.pca import pca
 from napari_stx.methods.analyse.celltypes.umap import umap
 from napari_stx.methods.analyse.prepare import prepare
+from napari_stx.model.jit import import_compiling
 
 
 @pytest.fixture
@@ -95,23 +92,29 @@ def test_the_most_variable_genes_are_kept():
     assert {f"g{i}" for i in range(5)} <= set(expression.variable_genes(data, 15).genes)
 
 
-UMAP_SCRIPT = """
-import sys, anndata, napari_stx
-napari_stx.umap(anndata.read_h5ad(sys.argv[1]), neighbours=5).table.to_csv(sys.argv[2])
-"""
+def test_variable_genes_and_markers_are_scanpys():
+    sc = import_compiling("scanpy")
+    rng, kind = np.random.default_rng(0), np.arange(200) % 3
+    means = rng.lognormal(0, 1, 150) * rng.lognormal(0, 0.3, (3, 150))
+    cells = as_cells(rng.poisson(means[kind]), np.zeros((200, 2)), kind=kind.astype(str))
+    data, logs = prepare(cells), cells.copy()
+    logs.X = data.dense()
+    chosen = sc.pp.highly_variable_genes(logs, n_top_genes=40, inplace=False)["highly_variable"]
+    assert list(expression.variable_genes(data, 40).genes) == list(cells.var_names[chosen])
+    sc.tl.rank_genes_groups(logs, "kind", method="t-test")
+    theirs, ours = sc.get.rank_genes_groups_df(logs, None), markers(cells, labels="kind").table
+    assert list(ours["gene"]) == list(theirs["names"])
+    np.testing.assert_allclose(
+        ours[["statistic", "log2_fold_change"]], theirs[["scores", "logfoldchanges"]], atol=1e-4
+    )
 
 
-def test_umap_keeps_types_apart(cells, tmp_path):
-    # Compiling umap-learn takes minutes, and so few cells take seconds in plain Python.
-    cells = cells[::7].copy()
-    cells.write_h5ad(tmp_path / "cells.h5ad")
-    command = [sys.executable, "-c", UMAP_SCRIPT, tmp_path / "cells.h5ad", tmp_path / "umap.csv"]
-    subprocess.run(command, check=True, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
-    layout = pd.read_csv(tmp_path / "umap.csv", index_col=0)
+def test_umap_keeps_types_apart(cells):
+    layout = umap(cells).table
     assert silhouette_score(layout[:-1], cells.obs["kind"][:-1]) > 0.4
     assert layout.iloc[-1].isna().all()
     assert umap(cells[:0]).table.shape == (0, 2)
-    assert umap(cells[:3]).table.notna().all(axis=None)
+    assert all(umap(cells[:count]).table.notna().all(axis=None) for count in (3, 4))
 
 
 def test_names_may_be_a_dict_and_labels_a_list():

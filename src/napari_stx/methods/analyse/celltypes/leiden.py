@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+import pandas as pd
 from pydantic import Field, PositiveInt
 
 from napari_stx.methods.analyse import options
@@ -16,14 +17,15 @@ from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Names, ResultName, Seed
 from napari_stx.model.results import CellValues
 from napari_stx.model.work import record
-from napari_stx.numerics.graphs import leiden_clusters, numbered_by_size
-from napari_stx.numerics.neighbours import knn_graph
+from napari_stx.numerics.graphs import numbered_by_size
+from napari_stx.numerics.leiden import leiden_clusters
+from napari_stx.numerics.similar import knn_graph
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 
-@method(version="2", recommended=True)
+@method(version="3", recommended=True)
 @options.shared_help
 def leiden(
     cells: AnnData,
@@ -77,12 +79,23 @@ def leiden(
     else:
         data, features = describe_cells(data, components, scores, columns)
     # Cells with the same values are one node, or chance would share them out between clusters.
-    features = features / (abs(features).max(initial=0) or 1)
-    distinct, node = np.unique(features.round(5), axis=0, return_inverse=True)
+    distinct, node = _distinct(features)
     if len(distinct) > 2:
         graph = knn_graph(distinct, min(neighbours, max(1, len(distinct) // 3)), seed)
-        node = leiden_clusters(graph, resolution, seed).codes[node.ravel()]
-    labels = numbered_by_size(node.ravel())
+        node = leiden_clusters(graph, resolution, seed).codes[node]
+    labels = numbered_by_size(node)
     record(clusters=len(labels.categories))
     extras = {"markers": marker_genes(data, labels)}
     return CellValues(data.per_cell({"cluster": labels}), label="Cluster", extras=extras)
+
+
+def _distinct(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that differ beyond rounding, sorted, and which of them each row is."""
+    steps = np.rint(features * (1e5 / (abs(features).max(initial=0) or 1))).astype(np.int32)
+    # Rows are told apart by a hash of 64 bits, since sorting whole rows takes ten times as long.
+    factors = np.random.default_rng(0).integers(2**63, size=steps.shape[1])
+    node, hashes = pd.factorize(np.einsum("ij,j->i", steps, factors))
+    first = np.empty(len(hashes), np.intp)
+    first[node] = np.arange(len(node))
+    order = np.lexsort((hashes, *steps[first, :2].T[::-1]))
+    return steps[first[order]].astype(np.float32), np.argsort(order)[node]

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 import pandas as pd
+from scipy.special import stdtr
 
 from napari_stx.methods.analyse.conditions.marker_tests import marker_tests
-from napari_stx.methods.analyse.expression import normalised_matrix
+from napari_stx.methods.analyse.conditions.pseudobulk import pseudobulk
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.results import GeneTable
 from napari_stx.model.work import progress
-from napari_stx.numerics.jit import import_compiling
 from napari_stx.numerics.pvalues import fdr
 
 _MARKER_COLUMNS: dict[str, type] = {"group": object, "gene": object, "statistic": float}
@@ -31,14 +29,14 @@ def marker_genes(data: Prepared, labels: pd.Categorical, clustered: bool = True)
 
     def test(part: Prepared) -> dict[str, np.ndarray]:
         found = _welch(part, labels[np.isin(data.rows, part.rows)], groups)
-        return dict(zip(("statistic", "pvalue", "change", "rank"), found, strict=True))
+        return dict(zip(("statistic", "pvalue", "change"), found, strict=True))
 
     label = "t against the other cells"
     if not groups:
         return GeneTable(
             pd.DataFrame(columns=[*_MARKER_COLUMNS]).astype(_MARKER_COLUMNS), label=label
         )
-    statistics, pvalues, changes, ranks = data.gene_by_gene(test, 16).values()
+    statistics, pvalues, changes = data.gene_by_gene(test, 16).values()
     tests, parts = marker_tests(data, labels, groups, clustered), []
     of_samples = np.isfinite(tests.statistic).any(axis=1)
     for at, group in enumerate(groups):
@@ -49,7 +47,7 @@ def marker_genes(data: Prepared, labels: pd.Categorical, clustered: bool = True)
         )
         if of_samples[at]:
             statistic, pvalue, change = tests.statistic[at], tests.pvalue[at], tests.change[at]
-        order = np.lexsort((ranks[at], -statistic))
+        order = np.argsort(-statistic, kind="stable")
         values = group, data.genes, statistic, pvalue, fdr(pvalue), change
         parts.append(pd.DataFrame(dict(zip(_MARKER_COLUMNS, values, strict=True))).iloc[order])
     label = "t against the other samples" if of_samples.all() else label
@@ -62,24 +60,24 @@ def _testable(labels: pd.Categorical) -> list[str]:
 
 
 def _welch(data: Prepared, labels: pd.Categorical, groups: list[str]) -> np.ndarray:
-    """(4, groups, genes): t, its p-value, the log fold change and scanpy's rank."""
-    found = np.full((4, len(groups), len(data.genes)), np.nan)
-    if not (tested := _testable(labels)):
+    """(3, groups, genes): t, its p-value and the log fold change, as scanpy's t-test gives them."""
+    found = np.full((3, len(groups), len(data.genes)), np.nan)
+    if not (tested := [group for group in _testable(labels) if group in groups]):
         return found
-    from anndata import AnnData
-
-    sc = import_compiling("scanpy")
     progress("Marker genes")
-    wrapped = AnnData(normalised_matrix(data))
-    wrapped.obs["group"] = labels
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # of constant genes, and of values that are not logs
-        sc.tl.rank_genes_groups(wrapped, "group", groups=tested, method="t-test")
-    ranked = wrapped.uns["rank_genes_groups"]
-    for group in tested:
-        values = [ranked[key][group] for key in ("scores", "pvals", "logfoldchanges")]
-        columns = ranked["names"][group].astype(int)
-        found[:, groups.index(group), columns] = *values, np.arange(len(columns))
-    if data.normalise != "log":
-        found[2] = np.nan
+    sets = labels.set_categories(tested).codes.astype(np.intp) + 1
+    bulk = pseudobulk(data.values, sets, len(tested) + 1, by_total=False)
+    inside = np.eye(len(tested) + 1)[:, 1:]
+    sides = bulk @ inside, bulk @ (1 - inside)
+    means = np.array([side.rates for side in sides])
+    freedom = np.array([side.cells - 1 for side in sides])
+    errors = np.array([side.scatter(side.rates) / side.cells for side in sides]) / freedom
+    with np.errstate(all="ignore"):  # of constant genes, and of values that are not logs
+        difference = np.where(np.isclose(*means, rtol=1e-10, atol=0), 0, means[0] - means[1])
+        statistic = np.where(difference == 0, 0, difference / np.sqrt(errors.sum(axis=0)))
+        freedom = np.nan_to_num(errors.sum(axis=0) ** 2 / (errors**2 / freedom).sum(axis=0), nan=1)
+        change = np.log2(np.divide(*(np.expm1(means) + 1e-9)))
+    change = change if data.normalise == "log" else change * np.nan
+    values = np.array([statistic, 2 * stdtr(freedom, -abs(statistic)), change])
+    found[:, [groups.index(group) for group in tested]] = values.transpose(0, 2, 1)
     return found

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from pydantic import PositiveInt
-from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse import options
 from napari_stx.methods.analyse.expression import describe_cells
@@ -16,15 +15,14 @@ from napari_stx.methods.analyse.prepare import prepare
 from napari_stx.methods.registry import method
 from napari_stx.model.parameters import Advanced, Fraction, ResultName, Seed
 from napari_stx.model.results import CellValues
-from napari_stx.model.work import progress
-from napari_stx.numerics.jit import import_compiling
-from napari_stx.numerics.neighbours import knn_self
+from napari_stx.numerics.similar import knn_self
+from napari_stx.numerics.umap import fuzzy_graph, layout
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 
-@method(version="2")
+@method(version="3")
 @options.shared_help
 def umap(
     cells: AnnData,
@@ -65,42 +63,16 @@ def umap(
     --------
     >>> import napari_stx as stx
     >>> cells = stx.simulate.tissue().to_anndata()
-    >>> list(stx.umap(cells[:3]).table)  # with more, the first run compiles for a minute
+    >>> list(stx.umap(cells).table)
     ['UMAP1', 'UMAP2']
     """
     data = prepare(cells, normalise, min_counts)
     data = integrated(data, seed) if align_samples and not scores else data
     data, features = describe_cells(data, components, scores)
-    layout = np.pad(features, ((0, 0), (0, 2)))[:, :2].astype(np.float32)
+    places = np.pad(features, ((0, 0), (0, 2)))[:, :2].astype(np.float32)
     if len(features) > 3 and features.shape[1]:  # any three points lie in a plane already
-        from anndata import AnnData
-
-        sc = import_compiling("scanpy")
-        progress("Loading umap-learn, which compiles for a minute after an install")
-        import_compiling("umap")
-        knn = _KnnTransformer(min(neighbours + 1, len(features)), seed)
-        holder = AnnData(np.asarray(features, np.float32))
-        sc.pp.neighbors(holder, knn.count, use_rep="X", transformer=knn, random_state=seed)
-        progress("Laying cells out")
-        epochs = 100 if len(features) > 50_000 else None
-        sc.tl.umap(
-            holder, min_dist=min_distance, maxiter=epochs, init_pos=layout, random_state=seed
-        )
-        layout = holder.obsm["X_umap"]
-    table = pd.DataFrame(layout, columns=["UMAP1", "UMAP2"])
+        graph = fuzzy_graph(*knn_self(features, min(neighbours + 1, len(features)), seed))
+        epochs = 500 if len(features) <= 10_000 else 200 if len(features) <= 50_000 else 100
+        places = layout(graph, places, min_distance, epochs, seed)
+    table = pd.DataFrame(places, columns=["UMAP1", "UMAP2"])
     return CellValues(data.per_cell(table), label="UMAP", embedding=True)
-
-
-class _KnnTransformer:
-    """`knn_self` as the transformer that scanpy takes."""
-
-    def __init__(self, count: int, seed: int) -> None:
-        self.count, self.seed = count, seed
-
-    def get_params(self) -> dict[str, object]:
-        return {"n_neighbors": self.count, "metric": "euclidean"}
-
-    def fit_transform(self, scores: np.ndarray) -> object:
-        distances, found = knn_self(scores, self.count, self.seed)
-        starts = np.arange(len(scores) + 1) * self.count
-        return csr_matrix((distances.ravel(), found.ravel(), starts), (len(scores),) * 2)

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from napari_stx.methods.analyse.missing import missing_counts
 from napari_stx.methods.analyse.prepare import SMALL_PANEL
-
-_BLOCK = 2**23  # stored values that are copied at a time
+from napari_stx.model.jit import kernel
 
 
 @dataclass(frozen=True)
@@ -55,27 +53,47 @@ def pseudobulk(values: csr_matrix, sets: np.ndarray, count: int, by_total: bool)
 
     With `by_total` a cell's size is its total over the genes that all have, and otherwise 1.
     """
-    missing, size = missing_counts(values), np.ones(len(sets))
-    common = missing.getnnz(axis=0) == 0
+    size, common = np.ones(len(sets)), np.ones(values.shape[1], bool)
+    if by_total:
+        common[values.indices[~np.isfinite(values.data)]] = False
     if by_total and common.sum() >= SMALL_PANEL:
         known = values if common.all() else values[:, common]
         size = np.asarray(known.sum(axis=1), float).ravel()
-    kept = np.flatnonzero(sets >= 0)
-    members = [
-        csr_matrix((size[kept] ** power, (kept, sets[kept])), (len(sets), count))
-        for power in range(3)
-    ]
-    cells, sizes, squared_sizes = (
-        np.asarray(one.sum(axis=0)) - (missing.T @ one).toarray() for one in members
-    )
-    sums, squares, products = np.zeros((3, values.shape[1], count))
-    step = max(1, _BLOCK * len(sets) // max(values.nnz, 1))
-    for start in range(0, len(sets), step):
-        rows = slice(start, start + step)
-        block = values[rows].astype(float)
-        block.data[~np.isfinite(block.data)] = 0
-        sums += (members[0][rows].T @ block).toarray().T
-        products += (members[1][rows].T @ block).toarray().T
-        block.data **= 2
-        squares += (members[0][rows].T @ block).toarray().T
+    held, lacking = np.zeros((2, count, values.shape[1], 3))
+    _add_up(values.indptr, values.indices, values.data, sets.astype(np.intp), size, held, lacking)
+    kept = sets >= 0
+    whole = np.array([np.bincount(sets[kept], size[kept] ** power, count) for power in range(3)])
+    cells, sizes, squared_sizes = whole[:, None] - lacking.T
+    sums, squares, products = held.T
     return Pseudobulk(sums, cells, np.where(cells > 0, sizes, 0), squares, products, squared_sizes)
+
+
+@kernel
+def _add_up(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    sets: np.ndarray,
+    size: np.ndarray,
+    held: np.ndarray,
+    lacking: np.ndarray,
+) -> None:
+    """Sum a CSR matrix into two arrays (sets, genes, 3).
+
+    `held` gets the values, their squares and their products with `size`. Where a value is missing,
+    `lacking` gets the powers 0, 1 and 2 of `size`.
+    """
+    for cell in range(len(sets)):
+        if sets[cell] < 0:
+            continue
+        own, gaps, scale = held[sets[cell]], lacking[sets[cell]], size[cell]
+        for entry in range(np.uint64(indptr[cell]), np.uint64(indptr[cell + 1])):
+            gene, value = np.uint64(indices[entry]), np.float64(data[entry])
+            if np.isfinite(value):
+                own[gene, 0] += value
+                own[gene, 1] += value * value
+                own[gene, 2] += value * scale
+            else:
+                gaps[gene, 0] += 1
+                gaps[gene, 1] += scale
+                gaps[gene, 2] += scale * scale

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 
-@method(needs="harmonypy")
+@method(version=2, needs="harmonypy")
 @reference_help
 def impute_harmony(
     cells: AnnData,

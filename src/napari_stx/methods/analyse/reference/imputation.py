@@ -24,7 +24,7 @@ from napari_stx.model.parameters import Advanced, Names, as_names
 from napari_stx.model.reference import match_names
 from napari_stx.model.results import IMPUTED, CellValues, GeneTable
 from napari_stx.model.work import passed, record, stop, track, warn
-from napari_stx.numerics.neighbours import knn
+from napari_stx.numerics.similar import knn
 
 Components = Advanced[Annotated[int, Field(ge=1, le=200)]]
 Embed = Callable[[Paired], tuple[np.ndarray, ...]]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _LEAST_COSINE = 0.3  # the paper's
 
 
-@method
+@method(version=2)
 @reference_help
 def impute_spage(
     cells: AnnData,

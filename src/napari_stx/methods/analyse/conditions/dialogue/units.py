@@ -11,7 +11,8 @@ from scipy.linalg import block_diag, orth
 
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.numerics.graphs import indicator_matrix
-from napari_stx.numerics.neighbours import kd_partition, knn
+from napari_stx.numerics.neighbours import kd_partition
+from napari_stx.numerics.similar import knn
 
 _MOST_PATCHES = 400
 _SIGNS = np.array([-1, 1], np.float32)

@@ -34,16 +34,16 @@ from napari_stx.model.parameters import Advanced, Seed
 from napari_stx.model.raster import Raster
 from napari_stx.model.results import CellValues, Map, Result, counted
 from napari_stx.model.work import record
-from napari_stx.numerics.graphs import leiden_clusters
-from napari_stx.numerics.neighbours import knn_graph
+from napari_stx.numerics.leiden import leiden_clusters
 from napari_stx.numerics.pca import randomized_pca
+from napari_stx.numerics.similar import knn_graph
 
 _BANDWIDTH = 0.37  # cell radii: the paper's 2.5 um, for cells of 7
 _WINDOW = 12  # bandwidths
 _SAMPLE, _SAMPLE_ENTRIES = 10_000, 20_000_000
 
 
-@method
+@method(version=2)
 @within_samples
 def ssam(
     molecules: pd.DataFrame,
