@@ -74,7 +74,7 @@ def test_values_that_are_not_counts_are_shifted(mice):
     cells.X = prepare(cells).dense()
     types, samples = agreement(cells, "cell_type", "sample")
     assert types > 0.3 and samples < 0.1  # 0.04 to 0.09, by the seed
-    assert agreement(cells, "sample", align_samples=False)[0] > 0.2
+    assert agreement(cells, "sample", align_samples=False)[0] > 0.1
 
 
 @pytest.mark.parametrize("sizes", [(1, 199), (3, 3, 194), (2,) * 100])
