@@ -13,20 +13,23 @@ from napari_stx.methods.decode.order import check_order, check_repeats
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
-from napari_stx.model.tasks import Arrays, run_tasks
-from napari_stx.model.work import current, progress, record
+from napari_stx.model.tasks import Arrays
+from napari_stx.model.work import progress, record
 
 from . import mixing
 from .autofluorescence import glow_colours
 from .decoder import Decoder, pursue
 from .mixing import Calibration
-from .profile import leftovers
+from .peaks import Peaks, find_peaks
+from .profile import LEFTOVERS, leftovers
 from .refit import BLANK_RIVAL, first_model, refit_decoder
-from .sample import pixel_noise, read_sample, spot_widths
+from .sample import map_windows, read_sample
 from .tile_spots import tile_spots
+from .widths import spot_widths
 
 _LEAK = 0.04
 _MOST_FITS = 6
+_NARROWEST = 40  # spot widths: a band of a window that is mostly inside and not rim
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +95,14 @@ def calibrate(
             "With this crosstalk the dyes cannot be told apart: give each dye's row a 1 for its "
             "own channel and less for the others, or leave it to be measured."
         )
-    windows, hot_share = read_sample(experiment, len(codebook.names), mend_hot_pixels)
-    sampled, unlit = np.zeros((2, rounds * channels), bool)
-    for window in windows:
-        sampled |= np.isfinite(window[:, :, ::4, ::4]).any((1, 2, 3))
+    sample = read_sample(experiment, len(codebook.names), mend_hot_pixels)
+    windows, unlit = sample.windows, np.zeros(rounds * channels, bool)
     widths = spot_widths(windows, rounds)
     sigma, sigma_z = sigma or widths[0], widths[1] and (sigma_z or widths[1])
-    quiet = pixel_noise(windows, rounds * channels).reshape(grid)
+    quiet = sample.noise.reshape(grid)
     known = Calibration(sigma, sigma_z, np.ones(grid), np.eye(channels), 0.0, quiet)
     codes, genes = codebook.codes > 0, codebook.kinds != "blank"
-    peaks = mixing.Peaks.of(map(known.filtered, windows), grid)
+    peaks = Peaks.of(map_windows(_peaks, windows, known), rounds * channels)
     spots = peaks.spots().reshape(-1, *grid)
     check_repeats(spots, codebook, experiment.rounds)
     tiles = tile_spots(experiment, known)
@@ -109,8 +110,7 @@ def calibrate(
     first = peaks.gains(codes[genes].any(0).ravel())
     known = replace(replace(known, gains=first.reshape(grid)), **given)
     known = replace(known, softness=_softness(known, len(peaks.image), windows))
-    for window in windows:
-        known.filter(window)
+    map_windows(_filter, windows, known)
     decoder = Decoder(
         codes,
         np.zeros(len(codes)) if handicap is None else handicap,
@@ -122,13 +122,11 @@ def calibrate(
         np.zeros(len(codes)),
         np.zeros((0, rounds * channels)),
     )
-    last = False
+    part, last = sample.part(int(_NARROWEST * sigma)), False
     for iteration in range(_MOST_FITS if windows else 0):
         progress("Calibrating", iteration)
         # The words' strengths need the whole sample, and all else settles on a part of it.
-        every, glows = _clear_calls(
-            windows if last else windows[: len(windows) // 3 + 2], known, decoder
-        )
+        every, around, glows = _clear_calls(windows if last else part, known, decoder)
         calls = {name: every[name][genes[every["word"]]] for name in every}
         unlit |= mixing.tied_images(codes, calls)
         calls["reading"][:, unlit] = np.nan  # or a tie would be taken for crosstalk
@@ -140,15 +138,15 @@ def calibrate(
         rescaled = (before.gains / known.gains).ravel()
         every["reading"][:] *= np.where(unlit, np.nan, rescaled)
         decoder = replace(decoder, glows=glow_colours(glows * rescaled, codes))
-        decoder = refit_decoder(decoder, every, genes, max(change / 2, _LEAK))
+        decoder = refit_decoder(decoder, every, around, genes, max(change / 2, _LEAK))
         unlit |= mixing.unlit_images(codes, calls) & (iteration > 0)
         decoder = replace(decoder, floor=np.where(unlit, np.inf, known.filtered_noise.ravel()))
         if last:
             break
         last = (iteration > 0 and change < 0.05) or iteration == _MOST_FITS - 2
     known = replace(known, shown=known.shown & ~unlit.reshape(grid))
-    check_images(experiment.signal, codebook, sampled, unlit)
-    return SampleFit(known, decoder, hot_share, unlit)
+    check_images(experiment.signal, codebook, sample.seen, unlit)
+    return SampleFit(known, decoder, sample.hot_share, unlit)
 
 
 def _softness(known: Calibration, spots: int, windows: Sequence[np.ndarray]) -> float:
@@ -164,26 +162,33 @@ def _softness(known: Calibration, spots: int, windows: Sequence[np.ndarray]) -> 
     return float(np.interp(np.log(power), np.log((5, 40)), (1.2, 0.8)))
 
 
+def _peaks(pixels: np.ndarray, calibration: Calibration) -> Arrays:
+    return find_peaks(calibration.filtered(pixels), len(calibration.gains))
+
+
+def _filter(pixels: np.ndarray, calibration: Calibration) -> Arrays:
+    calibration.filter(pixels)
+    return {}
+
+
 def _decode(filtered: np.ndarray, calibration: Calibration, decoder: Decoder) -> Arrays:
     pixels = filtered.copy()
     calibration.unmix(pixels)
     calls = pursue(pixels, decoder, sampling=True)
     barcode, certain = calls["word"] < len(decoder.codes), calls["score"] > 3
     glow, clear = calls["reading"][certain & ~barcode], certain & barcode & (calls["margin"] > 2)
+    clear &= ~decoder.one_colour.take(calls["word"], mode="clip")
     calls = {name: values[clear] for name, values in calls.items()}
     return {**calls, **leftovers(pixels, calls, decoder.codes, decoder.psf), "glows": glow}
 
 
 def _clear_calls(
     windows: Sequence[np.ndarray], calibration: Calibration, decoder: Decoder
-) -> tuple[Arrays, np.ndarray]:
-    """With the readings of autofluorescence. Blanks count, so as to be learned as genes are."""
-    jobs = [(window, calibration, decoder) for window in windows]
-    with replace(current(), scheduler=None, on_progress=None).active():  # the pixels are here
-        found = list(
-            run_tasks(_decode, jobs, "", task_bytes=2 * windows[0].nbytes, checkpoint=False)
-        )
+) -> tuple[Arrays, Arrays, np.ndarray]:
+    """With their `leftovers`, and the readings of autofluorescence.
+
+    Blanks count, so as to be learned as genes are.
+    """
+    found = map_windows(_decode, windows, calibration, decoder)
     calls = {name: np.concatenate([one[name] for one in found]) for name in found[0]}
-    clear = ~decoder.one_colour[calls["word"]]
-    glows = calls.pop("glows")
-    return {name: values[clear] for name, values in calls.items()}, glows
+    return calls, {name: calls.pop(name) for name in LEFTOVERS}, calls.pop("glows")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import record
 
 from .profile import gaussian_psf
-from .sample import robust_noise, transient_peaks
 from .state import FilteredPSF
 from .strengths import image_gains
 
@@ -62,7 +61,7 @@ class Calibration:
         passed /= max(2 * np.sqrt(np.pi) * self._along_z, 1)
         return self.noise * np.sqrt(passed) * self._scale / self.gains
 
-    @property
+    @cached_property
     def _scale(self) -> float:
         kept = self.sigma**2 * (1 / self.psf.inner - 1 / self.psf.outer)
         steps = np.arange(-30, 31) ** 2 / -2
@@ -84,7 +83,7 @@ class Calibration:
         self.filter(copy := pixels.copy())
         return copy
 
-    @property
+    @cached_property
     def unmixing(self) -> np.ndarray:
         """The (dye's image, image) matrix that undoes gains, crosstalk and carry-over."""
         rounds = len(self.gains)
@@ -94,59 +93,6 @@ class Calibration:
     def unmix(self, filtered: np.ndarray) -> None:
         """Turn filtered pixels, in place, into each dye's light, with the typical molecule at 1."""
         unmix(filtered, self.unmixing)
-
-
-@dataclass(frozen=True, eq=False)
-class Peaks:
-    """The clear peaks of a sample, found without the codebook."""
-
-    image: np.ndarray
-    """The image that each was found in."""
-    readings: np.ndarray
-    """(peak, image): every image's filtered height there."""
-    noise: np.ndarray
-    """Each image's, after the filter."""
-
-    @classmethod
-    def of(cls, filtered: Iterable[np.ndarray], grid: tuple[int, int]) -> Peaks:
-        """From filtered (image, z, y, x) windows."""
-        size = grid[0] * grid[1]
-        images, readings, deviations = [np.zeros(0, int)], [np.zeros((0, size))], [np.zeros(size)]
-        for window in filtered:
-            deviations.append(robust_noise(window))
-            image, z, y, x = transient_peaks(window, grid[0])[0].T
-            images.append(image)
-            readings.append(window[:, z, y, x].T)
-        noises = np.array(deviations)
-        noise = noises.sum(0) / np.maximum((noises > 0).sum(0), 1)
-        return cls(np.concatenate(images), np.concatenate(readings), noise)
-
-    def gains(self, used: np.ndarray | None = None) -> np.ndarray:
-        """Each image's, from its brighter peaks.
-
-        The images that are `used` set the usual brightness. By default those with most light do.
-        """
-        own, light = np.zeros((2, len(self.noise)))
-        for index in np.unique(self.image):
-            mine = self.readings[self.image == index, index]
-            own[index], light[index] = (
-                np.median(mine[mine > 0.3 * np.quantile(mine, 0.9)]),
-                len(mine),
-            )
-        # An image with few spots or none must not have its noise, or a neighbour's leak, blown up.
-        # Where there is noise, it is the measure: images may have been saved on different scales.
-        noiseless = self.noise[own.argmax()] < 1e-3 * own.max()
-        scale = np.maximum(self.noise, 1e-3 * (own.max() if noiseless else own))
-        scale = np.where(self.noise > 0, scale, scale.max() or 1.0)
-        light *= own / scale
-        lit = (light > 0.1 * light.max() if used is None else used) & (own > 0)
-        usual = np.median(own[lit] / scale[lit]) if lit.any() else 20.0
-        return np.maximum(own, usual * scale * np.where(lit | (used is None), 0.5, 1.0))
-
-    def spots(self) -> np.ndarray:
-        """(spot, image) heights over the gains. A spot counts once, in its brightest image."""
-        heights = self.readings / self.gains()
-        return heights[np.nan_to_num(heights).argmax(1) == self.image]
 
 
 def shrunk_median(values: np.ndarray, prior_count: float = 3.0) -> float:

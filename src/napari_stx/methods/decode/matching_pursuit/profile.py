@@ -8,11 +8,13 @@ from napari_stx.model.tasks import Arrays
 
 from .state import RING_STEP, ROWS_PER_PLANE, FilteredPSF
 
+LEFTOVERS = "left", "dz", "ring", "brightness"
+
 _RINGS = 26  # as far as about nine spot widths
 _CORE = 3  # rings that, in focus, are left to a molecule's own height and size
 _PROBES = 128  # voxels around each call
 _MOST_CALLS = 1500
-_FEWEST_CALLS = 30
+_FEWEST_CALLS = 15
 _LEAST_CORRECTION = 0.015  # of the height: neighbours that are not yet found leave about this much
 _LARGEST = 6.0  # spot widths
 
@@ -27,35 +29,42 @@ def gaussian_psf(sigma: float, widths: tuple[float, float], axial: float) -> Fil
 
 
 def leftovers(residual: np.ndarray, calls: Arrays, codes: np.ndarray, psf: FilteredPSF) -> Arrays:
-    """What the fit left at some voxels around each call, as a share of the call's height.
+    """What the fit left at some voxels around the brighter half of the calls.
 
-    Arrays are (call, voxel): the share ``left``, and the voxel's ``dz`` and ``ring``.
+    ``left`` is (call, voxel), as a share of the call's height, which is its ``brightness``.
+    ``dz`` and ``ring`` are the voxel's.
     """
-    step = RING_STEP * np.sqrt(psf.inner * np.exp(calls["size"]))[:, None]
-    turn = 2.4 * np.arange(_PROBES)  # the golden angle
-    radius = step * np.linspace(0, _RINGS - 1, _PROBES)
-    down = (np.arange(_PROBES) + calls["word"][:, None]) % (2 * psf.depth + 1) - psf.depth
-    offsets = down, radius * np.sin(turn), radius * np.cos(turn)
-    at = np.rint([calls[axis][:, None] + by for axis, by in zip("zyx", offsets, strict=True)])
-    voxel = np.clip(at, 0, np.reshape(residual.shape[1:], (3, 1, 1)) - 1).astype(int)
-    dz, dy, dx = (to - calls[axis][:, None] for axis, to in zip("zyx", voxel, strict=True))
-    lit = np.fmax(calls["reading"], 0) * codes.reshape(len(codes), -1)[calls["word"]]
-    left = np.zeros(dz.shape)
-    for image, heights in zip(residual, lit.T, strict=True):
-        rows = np.flatnonzero(heights)
-        left[rows] += heights[rows, None] * image[*voxel[:, rows]]
-    left /= np.maximum((lit**2).sum(1), 1e-6)[:, None]
-    ring = np.hypot(dy, dx) / step
-    return {"left": np.where((voxel == at).all(0), left, np.nan), "dz": dz, "ring": ring}
+    rows = np.argsort(-calls["amplitude"], kind="stable")
+    rows = rows[: min((len(rows) + 1) // 2, _MOST_CALLS)]
+    word, probe = calls["word"][rows], np.arange(_PROBES, dtype=np.float32)
+    step = RING_STEP * np.sqrt(psf.inner * np.exp(calls["size"][rows, None]), dtype=np.float32)
+    turn, radius = 2.4 * probe, step * (probe * (_RINGS - 1) / (_PROBES - 1))  # the golden angle
+    down = (np.arange(_PROBES) + word[:, None]) % (2 * psf.depth + 1) - psf.depth
+    offsets = down.astype(np.float32), radius * np.sin(turn), radius * np.cos(turn)
+    voxel, inside, apart = np.zeros(down.shape, np.intp), np.ones(down.shape, bool), []
+    for axis, offset, length in zip("zyx", offsets, residual.shape[1:], strict=True):
+        centre = calls[axis][rows, None].astype(np.float32)
+        at = np.rint(centre + offset)
+        inside &= (at >= 0) & (at < length)
+        voxel = voxel * length + at.astype(np.intp)
+        apart.append(at - centre)
+    lit = np.fmax(calls["reading"][rows], 0) * codes.reshape(len(codes), -1)[word]
+    lit /= np.maximum((lit**2).sum(1, keepdims=True), 1e-6)
+    left = np.where(inside, np.float32(0), np.float32("nan"))
+    for image in np.argsort(-lit).T[: np.count_nonzero(lit, axis=1).max(initial=0), :, None]:
+        weight = np.take_along_axis(lit, image, 1)
+        values = residual.take(image * residual[0].size + voxel, mode="clip")
+        np.add(left, weight * values, out=left, where=weight > 0)
+    ring = np.sqrt(apart[1] ** 2 + apart[2] ** 2) / step
+    return dict(zip(LEFTOVERS, (left, apart[0], ring, calls["amplitude"][rows]), strict=True))
 
 
-def refit_profile(psf: FilteredPSF, calls: Arrays) -> FilteredPSF:
-    """Add to `rings` the median of the brighter calls' `leftovers`, by radius and defocus."""
-    if len(calls["word"]) < _FEWEST_CALLS:
+def refit_profile(psf: FilteredPSF, around: Arrays) -> FilteredPSF:
+    """Add to `rings` the median of the brightest calls' `leftovers`, by radius and defocus."""
+    if len(around["left"]) < _FEWEST_CALLS:
         return psf
-    bright = np.argsort(-calls["amplitude"], kind="stable")
-    bright = bright[: min(len(bright) // 2, _MOST_CALLS)]
-    left, dz, ring = (calls[name][bright] for name in ("left", "dz", "ring"))
+    bright = np.argsort(-around["brightness"], kind="stable")[:_MOST_CALLS]
+    left, dz, ring = (around[name][bright] for name in ("left", "dz", "ring"))
     step = max(psf.axial**0.5, 1.0)
     side = int(np.ceil(psf.depth / step))
     shape, knots = (2 * side + 1, _RINGS), np.arange(-side, side + 1) * step

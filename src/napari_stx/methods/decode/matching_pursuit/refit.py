@@ -37,7 +37,9 @@ def first_model(sigma: float) -> MoleculeModel:
     )
 
 
-def refit_decoder(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: float) -> Decoder:
+def refit_decoder(
+    decoder: Decoder, calls: Arrays, leftovers: Arrays, genes: np.ndarray, leak: float
+) -> Decoder:
     """The decoder, with the spot, the words' strengths and the variation that the calls show."""
     count = len(calls["word"])
     common = np.bincount(calls["word"], minlength=len(genes)) / (count / genes.sum() + 1)
@@ -73,5 +75,5 @@ def refit_decoder(decoder: Decoder, calls: Arrays, genes: np.ndarray, leak: floa
         "unlike": usual_unlikeness(calls, decoder.codes.reshape(len(genes), -1)),
     }
     model = decoder.model._replace(**{name: float(value) for name, value in learned.items()})
-    psf = refit_profile(decoder.psf, calls)
+    psf = refit_profile(decoder.psf, leftovers)
     return replace(decoder, psf=psf, model=model, strength=strength, doubt=doubt)

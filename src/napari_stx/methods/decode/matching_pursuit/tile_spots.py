@@ -11,7 +11,8 @@ from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.mosaic import bounds, boxes
 from napari_stx.model.tasks import Arrays, run_tasks
 
-from .mixing import Calibration, Peaks
+from .mixing import Calibration
+from .peaks import Peaks, find_peaks
 
 _MOST_SPOTS = 400
 
@@ -39,6 +40,6 @@ def _spots(tile: Tile, images: Sequence[Image], known: Calibration, side: int) -
     rows, columns = (slice(max(n - side, 0) // 2, min((n + side) // 2, n)) for n in tile.shape)
     pixels = read_aligned(tile, images, (rows, columns))
     known.filter(pixels)
-    grid = len(known.gains), len(known.crosstalk)
-    heights = Peaks.of([pixels], grid).spots().reshape(-1, *grid)
+    peaks = Peaks.of([find_peaks(pixels, len(known.gains))], len(images))
+    heights = peaks.spots().reshape(-1, *known.gains.shape)
     return {"heights": heights[:: len(heights) // _MOST_SPOTS + 1].astype(np.float32)}

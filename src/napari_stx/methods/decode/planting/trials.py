@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ from .neighbours import REACH, Optics, positions, surroundings
 Decode = Callable[[np.ndarray, Any], Arrays]
 """``decode(pixels, fit)``, at the top of a module: the calls in aligned (image, z, y, x) pixels."""
 
-_BUDGET_PX = 0.15 * 2048**2  # decoded in all, however large the slide
+_BUDGET_PX = 0.15 * 2048**2  # decoded at most, however large the slide
+_ENOUGH = 800  # plants for each tile: they fix a precision of 97% to 0.6 points
+_FEWEST_WINDOWS = 6
 _MOST_TRIED = 64
 _PLANTINGS = 2  # in each window
 _FEWEST_TRIED = 30  # sites in a planting: where calls are fewer, each is copied several times
@@ -57,10 +60,14 @@ def plant_molecules(
     task_bytes = (18 * len(images) + 60) * experiment.planes * side**2
     wanted = max(int(_BUDGET_PX / (1 + _PLANTINGS) / side**2), 4)
     done: list[Arrays] = []
-    while order and len(done) < wanted:
-        batch, order = order[: wanted - len(done)], order[wanted - len(done) :]
+    count = min(_FEWEST_WINDOWS, wanted)
+    while order and count > 0:
+        batch, order = order[:count], order[count:]
         jobs = [(*windows[i], images, decode, fit, optics, mend_hot_pixels, i) for i in batch]
         done += filter(None, run_tasks(_trial, jobs, "Planting molecules", task_bytes=task_bytes))
+        planted = sum(len(one["plants"]) for one in done)
+        needed = max(_ENOUGH * len(tiles) * len(done) / max(planted, 1), _FEWEST_WINDOWS)
+        count = min(2 * math.ceil(needed / 2), wanted) - len(done)
     if not done:
         return None
     return Trials(*map(pd.DataFrame, _joined([(one["plants"], one["calls"]) for one in done])))
