@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.pixels import band_pass
+from napari_stx.methods.decode.band_pass import band_pass
 from napari_stx.model.tasks import Arrays
 
 _SIGNIFICANT = 6.0

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from napari_stx.methods.decode.pixels import hot_pixels, read_aligned
+from napari_stx.methods.decode.pixels import read_aligned
+from napari_stx.methods.decode.repair import hot_pixels
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import current
@@ -17,12 +18,12 @@ from napari_stx.numerics.windows import Window, even_windows
 from .peaks import find_peaks, roughly_filtered
 from .residual import ROOT_OF_NORMAL
 
-_SPOTS_PER_IMAGE = 250  # enough to fix a gain to a few percent
+_SPOTS_PER_IMAGE = 180  # enough to fix a gain to a few percent
 _SPOTS_PER_WORD = 80  # so that genes of a quarter of the mean abundance show their strengths
 _SPOTS_TO_SETTLE = 120  # for each image
 _FEWEST_WINDOWS = 4  # so that no bubble or speck decides alone
 _MOST_READ = 64
-_LEAST_GAIN = 1.1  # of a full sample's spots, by a further batch of windows
+_BYTES_PER_TILE = 48 * 2**20  # beyond these, the words' strengths alone are no reason to read on
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class Sample:
 
 
 def read_sample(experiment: Experiment, words: int, mend_hot_pixels: bool) -> Sample:
-    """Read windows until they hold enough spots, or until more would hardly help."""
+    """Read windows until they hold enough spots."""
     images, planes = experiment.signal, experiment.planes
     side = 256 if planes == 1 else 128 if planes <= 16 else 96
     window_bytes = 4 * len(images) * planes * side**2
@@ -68,14 +69,14 @@ def read_sample(experiment: Experiment, words: int, mend_hot_pixels: bool) -> Sa
     least = _SPOTS_PER_IMAGE * len(images)
     wanted = max(least, _SPOTS_PER_WORD * words)
     kept: list[Arrays] = []
-    spots, count = 0, _FEWEST_WINDOWS
-    while order and spots <= wanted:
-        jobs = [(*candidates[i], images, mend_hot_pixels) for i in order[:count]]
+    spots, read, count = 0, 0, _FEWEST_WINDOWS
+    while read < len(order) and spots <= wanted:
+        jobs = [(*candidates[i], images, mend_hot_pixels) for i in order[read : read + count]]
         kept += run_tasks(_read, jobs, "Sampling", task_bytes=3 * window_bytes, checkpoint=False)
-        kept, order = sorted(kept, key=lambda one: -len(one["rows"]))[:most], order[count:]
-        before, spots = spots, sum(len(one["rows"]) for one in kept)
-        if len(kept) == most and least < spots < _LEAST_GAIN * before:
-            break
+        kept = sorted(kept, key=lambda one: -len(one["rows"]))[:most]
+        spots, read = sum(len(one["rows"]) for one in kept), read + count
+        if read * window_bytes >= _BYTES_PER_TILE * len(tiles):
+            wanted = least
         count = 2 if spots * (1 + 2 / len(kept)) > wanted else 4
     noises = np.reshape([one["noise"] for one in kept], (-1, len(images))).min(0, initial=np.inf)
     return Sample(

@@ -18,7 +18,7 @@ from napari_stx.model.work import record
 
 from .errors import columns_of, fit_logistic
 
-COLUMNS = ("y", "x", "word", "height", "score", "margin", "crowding", "kin")
+COLUMNS = ("tile", "y", "x", "word", "height", "score", "margin", "crowding", "kin")
 """What is needed of the calls, beside ``quality``. ``height`` is before the flat field."""
 
 _GENE_SD = 0.4  # of the log odds of being found, between genes whose calls look alike
@@ -105,7 +105,9 @@ def _overall_error(window: pd.Series, surprise: np.ndarray, variance: np.ndarray
 def _expected_brightness(calls: pd.DataFrame, gene: np.ndarray) -> tuple[np.ndarray, float]:
     """The mean log height of each call's gene and patch of tissue, and the variance about it."""
     y, x, height, weight = (calls[name].to_numpy() for name in ("y", "x", "height", "quality"))
-    side = np.sqrt(_CALLS_PER_PATCH * np.ptp(y) * np.ptp(x) / len(y)) or np.inf
+    tiles = calls.groupby("tile", observed=True)[["y", "x"]]
+    area = (tiles.max() - tiles.min()).prod(axis=1).sum()
+    side = np.sqrt(_CALLS_PER_PATCH * area / len(y)) or np.inf
     down, across = (((v - v.min()) / side).astype(np.int64) for v in (y, x))
     patch = pd.factorize(down * (across.max() + 1) + across)[0]
     brightness = np.log(height)

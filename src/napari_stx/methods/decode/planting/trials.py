@@ -29,6 +29,7 @@ _FEWEST_WINDOWS = 6
 _MOST_TRIED = 64
 _PLANTINGS = 2  # in each window
 _FEWEST_TRIED = 30  # sites in a planting: where calls are fewer, each is copied several times
+_TRIES = 3  # at a free site for each copy
 _SPACING = 7.0  # spot widths between plants, so that each meets only real neighbours
 _DIMMEST = 1.6  # a logarithm: half of the copies are dimmed, by up to five times
 _APART = 1e3  # words, as one more axis
@@ -166,16 +167,18 @@ def _sites(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which calls to copy, and the (y, x) pixel of each copy: near it, so mostly in its cell."""
     rows = np.resize(rng.permutation(rows), max(len(rows), _FEWEST_TRIED))
+    copies, rows = len(rows), np.tile(rows, _TRIES)
     spacing = round(_SPACING * optics.sigma)
     distance = optics.sigma * np.sqrt(rng.uniform(_SPACING**2, (1.5 * REACH) ** 2, len(rows)))
     turn = rng.uniform(0, 2 * np.pi, len(rows))
     steps = distance[:, None] * np.c_[np.sin(turn), np.cos(turn)]
     sites = np.rint(positions(calls)[rows, 1:] + steps).astype(int)
-    free, kept = room.copy(), np.zeros(len(rows), bool)
+    free, site_of = room.copy(), dict[int, int]()
     for i, (y, x) in enumerate(sites.clip(0, np.subtract(room.shape, 1)).tolist()):
-        if free[y, x]:
-            kept[i] = True
+        if i % copies not in site_of and free[y, x]:
+            site_of[i % copies] = i
             free[max(y - spacing + 1, 0) : y + spacing, max(x - spacing + 1, 0) : x + spacing] = 0
+    kept = list(site_of.values())
     return rows[kept], sites[kept]
 
 
