@@ -41,14 +41,16 @@ def gaussian_blur(image: np.ndarray, sigma: float, depth: float = np.inf) -> np.
 
     Planes lie `depth` pixels apart.
     """
-    from scipy import ndimage
 
     def linear(values: np.ndarray) -> np.ndarray:
-        planes = [
-            cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
-            for plane in values.reshape(-1, *values.shape[-2:])
-        ]
-        deep = ndimage.gaussian_filter(np.stack(planes), (sigma / depth * (len(planes) > 1), 0, 0))
-        return deep.reshape(values.shape)
+        if values.ndim == 2:
+            return cv2.GaussianBlur(values, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
+        planes = np.stack([linear(plane) for plane in values])
+        deep = sigma / depth
+        if len(planes) == 1 or deep < 1 / 8:
+            return planes
+        weights = cv2.getGaussianKernel(2 * int(4 * deep + 0.5) + 1, deep)
+        mixing = cv2.filter2D(np.eye(len(planes)), -1, weights, borderType=cv2.BORDER_REFLECT)
+        return np.tensordot(mixing.astype(planes.dtype), planes, 1)
 
     return filter_known(linear, image)

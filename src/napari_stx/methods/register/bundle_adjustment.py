@@ -16,7 +16,9 @@ from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.coarse import CoarseFit
 from napari_stx.methods.register.deformation import DeformationField, grid
 from napari_stx.methods.register.features import Features
-from napari_stx.methods.register.point_sets import move, neighbours, squared
+from napari_stx.methods.register.near_points import pairs_within
+from napari_stx.methods.register.normal_equations import normal_equations
+from napari_stx.methods.register.point_sets import squared
 from napari_stx.model.experiment import Image
 from napari_stx.model.work import check_cancelled
 
@@ -59,7 +61,9 @@ class BundleAdjustment:
         stops = np.cumsum([len(part) for _, part in groups])
         self._parts = [(i, slice(e - len(p), e)) for (i, p), e in zip(groups, stops, strict=True)]
         self.round = model.round_of[self.image]
-        self.is_bead = np.array([image.role == "beads" for image in model.images])[self.image]
+        beads = np.array([image.role == "beads" for image in model.images])
+        self.is_bead, across = beads[self.image], model.round_of[:, None] != model.round_of
+        self._across_tissue = across & ~beads & ~beads[:, None]
         self.on_signal = np.zeros(len(model.rounds), bool)
         """The rounds whose own spots align them, so that they need no beads."""
         self.basis = model.basis(self.raw)
@@ -69,6 +73,8 @@ class BundleAdjustment:
         self.normal = np.zeros((len(self.values),) * 2)
         step, nodes = grid(model.shape)
         self.deformations = [DeformationField(np.zeros((2, *nodes)), step) for _ in model.rounds]
+        self._homogeneous = np.column_stack([self.raw, np.ones(len(self.raw))])
+        self._members = [np.flatnonzero(self.round == r) for r in range(len(model.rounds))]
         self._deformed = np.zeros_like(self.raw)
         self._coloured = self.raw.copy()  # in the first channel's pixels
         self.allowed = model.comparable(start)
@@ -117,45 +123,48 @@ class BundleAdjustment:
         radius = _OUTER * spread
         crowding = (self.spots * radius) ** 2 * 4 / np.prod(self.model.shape)
         some = np.flatnonzero(self.rank[: self.spots] ** 2 * crowding <= _PAIRS)
-        points = self.placed[some]
-        a, b = neighbours(points, points, radius)
-        once = a < b
-        a, b = some[a[once]], some[b[once]]
+        a, b = (some.take(one) for one in pairs_within(self.placed.take(some, axis=0), radius))
         squares = squared(self.gaps(a, b))
-        kept = self.allowed[self.image[a], self.image[b]] & (squares < radius**2)
-        return a[kept], b[kept], squares[kept] / spread**2
+        kept = np.flatnonzero(self.allowed.take(self.image_pair(a, b)) & (squares < radius**2))
+        return a.take(kept), b.take(kept), squares.take(kept) / spread**2
+
+    def image_pair(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The place of each pair of points in a flattened (image, image) table."""
+        return self.image.take(a) * len(self.model.images) + self.image.take(b)
 
     def tally(
         self, key: np.ndarray, squares: np.ndarray, size: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each key: the close candidates, and how many of them chance explains."""
-        close = squares < _INNER**2
-        ring = np.bincount(key[~close], minlength=size)
-        return np.bincount(key[close], minlength=size), ring * _INNER**2 / (_OUTER**2 - _INNER**2)
+        close, ring = np.bincount(key + size * (squares >= _INNER**2), None, 2 * size).reshape(
+            2, -1
+        )
+        return close, ring * _INNER**2 / (_OUTER**2 - _INNER**2)
 
     def match(self, spread: float, codes: np.ndarray | None = None) -> Pairs:
         """The likely pairs of spots, followed by the landmarks."""
         a, b, squares = self.candidates(spread)
         count = len(self.model.images)
-        key = self.image[a] * count + self.image[b]
+        key = self.image_pair(a, b)
         close, expected = self.tally(key, squares, count**2)
         # Each pair of images shares its own fraction of spots, from all to none. Where there are
         # too few to tell, it is like that of other pairs of the same kind.
         kinds = self.model.pair_kinds.ravel()
         usual = _odds(np.bincount(kinds, close), np.bincount(kinds, expected), 0)
         ratio = _odds(close, expected, usual[kinds])
-        odds = np.minimum(ratio[key] * _INNER**2 / 2, 30) * np.exp(-squares / 2)
-        kept = odds > 0.01
-        a, b, squares, posterior = a[kept], b[kept], squares[kept], odds[kept] / (1 + odds[kept])
+        odds = np.minimum(ratio * _INNER**2 / 2, 30).take(key) * np.exp(squares.astype("f4") / -2)
+        kept = np.flatnonzero(odds > 0.01)
+        a, b, key, squares, odds = (one.take(kept) for one in (a, b, key, squares, odds))
+        posterior = odds / (1 + odds)
         firmness = 1 - (posterior * (1 - posterior)) @ squares / (2 * posterior.sum() + 1e-9)
-        shared = posterior * (self.round[a] != self.round[b]) * ~(self.is_bead[a] | self.is_bead[b])
-        ends = self.round[np.r_[a, b]]
-        self.on_signal = np.bincount(ends, np.tile(shared, 2), len(self.on_signal)) > _ENOUGH
+        shared = np.bincount(key, posterior, count**2).reshape(count, count) * self._across_tissue
+        ends = shared.sum(0) + shared.sum(1)
+        self.on_signal = np.bincount(self.model.round_of, ends) > _ENOUGH
         if codes is not None:
             posterior *= np.where(self._decoded(a, b, posterior, codes), 1, 0.2)
         c, d, weight, error = self._landmarks(spread)
         precision = np.r_[posterior / spread**2, weight / error**2]
-        a, b, posterior = np.r_[a, c], np.r_[b, d], np.r_[posterior, weight]
+        a, b, posterior = map(np.concatenate, ((a, c), (b, d), (posterior, weight)))
         return Pairs(a, b, posterior, precision * self.glass_weight(a, b), max(firmness, 0.4))
 
     def glass_weight(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -176,22 +185,27 @@ class BundleAdjustment:
     ) -> np.ndarray:
         """Whether each pair is two bits of the codeword that its first spot and partners spell."""
         count = len(self.model.images)
-        first, row = np.unique(a, return_inverse=True)
-        rows = np.full(self.spots, -1)
-        rows[first] = np.arange(len(first))
-        amplitude = np.sqrt(self.strength)
-        seen = np.zeros((len(first) + 1, count), np.float32)  # the last row takes the others
-        seen[rows[first], self.image[first]] = amplitude[first]
+        leads = np.bincount(a, minlength=self.spots) > 0
+        first = np.flatnonzero(leads)
+        rows = np.where(leads, leads.cumsum() - 1, len(first))
+        amplitude = np.sqrt(self.strength) * codes.any(0).take(self.image)
+        seen = np.zeros((len(first) + 1) * count, np.float32)  # the last row takes the others
+        seen[rows[first] * count + self.image[first]] = amplitude[first]
         for own, other in ((a, b), (b, a)):
-            seen[rows[own], self.image[other]] = posterior * amplitude[other]
-        seen = seen[:-1] * codes.any(0)
-        seen /= np.linalg.norm(seen, axis=1, keepdims=True) + 1e-9
-        words = codes / (np.linalg.norm(codes, axis=1, keepdims=True) + 1e-9)
-        blocks = np.array_split(seen, len(seen) * len(words) // 2**21 + 1)
+            seen[rows.take(own) * count + self.image.take(other)] = posterior * amplitude.take(
+                other
+            )
+        seen = seen.reshape(-1, count)
+        words = (codes / (np.linalg.norm(codes, axis=1, keepdims=True) + 1e-9)).astype(np.float32)
+        blocks = np.array_split(seen, len(seen) * len(words) // 2**17 + 1)  # within the cache
         best = np.concatenate([(block @ words.T).argmax(1) for block in blocks])
-        fits = (seen * words[best]).sum(1) > 0.75
-        gene = best[row]
-        return fits[row] & (codes[gene, self.image[a]] > 0) & (codes[gene, self.image[b]] > 0)
+        along, length = (
+            np.einsum("ij,ij->i", seen, one) for one in (words.take(best, axis=0), seen)
+        )
+        row, lit = rows.take(a), codes > 0
+        gene = best.take(row) * count
+        fits = (along > 0.75 * np.sqrt(length)).take(row)
+        return fits & lit.take(gene + self.image.take(a)) & lit.take(gene + self.image.take(b))
 
     def _scatter(self, pairs: Pairs) -> float:
         weight = pairs.precision * (pairs.a < self.spots)
@@ -199,11 +213,12 @@ class BundleAdjustment:
         return float(np.sqrt(weight @ squares / (2 * weight.sum() + 1e-9)))
 
     def _place(self) -> None:
-        self.placed = self._deformed.copy()
+        self.placed = np.empty_like(self.raw)
         maps, colours = self.model.matrices(self.values), self.model.colour_matrices(self.values)
         for index, part in self._parts:
-            self.placed[part] += move(maps[index], self.raw[part])
-            self._coloured[part] = move(colours[index], self.raw[part])
+            np.matmul(self._homogeneous[part], maps[index, :2].T, out=self.placed[part])
+            np.matmul(self._homogeneous[part], colours[index, :2].T, out=self._coloured[part])
+        self.placed += self._deformed
 
     def _tighten_prior(self) -> None:
         """Most images have no shift of their own, and those that have one keep it."""
@@ -213,51 +228,50 @@ class BundleAdjustment:
 
     def _fit_affine(self, pairs: Pairs) -> None:
         """One Gauss-Newton step for the (rows, 2) `values`."""
-        a, b, count, size = pairs.a, pairs.b, len(self.model.images), len(self.raw)
-        weighted_gaps = self.gaps(a, b).T * pairs.precision
-        weight = pairs.precision * np.where(a < self.spots, pairs.firmness, 1)
-        point_gradient = np.stack(
-            [np.bincount(a, p, size) - np.bincount(b, p, size) for p in weighted_gaps], 1
+        a, b, count = pairs.a, pairs.b, len(self.model.images)
+        firmness = np.where(a < self.spots, pairs.firmness, 1)
+        normal, gradient = normal_equations(
+            a, b, self.image, self.basis, self.gaps(a, b), pairs.precision, firmness, count
         )
-        point_weight = np.bincount(a, weight, size) + np.bincount(b, weight, size)
-        normal, gradient = np.zeros((count, 3, count, 3)), np.zeros((count, 3, 2))
-        key = self.image[a] * count + self.image[b]
-        left, right = self.basis.take(a, axis=0).T * weight, self.basis.take(b, axis=0).T
-        for i, j in np.ndindex(3, 3):
-            normal[:, i, :, j] -= np.bincount(key, left[i] * right[j], count**2).reshape(count, -1)
-        normal += normal.transpose(2, 3, 0, 1)
-        for index, part in self._parts:
-            normal[index, :, index] += self.basis[part].T * point_weight[part] @ self.basis[part]
-            gradient[index] += self.basis[part].T @ point_gradient[part]
         design = self.model.design
-        self.normal = design.T @ normal.reshape(3 * count, -1) @ design
-        gradient = design.T @ gradient.reshape(-1, 2)
+        self.normal = design.T @ normal @ design
+        gradient = design.T @ gradient
         gradient += self.prior[:, None] * (self.guess - self.values)
         self.values += np.linalg.solve(self.normal + np.diag(self.prior), gradient)
         self._place()
 
     def _fit_deformations(self, pairs: Pairs, tune: bool, spread: float) -> None:
-        first, second = self.round[pairs.a], self.round[pairs.b]
-        across = first != second
+        if not (tune or any(field.length for field in self.deformations)):
+            return
+        across = np.flatnonzero(self.round.take(pairs.a) != self.round.take(pairs.b))
+        own, other = (
+            np.concatenate([one.take(across) for one in ends])
+            for ends in ((pairs.a, pairs.b), (pairs.b, pairs.a))
+        )
+        posterior, precision = (
+            np.tile(one.take(across), 2) for one in (pairs.posterior, pairs.precision)
+        )
+        # A spot with many partners is still one measurement.
+        precision /= np.maximum(np.bincount(own, posterior), 1).take(own)
+        rounds = self.round.take(own).astype(np.int16)
+        stops = np.bincount(rounds, minlength=len(self.deformations)).cumsum()
+        by_round = np.split(np.argsort(rounds, kind="stable"), stops[:-1])
         # The first round goes last, so that one deformed round is not shared out among the rest.
-        for index, field in reversed(list(enumerate(self.deformations))):
+        for field, chosen, mine in reversed(
+            list(zip(self.deformations, by_round, self._members, strict=True))
+        ):
             if not (tune or field.length):
                 continue
-            chosen = np.flatnonzero(across & ((first == index) | (second == index)))
-            a, b, leads = pairs.a[chosen], pairs.b[chosen], first[chosen] == index
-            own, other = np.where(leads, a, b), np.where(leads, b, a)
-            # A spot with many partners is still one measurement.
-            partners = np.bincount(own, pairs.posterior[chosen])[own]
-            firmness = np.where(own < self.spots, pairs.firmness, 1)
-            precision = pairs.precision[chosen] / np.maximum(partners, 1) * firmness
-            residuals = self.gaps(own, other) / firmness[:, None]
+            a, b, weight = own.take(chosen), other.take(chosen), precision.take(chosen)
+            firm = weight * np.where(a < self.spots, pairs.firmness, 1)
             # While matches are vague, a supple fit would chase chance ones.
-            field.update(self._coloured[own], residuals, precision, 40 * spread, tune)
+            points = self._coloured.take(a, axis=0)
+            field.update(points, self.gaps(a, b).T * weight, firm, 40 * spread, tune)
             if field.length:
-                mine = self.round == index
-                shifts = field.at(self._coloured[mine])
-                self.placed[mine] += shifts - self._deformed[mine]
-                self._deformed[mine] = shifts
+                shifts = field.at(self._coloured.take(mine, axis=0))
+                for axis in range(2):
+                    self.placed[:, axis][mine] += shifts[:, axis] - self._deformed[:, axis][mine]
+                    self._deformed[:, axis][mine] = shifts[:, axis]
 
 
 def _odds(close: np.ndarray, expected: np.ndarray, usual: np.ndarray | float) -> np.ndarray:

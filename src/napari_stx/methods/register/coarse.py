@@ -7,16 +7,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from napari_stx.methods.register.features import Features
+from napari_stx.methods.register.features import Features, total
 from napari_stx.methods.register.intensity import correlate, landmarks, normalise
+from napari_stx.methods.register.near_points import neighbours
 from napari_stx.methods.register.point_sets import (
+    AMPLE,
     NEAR,
     Landmarks,
     Match,
     PointSet,
     match_sets,
     move,
-    neighbours,
     rigid,
     vote,
     vote_magnification,
@@ -27,7 +28,6 @@ from napari_stx.model.work import check_cancelled
 _GUIDES = ("beads", "nuclei", "cells")
 _FEW, _PLENTY = 4000, 20_000  # spots for a first and a second try
 _OVERRULING = 16  # the score with which spots may contradict a stain
-_AMPLE = 60  # a score beyond which fewer spots would have done
 
 Evidence = tuple[Image, Image, Landmarks]
 """A moving image, a fixed one, and the places that they share."""
@@ -57,13 +57,13 @@ def copies(features: dict[Image, Features]) -> dict[Image, Image]:
     stains = [image for image in features if image.role in _GUIDES]
     stains.sort(key=lambda image: image.round not in anchored)
     found: dict[Image, Image] = {}
+    rows = {image: np.nan_to_num(features[image].thumbnail[::8]) for image in stains}
     for index, image in enumerate(stains):
-        mine = np.nan_to_num(features[image].thumbnail[::4])
+        # Two exposures differ by about as much as neighbouring pixels do.
+        mine = rows[image][:, 1:]
+        detail = np.abs(mine - rows[image][:, :-1]).sum()
         for other in stains[:index]:
-            # Two exposures differ by about as much as neighbouring pixels do.
-            theirs = np.nan_to_num(features[other].thumbnail[::4])
-            apart, detail = (np.abs(mine[:, 1:] - r).sum() for r in (theirs[:, 1:], mine[:, :-1]))
-            if apart < 0.02 * detail:
+            if np.abs(mine - rows[other][:, 1:]).sum() < 0.02 * detail:
                 found.setdefault(image, found.get(other, other))
     return found
 
@@ -110,7 +110,10 @@ class CoarseSearch:
         return start
 
     def _images(self, **wanted: str) -> list[Image]:
-        return [i for i in self.features if all(getattr(i, k) == v for k, v in wanted.items())]
+        images = list(self.features)
+        for key, value in wanted.items():
+            images = [image for image in images if getattr(image, key) == value]
+        return images
 
     def _count(self, **wanted: str) -> int:
         return sum(len(self.features[image].spots) for image in self._images(**wanted))
@@ -126,7 +129,7 @@ class CoarseSearch:
     def _normalised(self, images: list[Image], haze: bool = False) -> np.ndarray:
         key = haze, *images
         if key not in self._thumbnails:
-            summed = np.sum([self.features[image].thumbnail for image in images], axis=0)
+            summed = total([self.features[image].thumbnail for image in images])
             without = haze * (2 * round(4 * self.unit / self.factor) + 3)
             self._thumbnails[key] = normalise(summed, without)
         return self._thumbnails[key]
@@ -164,8 +167,10 @@ class CoarseSearch:
         """A shift, or a magnification if that matches better: a shift then fits just one patch."""
         radius = NEAR * self.unit
         shifted = vote(moving.placed, fixed.placed, radius, self.unit, sharp=sharp)
+        if shifted and shifted.throughout:
+            return shifted
         score = shifted.score if shifted else 0
-        effort = max(_AMPLE / max(score, _AMPLE), 0.2)
+        effort = max(AMPLE / max(score, AMPLE), 0.2)
         matrix = vote_magnification(moving, fixed, (self.size - 1) / 2, self.unit, effort)
         if matrix is None:
             return shifted

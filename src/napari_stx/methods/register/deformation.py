@@ -42,20 +42,21 @@ class DeformationField:
     def update(
         self,
         points: np.ndarray,
-        residuals: np.ndarray,
+        pulls: np.ndarray,
         precision: np.ndarray,
         shortest: float,
         tune: bool,
     ) -> None:
         """Take up what is smooth in the residuals; with `tune`, try another stiffness too.
 
-        `points` and `residuals` are (pairs, 2). No detail is finer than `shortest` pixels.
+        `points` is (pairs, 2), and `pulls` the (2, pairs) residuals times their precision. No
+        detail is finer than `shortest` pixels.
         """
         shape = self.shifts.shape[1:]
         node = np.ravel_multi_index(tuple(np.rint(points.T / self.step).astype(int)), shape, "clip")
         weight, *sums = (
             np.bincount(node, values, shape[0] * shape[1]).reshape(shape).astype(float)
-            for values in (precision, *(residuals.T * precision))
+            for values in (precision, *pulls)
         )
         z_score, size = _autocorrelation(weight, np.array(sums))
         if not self.length:
@@ -76,10 +77,15 @@ class DeformationField:
 
 def _without_affine(shifts: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Leave to the affine map what it can do, or the two would creep apart and cancel."""
-    basis = np.r_[np.ones((1, weight.size)), np.indices(weight.shape).reshape(2, -1)].T
-    root = np.sqrt(weight.reshape(-1, 1))
-    coefficients = np.linalg.lstsq(basis * root, shifts.reshape(2, -1).T * root)[0]
-    return shifts - (basis @ coefficients).T.reshape(shifts.shape)
+    basis = _affine_basis(weight.shape)
+    weighted = basis * weight.ravel()
+    coefficients = np.linalg.lstsq(weighted @ basis.T, weighted @ shifts.reshape(2, -1).T)[0]
+    return shifts - (coefficients.T @ basis).reshape(shifts.shape)
+
+
+@lru_cache(maxsize=8)
+def _affine_basis(shape: tuple[int, ...]) -> np.ndarray:
+    return np.r_[np.ones((1, shape[0] * shape[1])), np.indices(shape).reshape(2, -1)]
 
 
 def _autocorrelation(weight: np.ndarray, sums: np.ndarray) -> tuple[float, float]:
@@ -96,26 +102,31 @@ def _autocorrelation(weight: np.ndarray, sums: np.ndarray) -> tuple[float, float
 
 def _held_out_error(weight: np.ndarray, sums: np.ndarray, length: float, size: float) -> float:
     """The error on the white nodes of a chessboard, of a fit to the black ones."""
-    black = np.indices(weight.shape).sum(0) % 2
+    black = np.zeros_like(weight)
+    black[::2, 1::2] = black[1::2, ::2] = 1
     fit = _posterior_mean(weight * black, sums * black, length, size)
     return float(((weight * fit**2 - 2 * sums * fit) * (1 - black)).sum())
 
 
 def _posterior_mean(weight: np.ndarray, sums: np.ndarray, length: float, size: float) -> np.ndarray:
     """The (2, rows, columns) shifts, from each node's precision and its weighted `sums`."""
-    down, across = (_modes(count, length) for count in weight.shape)
+    (down, down_pairs), (across, across_pairs) = (_modes(count, length) for count in weight.shape)
     m, n = down.shape[1], across.shape[1]
-    pairs = [(u[:, :, None] * u[:, None, :]).reshape(len(u), -1) for u in (down, across)]
-    normal = (pairs[0].T @ weight @ pairs[1]).reshape(m, m, n, n).transpose(0, 2, 1, 3)
-    normal = normal.reshape(m * n, m * n) + np.eye(m * n) / size**2
+    normal = (down_pairs.T @ weight @ across_pairs).reshape(m, m, n, n).transpose(0, 2, 1, 3)
+    normal = normal.reshape(m * n, m * n)
+    normal.flat[:: m * n + 1] += size**-2
     coefficients = np.linalg.solve(normal, (down.T @ sums @ across).reshape(2, -1).T)
     return down @ coefficients.T.reshape(2, m, n) @ across.T
 
 
 @lru_cache(maxsize=64)
-def _modes(count: int, length: float) -> np.ndarray:
-    """A square root of the Gaussian covariance along one axis, without its faint modes."""
+def _modes(count: int, length: float) -> tuple[np.ndarray, np.ndarray]:
+    """A square root of the Gaussian covariance along one axis, and each pair of its modes' product.
+
+    Faint modes are left out.
+    """
     nodes = np.arange(count) / length
     values, vectors = np.linalg.eigh(np.exp(-0.5 * np.subtract.outer(nodes, nodes) ** 2))
     kept = values > 1e-3 * values[-1]
-    return vectors[:, kept] * np.sqrt(values[kept])
+    modes = vectors[:, kept] * np.sqrt(values[kept])
+    return modes, (modes[:, :, None] * modes[:, None, :]).reshape(count, -1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pairs
 from napari_stx.methods.register.features import FOCUS_BLOCKS, Features
+from napari_stx.methods.register.normal_equations import normal_equations
 from napari_stx.model.experiment import Image
 from napari_stx.model.warp import interpolate
 
@@ -43,19 +44,22 @@ def fit_focus(
     starts = np.r_[0 : model.own.start : 3, model.chromatic.start : model.chromatic.stop : 3]
     tilts = np.c_[starts + 1, starts + 2]
     rows, left = np.zeros((count, 3)), steps
+    ends = *np.arange(2 * len(a)).reshape(2, -1), np.r_[b, a], np.r_[basis, basis]
 
     def solve(scale: float) -> tuple[np.ndarray, np.ndarray]:
         precision = 4 * weight / (1 + (left / scale) ** 2) ** 2
-        normal, gradient = _normal_equations(a, b, basis, steps, precision, count)
+        normal, gradient = normal_equations(
+            *ends, steps[:, None], precision, np.ones(len(a)), count
+        )
         hessian = model.design.T @ normal @ model.design + np.diag(prior_sd**-2)
         covariance = np.linalg.inv(hessian)
         scatter = np.sqrt(precision @ left**2 / (weight.sum() + 1e-9))
-        return covariance @ model.design.T @ gradient, np.sqrt(np.diag(covariance)) * scatter
+        return covariance @ model.design.T @ gradient[:, 0], np.sqrt(np.diag(covariance)) * scatter
 
     for iteration, scale in enumerate([*np.geomspace(planes, _OUTLYING, 5), *[_OUTLYING] * 3]):
         values, errors = solve(scale)
         rows = (model.design @ values).reshape(-1, 3)
-        left = steps - ((rows[b] - rows[a]) * basis).sum(1)
+        left = steps - np.einsum("ij,ij->i", rows.take(b, axis=0) - rows.take(a, axis=0), basis)
         if iteration == 5:
             size, error = (np.hypot(*one[tilts].T) for one in (values, errors))
             prior_sd[tilts[size < np.maximum(3 * error, _SLIGHT)]] = _FIXED
@@ -75,19 +79,25 @@ def missed_depth(
     model = fit.model
     planes = _planes(fit, features)
     signal = np.array([image.role == "signal" for image in model.images]) & (planes > 2)
-    mine = np.flatnonzero(signal[fit.image[: fit.spots]])
+    mine = np.flatnonzero(signal[fit.image[: fit.spots]] & np.isfinite(fit.depth[: fit.spots]))
     if not len(mine):
         return np.zeros((len(rows), len(points)))
     dz = (rows[fit.image[mine]] * model.basis(fit.placed[mine])).sum(1)
     z = np.arange(planes.max())
     spots = np.histogram(fit.depth[mine] - dz, len(z), (-0.5, len(z) - 0.5))[0]
 
-    def beyond(shifts: np.ndarray) -> np.ndarray:
-        last = planes[:, None, None] - 1
-        return (np.abs(z + shifts[..., None] - last / 2) > last / 2 + 0.5) & (z <= last)
+    last = planes[:, None] - 1
 
-    density = spots / np.maximum((~beyond(rows[:, :1]))[signal, 0].sum(0), 1)
-    missed = beyond(rows @ model.basis(points).T) @ density / (density.sum() + 1e-9)
+    def beyond(shifts: np.ndarray) -> np.ndarray:
+        """(planes, image, points)."""
+        return (np.abs(z[:, None, None] + shifts - last / 2) > last / 2 + 0.5) & (
+            z[:, None, None] <= last
+        )
+
+    density = spots / np.maximum((~beyond(rows[:, :1]))[:, signal, 0].sum(1), 1)
+    missed = np.einsum(
+        "z,zip->ip", density / (density.sum() + 1e-9), beyond(rows @ model.basis(points).T)
+    )
     return missed * signal[:, None]
 
 
@@ -145,21 +155,3 @@ def _profile_shifts(fixed: np.ndarray, moving: np.ndarray) -> np.ndarray:
         np.minimum((fixed > 0).sum(0), (moving > 0).sum(0)) // 2, 2
     )
     return shifts[(correlations - 1e-3 * (shifts[:, None] / planes) ** 2).argmax(0)]
-
-
-def _normal_equations(
-    a: np.ndarray,
-    b: np.ndarray,
-    basis: np.ndarray,
-    steps: np.ndarray,
-    precision: np.ndarray,
-    count: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """For three terms of each of `count` images, whose differences from `a` to `b` are `steps`."""
-    normal, gradient = np.zeros((count, 3, count, 3)), np.zeros((count, 3))
-    for i, term in enumerate(basis.T * precision):
-        gradient[:, i] = np.bincount(b, term * steps, count) - np.bincount(a, term * steps, count)
-        for j in range(3):
-            links = np.bincount(a * count + b, term * basis[:, j], count**2).reshape(count, count)
-            normal[:, i, :, j] = np.diag(links.sum(0) + links.sum(1)) - links - links.T
-    return normal.reshape(3 * count, -1), gradient.ravel()

@@ -11,12 +11,14 @@ import cv2
 import numpy as np
 
 from napari_stx.methods.register.affine_model import AffineModel
-from napari_stx.methods.register.features import CLEAR, Features, shrinkage
+from napari_stx.methods.register.features import Features, shrinkage
+from napari_stx.methods.register.spots import CLEAR
 from napari_stx.methods.register.summary import listed, overruled, way_out
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import not_measured, passed, stop
+from napari_stx.numerics.quantiles import quantile
 
 ENOUGH_SPOTS = 40
 """With fewer clear spots, an image may show nothing but debris."""
@@ -55,17 +57,18 @@ def image_statistics(features: Mapping[Image, Features], model: AffineModel) -> 
     table, details = np.full((5, len(model.images)), np.nan), []
     index = [model.images.index(image) for image in features]
     for at, found in zip(index, features.values(), strict=True):
-        known = np.isfinite(found.haze)
-        haze = np.where(known, found.haze, np.median(found.haze[known]) if known.any() else 0)
+        haze, known = found.haze, np.isfinite(found.haze)
+        if not known.all():
+            haze = np.where(known, haze, float(quantile(haze[known], 0.5)) if known.any() else 0)
         detail = (cv2.blur(haze, (3, 3)) - cv2.blur(haze, (15, 15)))[::2, ::2]
-        contrast = np.quantile(abs(detail[known[::2, ::2]]), 0.75) if known[::2, ::2].any() else 0
+        contrast = quantile(abs(detail[known[::2, ::2]]), 0.75) if known[::2, ::2].any() else 0
         table[:3, at] = np.count_nonzero(found.spots[:, 3] > CLEAR), found.spot_sigma, contrast
-        table[4, at] = np.quantile(haze[::2, ::2], 0.1)
+        table[4, at] = quantile(haze[::2, ::2], 0.1)
         details.append(detail.ravel() / (np.linalg.norm(detail) + 1e-30))
     table[3, index] = (np.inner(details, details) - np.eye(len(index))).max(1)
     constant = [image in features and features[image].constant for image in model.images]
     checksum = np.zeros(len(model.images), np.int64)
-    checksum[index] = [zlib.crc32(found.thumbnail.tobytes()) for found in features.values()]
+    checksum[index] = [zlib.crc32(found.small.tobytes()) for found in features.values()]
     names = "spot_count", "spot_sigma", "contrast", "correlation", "floor", "constant", "checksum"
     return dict(zip(names, [*table, np.array(constant), checksum], strict=True))
 
@@ -96,6 +99,10 @@ def dead_blocks(
 
 def _dead_lines(thumbnail: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The flat rows and columns; none if the rest is often flat too, as when it was clipped."""
+    some = np.nan_to_num(thumbnail[:, ::16]), np.nan_to_num(thumbnail[::16]).T
+    rows, columns = ((one == one[:, :1]).all(1) for one in some)
+    if not (rows.any() or columns.any()):
+        return rows, columns
     pixels = np.nan_to_num(thumbnail)
     rows, columns = np.ptp(pixels, axis=1) == 0, np.ptp(pixels, axis=0) == 0
     rest = pixels[::2][~rows[::2]][:, ~columns]

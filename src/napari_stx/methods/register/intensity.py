@@ -7,6 +7,7 @@ import numpy as np
 
 from napari_stx.methods.register.point_sets import Landmarks, rigid
 from napari_stx.numerics.blur import normalised_convolution
+from napari_stx.numerics.quantiles import quantile
 
 _PATCH = 25
 
@@ -17,11 +18,11 @@ def normalise(thumbnail: np.ndarray, without: int = 0) -> np.ndarray:
     Spots up to `without` pixels across (an odd number) are left out, and the haze remains.
     """
     valid = np.isfinite(thumbnail)
-    low = thumbnail.min(where=valid, initial=np.inf)
-    high = thumbnail.max(where=valid, initial=-np.inf)
+    low, high = (extreme.reduce(thumbnail, None) for extreme in (np.fmin, np.fmax))
     if not high > low:
         return np.full(thumbnail.shape, 128, np.uint8)
-    pixels = np.where(valid, (thumbnail - low) / (high - low), np.float32(0))
+    pixels = (thumbnail - low) / (high - low)
+    pixels[~valid] = 0
 
     scale = 1 + bool(without)
     if without:
@@ -41,7 +42,7 @@ def normalise(thumbnail: np.ndarray, without: int = 0) -> np.ndarray:
         fine, wide = normalised_convolution(smooth, pixels, valid.astype("f4"), ridge=1e-6)
     detail = (fine - wide) * valid
     power = np.abs(cv2.blur(detail * detail, (25, 25)))
-    floor = 2 * np.quantile(power[::4, ::4], 0.75) + 0.01 * power.mean() + 1e-12
+    floor = 2 * quantile(power[::4, ::4], 0.75) + 0.01 * power.mean() + 1e-12
     return np.clip(detail / np.sqrt(power + np.float32(floor)) * 30 + 128.5, 0, 255).astype("u1")
 
 
@@ -53,22 +54,23 @@ def correlate(
     `near`, a shift and a radius, limits the search.
     """
     shrink = 2 if max(fixed.shape) > 320 and min(*fixed.shape, *moving.shape) > 1 else 1
-    small = [
-        cv2.resize(t.astype("f4") - 128, None, fx=1 / shrink, fy=1 / shrink, interpolation=3)
-        for t in (moving, fixed)
-    ]
+    small = [_shrunk(one.astype("f4") - 128, shrink) for one in (moving, fixed)]
     sides = np.maximum(small[0].shape, small[1].shape)
     size = [cv2.getOptimalDFTSize(2 * int(side)) for side in sides]
-    spectra = [
-        cv2.dft(np.pad(s, [(0, n - m) for n, m in zip(size, s.shape, strict=True)])) for s in small
-    ]
+    padded = (
+        cv2.copyMakeBorder(
+            one, 0, size[0] - len(one), 0, size[1] - one.shape[1], cv2.BORDER_CONSTANT
+        )
+        for one in small
+    )
+    spectra = [cv2.dft(one) for one in padded]
     score: np.ndarray = cv2.idft(cv2.mulSpectrums(spectra[1], spectra[0], 0, conjB=True))
     y, x = (np.fft.fftfreq(n, 1 / n).astype("f4") for n in size)
     overlap = np.outer(
         *(np.clip(1 - abs(s) / n, 0.03, 1) for s, n in ((y, sides[0]), (x, sides[1])))
     )
     score /= np.sqrt(overlap)
-    noise = 1.48 * np.median(np.abs(score[::3, ::3][overlap[::3, ::3] > 0.1]))
+    noise = 1.48 * quantile(np.abs(score[::3, ::3][overlap[::3, ::3] > 0.1]), 0.5)
     if near is None:
         score *= overlap > 0.15
     else:
@@ -108,11 +110,17 @@ def landmarks(
     shared[low[0] : high[0], low[1] : high[1]] = 1
     if not shared.any():
         return None
-    apart = max(5, np.sqrt(shared.sum()) / 22)
-    corners = cv2.goodFeaturesToTrack(fixed, 200, 0.08, apart, mask=shared, blockSize=7)
+    apart = max(5, np.sqrt(np.count_nonzero(shared)) / 22)
+    # A patch's middle need not be exact, and so a large image is searched at half its size.
+    shrink = 2 if min(fixed.shape) > 320 else 1
+    small, shared = (_shrunk(one, shrink) for one in (fixed, shared))
+    block = 7 if shrink == 1 else 3
+    corners = cv2.goodFeaturesToTrack(
+        small, 200, 0.08, apart / shrink, mask=shared, blockSize=block
+    )
     if corners is None:
         return None
-    start = corners.reshape(-1, 2)
+    start = corners.reshape(-1, 2) * shrink
     guess = start - (shift[::-1] / factor).astype("f4")
     end, status, _ = cv2.calcOpticalFlowPyrLK(
         fixed,
@@ -133,6 +141,10 @@ def landmarks(
     if close.sum() < max(min_count, 0.6 * len(close)):
         return None
     return Landmarks(end[close], start[close], matrix, 0.3 + 0.25 * factor)
+
+
+def _shrunk(image: np.ndarray, factor: int) -> np.ndarray:
+    return cv2.resize(image, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
 
 
 def _patches(image: np.ndarray, xy: np.ndarray) -> np.ndarray:

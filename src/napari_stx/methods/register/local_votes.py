@@ -9,9 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 
-from napari_stx.methods.register.point_sets import neighbours, poisson_llr, squared
+from napari_stx.methods.register.blocks import convolved, widened
+from napari_stx.methods.register.near_points import pairs_within
+from napari_stx.methods.register.point_sets import poisson_llr, squared
+from napari_stx.numerics.jit import kernel
 
 SUGGESTIVE, CERTAIN = 9.0, 16.0
 """Log likelihood ratios, tuned on simulated MERFISH. Chance gives the first in few blocks."""
@@ -21,15 +23,16 @@ _APART = 1.5  # units: spots further apart than this are not read as one
 _SPOTS_PER_BLOCK, _MOST_BLOCKS = 10, 24
 _PAIRS = 600_000
 _SHARED = 0.56  # the variance of a count that takes half of each block beside it, over its mean
-_BESIDE = np.ones((1, 3, 3), bool)
 
 
 @dataclass(frozen=True, eq=False)
 class NearSpots:
-    """All pairs of spots within reach of the votes, both ways round, and each spot with itself."""
+    """All pairs of spots within reach of the votes, each once."""
 
     places: np.ndarray
     """(spots, 2), as shares of the tile's sides."""
+    voters: np.ndarray
+    """The indices of the spots that count."""
     a: np.ndarray
     b: np.ndarray
     steps: np.ndarray
@@ -45,10 +48,10 @@ class NearSpots:
         radius = (_BINS + 0.49) * _BIN * unit
         crowding = (2 * radius * np.isfinite(rank).sum()) ** 2 / np.prod(shape)
         some = np.flatnonzero(rank <= np.sqrt(_PAIRS / (crowding + 1)))
-        a, b = (some[ends] for ends in neighbours(points[some], points[some], radius))
+        a, b = (some[ends] for ends in pairs_within(points[some], radius))
         scaled = (points / unit).astype(np.float32)
         steps = scaled.take(b, axis=0) - scaled.take(a, axis=0)
-        return cls(points / shape, a, b, steps, squared(steps) < _APART**2)
+        return cls(points / shape, some, a, b, steps, squared(steps) < _APART**2)
 
 
 class Votes:
@@ -61,21 +64,27 @@ class Votes:
         """Count the `allowed` pairs. `group` has a number for each spot."""
         self._near, self._group = near, group
         on = np.flatnonzero(near.together)
-        members = np.bincount(near.a[on] * groups + group[near.b[on]], None, len(group) * groups)
+        a, b = near.a.take(on), near.b.take(on)
+        own, other = np.r_[a, b, near.voters], np.r_[b, a, near.voters]
+        members = np.bincount(own * groups + group.take(other), None, len(group) * groups)
         members = members.reshape(-1, groups)
-        total, self._own = members.sum(1), members[np.arange(len(group)), group]
-        self._pairs = np.flatnonzero(allowed & (group.take(near.a) != group.take(near.b)))
-        a, b = near.a.take(self._pairs), near.b.take(self._pairs)
-        # An object has one vote, however many images it shows in.
-        others = total.take(b) - members.take(b * groups + group.take(a))
-        self._weight = 1 / (self._own.take(a) * others)
-        voters = np.count_nonzero(self._own) / max(len(np.unique(group[self._own > 0])), 1)
+        self._own = members[np.arange(len(group)), group]
+        voters = np.count_nonzero(self._own) / max(
+            np.count_nonzero(np.bincount(group, self._own)), 1
+        )
         side = int(np.clip(np.sqrt(voters / _SPOTS_PER_BLOCK), 1, _MOST_BLOCKS))
         self._shape = groups, 2 * side, 2 * side
         cell = (near.places * 2 * side).astype(int).clip(0, 2 * side - 1)
         self._cell = np.ravel_multi_index((group, *cell.T), self._shape)
         block = np.ravel_multi_index((group, *(cell // 2).T), (groups, side, side))
-        peaks = self._find_peaks(block.take(a), (groups, side, side))
+        others = (np.bincount(own, None, len(group))[:, None] - members).astype(np.float32)
+        votes = np.zeros((groups, side, side, 2 * _BINS + 1, 2 * _BINS + 1), np.float32)
+        self._bins = np.zeros((2, len(near.a)), np.int32)
+        self._weights = np.zeros((2, len(near.a)), np.float32)
+        nearby, pairs = np.zeros(len(group)), (near.a, near.b, near.steps, allowed)
+        counted = self._bins, self._weights, votes.ravel(), nearby
+        _cast_votes(*pairs, group, block, self._own, others, *counted)
+        peaks = self._find_peaks(votes)
         score, apart, held = (one.repeat(2, 1).repeat(2, 2) for one in peaks)
         self.score = score
         """The log likelihood ratio of the commonest step, against chance."""
@@ -83,9 +92,8 @@ class Votes:
         """Whether that step is too long for spots to be read as one."""
         self.held = held
         """Whether many spots lie on partners all the same: another group may be at fault."""
-        self.partnered = np.bincount(a[near.together.take(self._pairs)], None, len(group)) > 0
+        self.partnered = np.bincount(np.r_[a, b], self._weights[:, on].ravel(), len(group)) > 0
         """Whether each spot lies on one of another group."""
-        nearby = np.bincount(a, 1 / others, len(group))
         self._chance = -np.expm1(-nearby * np.pi * (_APART / ((2 * _BINS + 1) * _BIN)) ** 2)
 
     def astray(self, score: float) -> np.ndarray:
@@ -111,10 +119,8 @@ class Votes:
         share = excess.sum((1, 2), keepdims=True).clip(0) / (excess.sum().clip(0) + 1)
         found = np.zeros(self._shape, bool)
         for sigma in (0.8, 1.4, 2.5):  # a few spots may not tell
-            odds, seen = (
-                ndimage.gaussian_filter(one, sigma, mode="constant", axes=(1, 2))
-                for one in (evidence * 2 * np.pi * sigma**2, excess)
-            )
+            gaussian = np.exp(-0.5 * (np.arange(4 * sigma + 0.5) / sigma) ** 2)
+            odds, seen = (convolved(one, tuple(gaussian)) for one in (evidence, excess))
             found |= (odds > score) & (seen < 0.5 * (seen.sum(0) - seen) * share / (1 - share))
         return found
 
@@ -123,6 +129,22 @@ class Votes:
         voters = np.bincount(labels, self._own > 0, count)
         return np.bincount(labels, self.partnered - self._chance, count) / (voters + 1)
 
+    def likely(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The pairs whose steps stand out: the voter, its partner, and whether they are together.
+
+        Also the probability that each is one object, shared among the object's pairs.
+        """
+        near, counts, block = (
+            self._near,
+            self._counts.take(self._bins),
+            self._bins // self._counts.shape[1],
+        )
+        way, pair = kept = np.nonzero((counts > self._lowest.take(block)) & (self._weights > 0))
+        posterior = self._weights[kept] * (1 - self._expected[block[kept]] / counts[kept])
+        ends = np.array([near.a[pair], near.b[pair]])
+        voter, partner = np.where(way, ends[::-1], ends)
+        return voter, partner, near.together[pair], posterior.astype(float)
+
     def at_spots(self, marked: np.ndarray) -> np.ndarray:
         """The value of a map at each spot, for the spot's own group."""
         return marked.take(self._cell)
@@ -130,45 +152,62 @@ class Votes:
     def _sum(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._cell, values, np.prod(self._shape)).reshape(self._shape)
 
-    def _find_peaks(self, block: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-        """Each block's `score`, `apart` and `held`. This also picks the pairs that stand out."""
-        bins = 2 * _BINS + 1
-        step = np.rint(self._near.steps.take(self._pairs, axis=0) / _BIN) + _BINS
-        cell = block * bins**2 + (step[:, 0] * bins + step[:, 1]).astype(int)
-        votes = np.bincount(cell, self._weight, np.prod(shape) * bins**2).astype(np.float32)
-        votes = _with_neighbours(votes.reshape(*shape, -1), (1, 2), 0.5).reshape(-1, bins, bins)
-        counts = _with_neighbours(votes, (1, 2), 1).reshape(len(votes), -1)
+    def _find_peaks(self, votes: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each block's `score`, `apart` and `held`, from (group, rows, columns, y, x) votes."""
+        shape, bins = votes.shape[:3], votes.shape[-1]
+        votes = convolved(votes, (1, 0.5), (1, 2)).reshape(-1, bins, bins)
+        counts = self._counts = convolved(votes, (1, 1)).reshape(len(votes), -1)
         around = np.mgrid[-1:2, -1:2].reshape(2, 1, -1)
-        best = np.array(np.divmod(counts.argmax(1), bins))[..., None]
-        each, most = np.arange(len(votes))[:, None], counts.max(1)
+        each, top = np.arange(len(votes))[:, None], counts.argmax(1)
+        best, most = np.array(np.divmod(top, bins))[..., None], counts[each[:, 0], top]
         # Clumps and fibres raise the steps beside a peak too, where true partners do not.
         beside = counts.reshape(votes.shape)[each, *(best + 4 * around).clip(0, bins - 1)]
-        expected = np.maximum(9 * votes.mean((1, 2)), np.sort(beside, axis=1)[:, -3]) + 1
+        mean = votes.reshape(counts.shape) @ np.full(bins**2, 1 / bins**2, np.float32)
+        expected = self._expected = np.maximum(9 * mean, np.sort(beside, axis=1)[:, -3]) + 1
         score = poisson_llr(most, expected) / _SHARED
         around = around + best
         peak = votes[each, *around.clip(0, bins - 1)]
         centre = (peak * (around - _BINS)).sum(2) / (peak.sum(1) + 1e-9) * _BIN
         # Where rounds lie in two camps, there are two peaks.
-        lowest = np.where(score > SUGGESTIVE, (most + expected) / 2, np.inf)
-        kept = np.flatnonzero(counts.take(cell) > lowest.take(block))
-        self.likely = self._pairs[kept]
-        """The indices of the pairs whose steps stand out."""
-        self.posterior = self._weight[kept] * (1 - expected[block[kept]] / counts.take(cell[kept]))
-        """The probability that each of them is one object, shared among the object's pairs."""
+        self._lowest = np.where(score > SUGGESTIVE, (most + expected) / 2, np.inf)
         held = counts[:, bins**2 // 2] > (most + expected) / 2
         return tuple(one.reshape(shape) for one in (score, np.hypot(*centre) > _APART, held))
 
 
-def widened(marked: np.ndarray, cells: int, within: np.ndarray | None = None) -> np.ndarray:
-    """A (group, rows, columns) map with a margin."""
-    return ndimage.binary_dilation(marked, _BESIDE, cells, mask=within)
+@kernel(error_model="numpy")
+def _cast_votes(
+    a: np.ndarray,
+    b: np.ndarray,
+    steps: np.ndarray,
+    allowed: np.ndarray,
+    group: np.ndarray,
+    block: np.ndarray,
+    own: np.ndarray,
+    others: np.ndarray,
+    bins: np.ndarray,
+    weights: np.ndarray,
+    votes: np.ndarray,
+    nearby: np.ndarray,
+) -> None:
+    """Let both ends of each allowed pair of two groups vote, and note (2, pairs) bins and weights.
 
-
-def _with_neighbours(counts: np.ndarray, axes: tuple[int, ...], share: float) -> np.ndarray:
-    """Each count, and a share of the two beside it, along each axis in turn."""
-    for axis in axes:
-        beside, counts = np.moveaxis(counts * np.float32(share), axis, 0), counts.copy()
-        view = np.moveaxis(counts, axis, 0)
-        view[1:] += beside[:-1]
-        view[:-1] += beside[1:]
-    return counts
+    An object has one vote, however many images it shows in: `own` counts the spots of its group on
+    each spot, and (spots, groups) `others` those of any other than that group. `nearby` gets the
+    objects around each spot.
+    """
+    side = 2 * _BINS + 1
+    for p in range(len(a)):
+        if not allowed[p] or group[a[p]] == group[b[p]]:
+            continue
+        down, across = (
+            int(steps[p, 0] * (1 / _BIN) + side / 2),
+            int(steps[p, 1] * (1 / _BIN) + side / 2),
+        )
+        voter, partner, step = a[p], b[p], down * side + across
+        for way in range(2):
+            share = 1 / others[partner, group[voter]]
+            at, weight = block[voter] * side * side + step, share / own[voter]
+            bins[way, p], weights[way, p] = at, weight
+            votes[at] += weight
+            nearby[voter] += share
+            voter, partner, step = partner, voter, side * side - 1 - step

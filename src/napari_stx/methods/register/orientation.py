@@ -97,7 +97,7 @@ def orientation_evidence(
     count = 8 if model.shape[0] == model.shape[1] else 4  # a transposed oblong would not fit
 
     def picture(images: Sequence[Image]) -> list[np.ndarray]:
-        return _bands([features[image].thumbnail for image in images])
+        return _bands([features[image].small for image in images])
 
     channels = np.zeros((len(model.channels),) * 2 + (8,))
     shown = dict.fromkeys(image.channel for image in features)
@@ -133,9 +133,9 @@ def image_orientations(
     scores, count = np.zeros((len(model.images), 8)), 8 if model.shape[0] == model.shape[1] else 4
     for index in np.flatnonzero(correlation < 0.5 * np.nanmedian(correlation)):
         image = model.images[index]
-        others = [f.thumbnail for i, f in features.items() if i.round == image.round and i != image]
+        others = [f.small for i, f in features.items() if i.round == image.round and i != image]
         if image.role == "signal" and len(others) > 1:
-            pair = _bands(others), _bands([features[image].thumbnail])
+            pair = _bands(others), _bands([features[image].small])
             scores[index, :count] = _scores(*pair, count, NEAR * unit / max(model.shape))
     return scores
 

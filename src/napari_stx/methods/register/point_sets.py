@@ -2,57 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from napari_stx.methods.register.features import Features
+from napari_stx.methods.register.near_points import distinct, neighbours, pairs_within
 from napari_stx.model.experiment import Image
+from napari_stx.numerics.jit import kernel
 
 NEAR = 16
 """How far spots may lie from where a thumbnail puts them, in units."""
 STILL_PX = 0.75
 """Spots of two rounds that are this close in raw pixels may be fixed to the camera."""
 
+AMPLE = 60
+"""A score beyond which fewer spots would have done."""
+
 _PAIRS = 60_000
 _WIDTHS = (3, 5, 9)
 _BEYOND_CHANCE = 7
 _MAGNIFICATION = 0.09  # the most by which one channel is expected to differ from another
-
-
-def neighbours(a: np.ndarray, b: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of all pairs of (y, x) points that differ by at most `radius` on both axes."""
-    if not len(a) or not len(b):
-        return np.zeros(0, int), np.zeros(0, int)
-    # One sorted axis holds strips of height `radius`, end to end.
-    span = np.abs(a[:, 1]).max() + np.abs(b[:, 1]).max() + radius + 1
-    keys_a, keys_b = (np.floor(p[:, 0] / radius) * 2 * span + p[:, 1] for p in (a, b))
-    order_a, order_b = np.argsort(keys_a), np.argsort(keys_b)
-    wanted, keys_b = (keys_a[order_a] + [[-2 * span], [0], [2 * span]]).ravel(), keys_b[order_b]
-    start = np.searchsorted(keys_b, wanted - radius)
-    counts = np.searchsorted(keys_b, wanted + radius, "right") - start
-    i = np.repeat(np.tile(order_a, 3), counts)
-    j = order_b[np.repeat(start - np.cumsum(counts) + counts, counts) + np.arange(len(i))]
-    near = np.abs(a[:, 0].take(i) - b[:, 0].take(j)) <= radius
-    return i[near], j[near]
-
-
-def distinct(
-    points: np.ndarray, strength: np.ndarray, radius: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The index of one point for each object, the brightest first, and how many points it has.
-
-    An object that shows in many images would otherwise turn one chance match into many.
-    """
-    i, j = neighbours(points, points, radius)
-    total = np.bincount(i, strength[j], len(points))
-    beaten = (strength[j] > strength[i]) | ((strength[j] == strength[i]) & (j < i))
-    kept = np.flatnonzero(np.bincount(i[beaten], minlength=len(points)) == 0)
-    kept = kept[np.argsort(-total[kept], kind="stable")]
-    return kept, np.bincount(i, minlength=len(points))[kept]
 
 
 def move(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -88,6 +61,8 @@ class Match:
     """How far matched points may still lie apart."""
     score: float
     """Minus the logarithm of the chance of so good a match among unrelated points."""
+    throughout: bool = False
+    """Whether it is sharp and ample out to all sides, so that no rotation or scale is left."""
 
 
 def vote(
@@ -110,25 +85,31 @@ def vote(
     i, j, density = _near(moving, fixed, radius, _PAIRS)
     if len(i) < 3:
         return None
-    moving = moving[: i.max() + 1]
-    centre, step = moving.mean(0), max(unit, radius / 160)
-    floor = density * step**2
-    fixed, peaks = fixed[j], []
-    for angle in angles:
-        steps = (fixed - move(rigid(np.zeros(2), angle, centre), moving)[i]) / step
+    centre, step = moving[: i.max() + 1].mean(0), max(unit, radius / 160)
+    ends = moving.take(i, axis=0)
+    ballot = _Ballot(fixed.take(j, axis=0) - ends, ends - centre, radius, step, density)
+    best: tuple[int, float] = _WIDTHS[0 if sharp else -1], -_BEYOND_CHANCE
+    chosen, throughout = None, False
+    for angle in sorted(angles, key=abs):
+        linear = rigid(np.zeros(2), angle)[:2, :2] - np.eye(2)
         tries = np.log(len(angles)) if angle else 0
-        for width, score, place in _peaks(steps, int(radius / step), floor, sharp):
-            peaks.append((width, tries - score, angle, place))
-    peaks = [peak for peak in peaks if -peak[1] > _BEYOND_CHANCE]
-    if not peaks:
+        for peak in ballot.peaks(linear, best[0]):
+            if peak.score - tries > _BEYOND_CHANCE and (peak.width, tries - peak.score) < best:
+                best, chosen = (peak.width, tries - peak.score), (angle, linear, peak)
+                throughout = not angle and ballot.holds_throughout(peak)
+                break
+        if throughout:
+            break
+    if chosen is None:
         return None
-    width, log_p, angle, place = min(peaks, key=lambda peak: peak[:2])
-    steps = fixed - move(rigid(np.zeros(2), angle, centre), moving)[i]
-    shift, reach = place * step, width * step / 2
+    angle, linear, peak = chosen
+    reach = peak.width * step / 2
+    steps, shift = ballot.steps - ballot.levers @ linear.T, peak.step
+    steps = steps[squared(steps - shift) < (6 * reach) ** 2]
     for shrink in (1.5, 1, 1, 0.7):
-        weight = np.exp(-np.square(steps - shift).sum(1) / (reach * shrink) ** 2)
+        weight = np.exp(-squared(steps - shift) / (reach * shrink) ** 2)
         shift = weight @ steps / weight.sum()
-    return Match(rigid(shift, angle, centre), 0.8 * reach, -log_p)
+    return Match(rigid(shift, angle, centre), 0.8 * reach, -best[1], throughout)
 
 
 def vote_magnification(
@@ -144,12 +125,12 @@ def vote_magnification(
     radius, count = NEAR * unit + reach, min(int(np.ceil(reach / (4 * unit))), 25)
     i, j, density = _near(moving.placed, fixed.placed, radius, effort * _PAIRS)
     step = max(unit, radius / 50)
-    steps, levers = fixed.placed[j] - moving.placed[i], moving.raw[i] - centre
+    steps = fixed.placed.take(j, axis=0) - moving.placed.take(i, axis=0)
+    ballot = _Ballot(steps, moving.raw.take(i, axis=0) - centre, radius, step, density)
     peaks = []
     for scale in np.arange(-count, count + 1) * _MAGNIFICATION / count:
-        left = (steps - scale * levers) / step
-        _, score, place = _peaks(left, int(radius / step), density * step**2, sharp=True)[0]
-        peaks.append((score - np.log(2 * count) * bool(scale), scale, place * step))
+        peak = next(ballot.peaks(scale * np.eye(2), _WIDTHS[0]))
+        peaks.append((peak.score - np.log(2 * count) * bool(scale), scale, peak.step))
     score, scale, shift = max(peaks, key=lambda peak: peak[0])
     if score < _BEYOND_CHANCE or not scale:
         return None
@@ -160,7 +141,7 @@ def _near(
     moving: np.ndarray, fixed: np.ndarray, radius: float, most: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """About `most` near pairs of the best points, and how many chance gives per square pixel."""
-    area = np.prod(np.ptp(np.r_[moving, fixed], axis=0) + 2 * radius)
+    area = np.prod([np.ptp(axis) + 2 * radius for axis in np.concatenate([moving, fixed]).T])
     share = min(1, np.sqrt(most * area / (len(moving) * len(fixed) * 4 * radius**2)))
     moving, fixed = moving[: int(len(moving) * share) + 1], fixed[: int(len(fixed) * share) + 1]
     return *neighbours(moving, fixed, radius), len(moving) * len(fixed) / area
@@ -169,29 +150,75 @@ def _near(
 def _within(points: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
     if not len(others):
         return points[:0]
-    return points[((points > others.min(0) - radius) & (points < others.max(0) + radius)).all(1)]
+    down, across = (
+        (mine > theirs.min() - radius) & (mine < theirs.max() + radius)
+        for mine, theirs in zip(points.T, others.T, strict=True)
+    )
+    return points.compress(down & across, axis=0)
 
 
-def _peaks(steps: np.ndarray, half: int, floor: float, sharp: bool) -> list[tuple[Any, ...]]:
-    """Each width, with the score and place of the best peak in the votes of (pairs, 2) steps."""
-    side = 2 * half + 1
-    y, x = np.rint(steps.T).astype(int) + half
-    inside = (np.minimum(y, x) >= 0) & (np.maximum(y, x) < side)
-    votes = np.bincount((y * side + x)[inside], minlength=side**2).astype("f4").reshape(side, side)
-    peaks = []
-    for width in _WIDTHS[: 1 if sharp else None]:
-        inner = cv2.boxFilter(votes, -1, (width,) * 2, normalize=False, borderType=0)
-        outer = cv2.boxFilter(votes, -1, (3 * width,) * 2, normalize=False, borderType=2)
-        around = (outer - inner) / 8
-        at = np.unravel_index(
-            ((inner - around) / np.sqrt(np.abs(around) + 2)).argmax(), inner.shape
-        )
-        elsewhere = (inside.sum() - inner[at]) / side**2
-        expected = max(around[at], max(floor, elsewhere) * width**2)
-        # The expected count is itself an estimate, which takes away a part of the evidence.
-        score = 0.85 * float(poisson_llr(inner[at], expected)) - np.log(4 * (side / width) ** 2)
-        peaks.append((width, score, np.subtract(at, half)))
-    return peaks
+class _Peak(NamedTuple):
+    width: int
+    score: float
+    step: np.ndarray
+    chance: float
+    """How many of its votes are expected by chance."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Ballot:
+    """The steps of near pairs, and where each starts from the centre: both (pairs, 2)."""
+
+    steps: np.ndarray
+    levers: np.ndarray
+    radius: float
+    bin: float
+    density: float
+    """The pairs that chance gives per square pixel."""
+
+    def peaks(self, linear: np.ndarray, widest: int) -> Iterator[_Peak]:
+        """The best peak of each width in turn, in what a (2, 2) map leaves of the steps."""
+        half = int(self.radius / self.bin)
+        side = 2 * half + 1
+        votes = np.zeros((side, side), np.float32)
+        total = _count_votes(self.steps, self.levers, linear, float(self.bin), votes)
+        for width in _WIDTHS[: _WIDTHS.index(widest) + 1]:
+            inner = cv2.boxFilter(votes, -1, (width,) * 2, normalize=False, borderType=0)
+            outer = cv2.boxFilter(votes, -1, (3 * width,) * 2, normalize=False, borderType=2)
+            around = (outer - inner) / 8
+            at = divmod(int(((inner - around) / np.sqrt(np.abs(around) + 2)).argmax()), side)
+            elsewhere = max(self.density * self.bin**2, (total - inner[at]) / side**2)
+            chance = max(around[at], elsewhere * width**2)
+            # The expected count is itself an estimate, which takes away a part of the evidence.
+            score = 0.85 * float(poisson_llr(inner[at], chance)) - np.log(4 * (side / width) ** 2)
+            yield _Peak(width, score, np.subtract(at, half) * self.bin, chance)
+
+    def holds_throughout(self, peak: _Peak) -> bool:
+        """Whether each side of the field has its share of a peak of the steps as they are."""
+        if peak.width > _WIDTHS[0] or peak.score < AMPLE:
+            return False
+        off = np.abs(self.steps - peak.step).T
+        close = np.maximum(*off) < peak.width * self.bin / 2
+        fair = (close.sum() + peak.chance) / 2
+        scores = [(axis - axis.mean()) / (axis.std() + 1e-9) for axis in self.levers.T]
+        sides = (sign * score > 0.8 for score in scores for sign in (-1, 1))
+        return all(np.count_nonzero(close & side) > fair * side.mean() for side in sides)
+
+
+@kernel(error_model="numpy")
+def _count_votes(
+    steps: np.ndarray, levers: np.ndarray, linear: np.ndarray, width: float, votes: np.ndarray
+) -> int:
+    """Add each step, less `linear` times its lever, to square `votes` whose middle is no step."""
+    side, scale, total = len(votes), 1 / width, 0
+    for p in range(len(steps)):
+        down, across = levers[p, 0], levers[p, 1]
+        y = (steps[p, 0] - linear[0, 0] * down - linear[0, 1] * across) * scale + side / 2
+        x = (steps[p, 1] - linear[1, 0] * down - linear[1, 1] * across) * scale + side / 2
+        if 0 <= y < side and 0 <= x < side:
+            votes[int(y), int(x)] += 1
+            total += 1
+    return total
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,7 +248,7 @@ class PointSet:
         raw = np.concatenate([np.zeros((0, 4)), *spots])
         points = np.concatenate([np.zeros((0, 2)), *placed])
         kept, multiplicity = distinct(points, raw[:, 3], 2 * unit)
-        return cls(points[kept], raw[kept, :2], multiplicity)
+        return cls(points.take(kept, axis=0), raw.take(kept, axis=0)[:, :2], multiplicity)
 
     def __getitem__(self, chosen: np.ndarray) -> PointSet:
         return PointSet(self.placed[chosen], self.raw[chosen], self.multiplicity[chosen])
@@ -267,11 +294,12 @@ def without_dirt(
         if not sum(counts):
             continue
         raw = np.concatenate([features[image].spots[:, :2] for image in images])
-        centres = np.array([move(rounds[image.round], raw.mean(0)) for image in images])
+        middle = raw.mean(0)
+        centres = np.array([move(rounds[image.round], middle) for image in images])
         moved = np.linalg.norm(centres[:, None] - centres, axis=2) > 2 * STILL_PX
         source = np.repeat(np.arange(len(images)), counts)
-        i, j = neighbours(raw, raw, STILL_PX)
-        stays = np.bincount(i[moved[source[i], source[j]]], minlength=len(raw))
+        pairs = np.array(pairs_within(raw, STILL_PX))
+        stays = np.bincount(pairs[:, moved[*source[pairs]]].ravel(), minlength=len(raw))
         free = np.split(stays < np.maximum(moved.sum(1) / 2, 1)[source], np.cumsum(counts)[:-1])
         for image, kept in zip(images, free, strict=True):
             cleaned[image] = replace(features[image], spots=features[image].spots[kept])

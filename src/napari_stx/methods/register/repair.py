@@ -12,8 +12,9 @@ from itertools import compress
 
 import numpy as np
 
+from napari_stx.methods.register.blocks import widened
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pairs
-from napari_stx.methods.register.local_votes import CERTAIN, SUGGESTIVE, NearSpots, Votes, widened
+from napari_stx.methods.register.local_votes import CERTAIN, SUGGESTIVE, NearSpots, Votes
 from napari_stx.methods.register.point_sets import squared
 from napari_stx.model.work import check_cancelled
 
@@ -28,7 +29,6 @@ _STRAY = 0.05  # of the spots that match across rounds: a channel that has less 
 class Survey:
     """The votes on a fit as it stands."""
 
-    near: NearSpots
     rounds: Votes
     channels: Votes
     bent: np.ndarray
@@ -40,11 +40,10 @@ class Survey:
         model, image = fit.model, fit.image[: fit.spots]
         rank = np.where(fit.is_bead & fit.on_signal[fit.round], np.inf, fit.rank)[: fit.spots]
         near = NearSpots.of(fit.placed[: fit.spots], rank, model.shape, fit.unit)
-        allowed = fit.allowed.take(image.take(near.a) * len(model.images) + image.take(near.b))
+        allowed = fit.allowed.take(fit.image_pair(near.a, near.b))
         allowed &= ~_dirt(fit, near)
         bent = [np.hypot(*field.shifts).max() > _BENT * fit.unit for field in fit.deformations]
         return cls(
-            near,
             Votes(near, model.round_of[image], len(model.rounds), allowed),
             Votes(near, model.channel_of[image], len(model.channels), allowed),
             np.reshape(bent, (-1, 1, 1)),
@@ -81,12 +80,10 @@ class Survey:
 
     def pairs(self, unit: float) -> Pairs:
         """The pairs that the votes speak for, without those on the walls of holes."""
-        near, votes = self.near, (self.rounds, self.channels)
-        chosen = np.concatenate([one.likely for one in votes])
-        posterior = np.concatenate([one.posterior for one in votes])
+        likely = zip(self.rounds.likely(), self.channels.likely(), strict=True)
+        a, b, together, posterior = map(np.concatenate, likely)
         wall = self.rounds.at_spots(widened(self.missed(SUGGESTIVE), 2))
-        a, b = near.a[chosen], near.b[chosen]
-        led = self.rounds.at_spots(self.rounds.apart)[a] & ~near.together[chosen]
+        led = self.rounds.at_spots(self.rounds.apart)[a] & ~together
         kept = led | ~(wall[a] | wall[b])
         return Pairs(a[kept], b[kept], posterior[kept], posterior[kept] / unit**2)
 
@@ -118,6 +115,7 @@ def _dirt(fit: BundleAdjustment, near: NearSpots) -> np.ndarray:
     """The pairs that stay near one place on the camera, unless the tissue mostly does so too."""
     raw = (fit.raw / fit.unit).astype(np.float32)
     squares = squared(raw.take(near.b, axis=0) - raw.take(near.a, axis=0))
-    matched = near.together & (fit.round.take(near.a) != fit.round.take(near.b))
-    has_moved = 2 * np.count_nonzero(squares[matched] > 1) > np.count_nonzero(matched)
+    on = np.flatnonzero(near.together)
+    matched = on[fit.round[near.a[on]] != fit.round[near.b[on]]]
+    has_moved = 2 * np.count_nonzero(squares[matched] > 1) > len(matched)
     return (squares < _SLIDING**2) & ~near.together & has_moved

@@ -10,7 +10,8 @@ import numpy as np
 
 from napari_stx.methods.register.features import shrinkage
 from napari_stx.methods.register.intensity import correlate, landmarks
-from napari_stx.methods.register.point_sets import neighbours, vote
+from napari_stx.methods.register.near_points import neighbours
+from napari_stx.methods.register.point_sets import vote
 from napari_stx.model.work import check_cancelled, passed, stop, track
 
 UNPLACED = "nothing in its overlaps matches its neighbours, so it lies where the stage put it"

@@ -6,18 +6,20 @@ from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
-from scipy import ndimage
 
 from napari_stx.methods.register.affine_model import AffineModel
+from napari_stx.methods.register.blocks import widened
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pairs
 from napari_stx.methods.register.coarse import CoarseSearch, copies
-from napari_stx.methods.register.features import CLEAR, Features, extract_features, shrinkage
+from napari_stx.methods.register.features import Features, extract_features, shrinkage, total
 from napari_stx.methods.register.focus import MOST_MISSED, fit_focus, missed_depth
 from napari_stx.methods.register.image_quality import dead_blocks, image_statistics
 from napari_stx.methods.register.intensity import normalise
+from napari_stx.methods.register.near_points import distinct
 from napari_stx.methods.register.orientation import image_orientations, orientation_evidence
-from napari_stx.methods.register.point_sets import distinct, poisson_llr, without_dirt
+from napari_stx.methods.register.point_sets import poisson_llr, squared, without_dirt
 from napari_stx.methods.register.repair import repair
+from napari_stx.methods.register.spots import CLEAR
 from napari_stx.methods.register.tissue_loss import find_losses
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image, Tile
@@ -102,7 +104,7 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
     ends = np.array([pairs.a, pairs.b])[:, sure & (pairs.a < fit.spots)]
     partners = np.c_[ends, ends[::-1]]
-    matched = np.isin(np.arange(fit.spots), partners[0])
+    matched = np.bincount(partners[0], minlength=fit.spots) > 0
     hits = np.bincount(fit.round[: fit.spots], matched, len(model.rounds))
     confirmed = hits > max(20, 0.3 * hits.max())
     found |= image_statistics(features, model)
@@ -112,7 +114,7 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     centres = maps.to_fitted(centres)
     rounds, channels = (one.reshape(-1, *grid) for one in survey.unfollowed(centres / model.shape))
     # What lies astray at the edge of a fold is part of the fold.
-    folded = ndimage.binary_propagation(rounds & found["lost"], np.ones((1, 3, 3)), rounds)
+    folded = widened(rounds & found["lost"], rounds[0].size, rounds)
     found["lost"] |= folded
     found["astray"] = (rounds & ~folded)[model.round_of] | channels[model.channel_of]
     missed = missed_depth(fit, features, found["focus"], centres)
@@ -149,7 +151,7 @@ def outline_tile(tile: Tile, settings: Settings) -> Arrays:
 def _thumbnail(features: dict[Image, Features], round_: str) -> np.ndarray:
     images = [image for image in features if image.round == round_]
     stains = [image for image in images if image.role == "nuclei"]
-    return normalise(np.sum([features[image].thumbnail for image in stains[:1] or images], axis=0))
+    return normalise(total([features[image].thumbnail for image in stains[:1] or images]))
 
 
 def _unconfirmed(fit: BundleAdjustment) -> set[tuple[str, str]]:
@@ -182,19 +184,23 @@ def _residuals(fit: BundleAdjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndar
     table = np.c_[fit.placed, np.transpose(offsets) / (weight[:, None] + 1e-9)]
     weight = np.minimum(weight, 1)
     arrows, residuals = [np.zeros((0, 5))], np.full(len(fit.model.images), np.nan)
+    paired = np.flatnonzero(weight > 0.1)
+    image = fit.image[paired]
     for index in range(len(residuals)):
-        mine = np.flatnonzero((fit.image == index) & (weight > 0.1))
-        if weight[mine].sum() < 10:
+        mine = paired[image == index]
+        weights, rows = weight[mine], table.take(mine, axis=0)
+        if weights.sum() < 10:
             continue
-        side = int(np.clip(np.sqrt(weight[mine].sum() / 25), 1, 6))
-        block = (fit.raw[mine] * side // fit.model.shape).clip(0, side - 1).astype(int) @ (side, 1)
-        total = np.bincount(block, weight[mine])
-        full = total >= min(5, total.max())
-        means = np.transpose([np.bincount(block, weight[mine] * v) for v in table[mine].T])
-        means = means[full] / total[full, None]
-        arrows.append(np.c_[np.full(len(means), index), means])
-        left = np.average(np.square(means[:, 2:]).sum(1), weights=total[full])
+        side = int(np.clip(np.sqrt(weights.sum() / 25), 1, 6))
+        y, x = (fit.raw.take(mine, axis=0) * side / fit.model.shape).astype(int).clip(0, side - 1).T
+        block = y * side + x
+        counts = np.bincount(block, weights)
+        full = counts >= min(5, counts.max())
+        means = np.transpose([np.bincount(block, weights * column) for column in rows.T])
+        means = means[full] / counts[full, None]
+        arrows.append(np.column_stack([np.full(len(means), index), means]))
+        left = squared(means[:, 2:]) @ counts[full] / counts[full].sum()
         # A fit to few points leaves little behind, and is no better than its standard error.
-        squared_error = 3 * weight[mine] @ np.square(table[mine, 2:]).sum(1) / total.sum() ** 2
+        squared_error = 3 * weights @ squared(rows[:, 2:]) / counts.sum() ** 2
         residuals[index] = np.sqrt(max(left, squared_error))
     return np.concatenate(arrows).astype(np.float32), residuals

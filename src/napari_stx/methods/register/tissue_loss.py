@@ -12,14 +12,15 @@ from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
+from napari_stx.methods.register.blocks import patches, widened, window_sums
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment
-from napari_stx.methods.register.features import Features, shrinkage
+from napari_stx.methods.register.features import Features, shrinkage, total
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image
 from napari_stx.model.tasks import Arrays
-from napari_stx.numerics.blur import filter_known
+from napari_stx.numerics.blur import gaussian_blur
+from napari_stx.numerics.quantiles import quantile_where
 
 _BLOCK = 4  # pixels of a picture along a block's side
 _ALIKE = 0.7  # the correlation at which two rounds show the same thing
@@ -32,6 +33,8 @@ _CALLING = 0.08  # of the matched spots: simulated MERFISH has 0.17 if lost, and
 _SEVERAL_NUCLEI = 100  # blocks
 _REACH = 8  # blocks without evidence over which a loss is taken to go on
 _SMALLEST = 9  # blocks: less is one window's opinion
+
+_Gram = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def find_losses(
@@ -56,16 +59,16 @@ def find_losses(
     found |= {"defocused": lost.copy(), "foreign": np.zeros(len(model.rounds), bool)}
     if len(fit.start.rounds) < 2:
         return found
-    places = maps.to_raw(0, fit.placed[: fit.spots]) / model.shape * (rows, columns)
-    inside = ((places >= 0) & (places < (rows, columns))).all(1)
+    y, x = maps.to_raw(0, fit.placed[: fit.spots]).T * np.c_[np.divide(grid[1:], model.shape)]
+    inside = (y >= 0) & (y < rows) & (x >= 0) & (x < columns)
     inside &= np.array([image.role == "signal" for image in model.images])[fit.image[: fit.spots]]
-    block = (fit.round[: fit.spots] * rows + places[:, 0] // 1) * columns + places[:, 1] // 1
+    block = (fit.round[: fit.spots] * rows + y.astype(int)) * columns + x.astype(int)
 
     def count(chosen: np.ndarray) -> np.ndarray:
-        tally = np.bincount(block[inside & chosen].astype(int), minlength=lost.size)
+        tally = np.bincount(block[inside & chosen], minlength=lost.size)
         return tally.reshape(grid).astype("f4")
 
-    spots, hits = count(inside), count(np.isin(np.arange(fit.spots), partners[0]))
+    spots, hits = count(inside), count(np.bincount(partners[0], minlength=fit.spots) > 0)
 
     def missed(gone: np.ndarray, some: Sequence[int]) -> np.ndarray:
         """With barcodes, only the patches whose molecules should have shown in the round."""
@@ -90,22 +93,27 @@ def find_losses(
         if role == "signal":
             pictures = _pictures([[one.haze for one in layer] for layer in layers], at)
             covered[some] = np.isfinite(pictures[:, ::_BLOCK, ::_BLOCK])
-            light = _pictures([[one.thumbnail for one in layer] for layer in layers], at)
-            gone, intact = _without_glow(pictures, light, spots[some])
+            glow = _band(pictures, 1, 4)
+            gone, intact = _compare(glow, haze=True)
+            if (gone := gone & _scarce(spots[some], intact)).any():
+                light = _pictures([[one.thumbnail for one in layer] for layer in layers], at)
+                gone &= _outshines(glow, _band(light - pictures, 1, 4))
             # One crowded gene is a glow of its own, so without barcodes it takes several.
             gone &= codes is not None or min(map(len, layers)) > 1
             gone = missed(gone & ~vouched[some].any((1, 2), keepdims=True), some)
         else:
             pictures = _pictures([[layer[0].thumbnail] for layer in layers], at)
-            fine, coarse = _band(pictures, 0, 1), _band(pictures, 1, 3)
+            smooth = _blurred(pictures, 1)
+            fine, coarse = pictures - smooth, smooth - _blurred(pictures, 3)
+            outlines = _local_gram(coarse)
             gone, intact = _compare(fine + coarse, haze=False)
             rims = np.array([_steepness(layer[0].thumbnail, model.shape) for layer in layers])
             rims /= np.quantile(rims, 0.5, method="higher") + 1e-30
             # Noise adds to the steepness, which may thus show a slight blur but not a great one.
             sharpness[some] = np.minimum(_sharpness(fine, coarse), np.maximum(rims, _SOFT))
             vouched[some] |= intact
-            found["defocused"][some] |= _defocused(fine, coarse, spots[some])
-            found["foreign"][some] |= _foreign(coarse) & (role == "nuclei")
+            found["defocused"][some] |= _defocused(_local_gram(fine), outlines, spots[some])
+            found["foreign"][some] |= _foreign(coarse, outlines) & (role == "nuclei")
         lost[some] |= _regions(gone, intact)
         found["lost_stain"] |= lost & (role != "signal")
     if codes is not None:
@@ -115,8 +123,8 @@ def find_losses(
         if len(some) > 1:
             gone, intact = _unmatched(spots[some], hits[some], covered[some], lit[:, some])
             # A stain is too coarse to vouch for spots that are there, but lie off their partners.
-            astray = _window(spots[some] - hits[some], 3) > _EXPECTED
-            gone &= astray | ~ndimage.maximum_filter(vouched[some], _REACH + 1, axes=(1, 2))
+            astray = window_sums(spots[some] - hits[some], 3) > _EXPECTED
+            gone &= astray | ~widened(vouched[some], _REACH // 2)
             lost[some] |= _regions(missed(gone, some), intact | vouched[some])
     return found
 
@@ -138,58 +146,51 @@ def _pictures(layers: Sequence[Sequence[np.ndarray]], places: Sequence[np.ndarra
     """The sum of each round's thumbnails, small and aligned; NaN beyond them."""
     pictures = []
     for layer, at in zip(layers, places, strict=True):
-        small = cv2.resize(np.sum(layer, axis=0), at.shape[1::-1], interpolation=cv2.INTER_AREA)
-        out = cv2.remap(small, at[..., 1], at[..., 0], cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
-        pictures.append(np.where(((at > -1) & (at < at.shape[:2])).all(2), out, np.nan))
+        small = cv2.resize(total(layer), at.shape[1::-1], interpolation=cv2.INTER_AREA)
+        y, x = cv2.split(at)
+        out = cv2.remap(small, x, y, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+        out[(np.minimum(y, x) <= -1) | (y >= at.shape[0]) | (x >= at.shape[1])] = np.nan
+        pictures.append(out)
     return np.array(pictures)
 
 
-def _without_glow(
-    haze: np.ndarray, light: np.ndarray, spots: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks where a round has neither the tissue's glow nor spots, and where it has the glow.
-
-    Haze is the tissue's own only if it outshines the spots, which scatter some of their `light`.
-    """
-    bands = _band(haze, 1, 4), _band(light - haze, 1, 4)
-    glow, sparkle = (np.nansum(band**2, axis=(1, 2), keepdims=True) for band in bands)
-    gone, intact = _compare(bands[0], haze=True)
-    return gone & _scarce(spots, intact) & (glow > _GLOW**2 * sparkle), intact
+def _outshines(glow: np.ndarray, sparkle: np.ndarray) -> np.ndarray:
+    """Whether each round's haze is the tissue's own, and not only light that spots scatter."""
+    haze, spots = (np.nansum(band**2, axis=(1, 2), keepdims=True) for band in (glow, sparkle))
+    return haze > _GLOW**2 * spots
 
 
 def _scarce(spots: np.ndarray, intact: np.ndarray) -> np.ndarray:
     """The blocks around which a round has far fewer spots than where it is intact."""
-    local = np.rint(_window(spots, 5))
+    local = np.rint(window_sums(spots, 5))
     usual = [np.mean(n[kept]) if kept.any() else 0 for n, kept in zip(local, intact, strict=True)]
     return local <= _LOST * np.reshape(usual, (-1, 1, 1))
 
 
 def _band(pictures: np.ndarray, narrow: float, wide: float) -> np.ndarray:
-    def blur(picture: np.ndarray, sigma: float) -> np.ndarray:
-        return (
-            filter_known(lambda p: cv2.GaussianBlur(p, (0, 0), sigma), picture)
-            if sigma
-            else picture
-        )
-
-    return np.array([blur(picture, narrow) - blur(picture, wide) for picture in pictures])
+    return _blurred(pictures, narrow) - _blurred(pictures, wide)
 
 
-def _window(blocks: np.ndarray, side: int) -> np.ndarray:
-    """Sums over squares of blocks, along the last two axes."""
-    return ndimage.uniform_filter(blocks, side, mode="constant", axes=(-2, -1)) * side**2
+def _blurred(pictures: np.ndarray, sigma: float) -> np.ndarray:
+    return np.array([gaussian_blur(picture, sigma) for picture in pictures])
 
 
-def _local_gram(bands: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _local_gram(bands: np.ndarray) -> _Gram:
     """Around each block: the rounds' products, energies and correlations, and which are seen."""
     count, rows, columns = len(bands), bands.shape[1] // _BLOCK, bands.shape[2] // _BLOCK
-    split = bands.reshape(count, rows, _BLOCK, columns, _BLOCK).transpose(1, 3, 0, 2, 4)
-    split = split.reshape(rows, columns, count, -1) / (np.nanmax(np.abs(bands), initial=0) + 1e-30)
-    seen = ndimage.minimum_filter(np.isfinite(split).all(3).transpose(2, 0, 1), (1, 3, 3))
-    split = np.nan_to_num(split)
-    gram = _window((split @ split.swapaxes(2, 3)).transpose(2, 3, 0, 1), 3)
-    energy = np.abs(gram[range(count), range(count)]) + 1e-12
-    return gram, energy, gram / np.sqrt(energy * energy[:, None]), seen
+    unknown = np.isnan(bands)
+    scaled = bands / (np.fmax.reduce(np.abs(bands), None, initial=0) + np.float32(1e-30))
+    scaled[unknown] = 0
+    # With the blocks along the last axis, numpy's loops over them are long.
+    split = scaled.reshape(count, rows, _BLOCK, columns, _BLOCK).transpose(0, 2, 4, 1, 3)
+    split = split.reshape(count, _BLOCK**2, -1)
+    gram = np.empty((count, count, rows * columns), np.float32)
+    for r in range(count):
+        gram[r, r:] = gram[r:, r] = np.einsum("pb,rpb->rb", split[r], split[r:])
+    gram = window_sums(gram.reshape(count, count, rows, columns), 3)
+    energy = gram[range(count), range(count)] + 1e-12
+    blind = unknown.view(np.uint32).reshape(count, rows, _BLOCK, columns).any(2)  # 4 pixels at once
+    return gram, energy, gram / np.sqrt(energy * energy[:, None]), ~widened(blind, 1)
 
 
 def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -205,50 +206,64 @@ def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
     alike[range(count), range(count)] = False
     votes, relative = alike.sum(1), energy / energy.mean((1, 2), keepdims=True)
     reference = (votes + (votes > 0) * relative / (1 + relative)).argmax(0)
-    gone, intact = np.zeros((2, count, rows, columns), bool)
-    for fixed, moving in np.argwhere(alike.sum((2, 3)) >= _SMALLEST):
-        same, slope = alike[fixed, moving], gram[fixed, moving] / energy[fixed]
-        strength = energy[[fixed, moving]][:, same]
-        usual = np.median(strength, axis=1)
-        noise = np.quantile(strength * (1 - correlation[fixed, moving][same]), 0.25, axis=1)
-        judged = (reference == fixed) & seen[fixed] & seen[moving]
-        judged &= energy[fixed] > max(0.2 * usual[0], 6 * noise[0])
-        gain = np.median(slope[same])
-        likeness = correlation[fixed, moving] / np.median(correlation[fixed, moving][same])
-        faded, weak = slope < _LOST * gain, slope < _INTACT * gain
-        if haze:
-            gone[moving] |= judged & faded & (energy[moving] < max(0.15 * usual[1], 2 * noise[1]))
-        else:  # one nucleus is somewhat like any other that a fold lays in its place
-            gone[moving] |= judged & (faded | (weak & (likeness < 0.5)))
-        kept = judged & ~weak & (likeness > 0.92)
-        intact[moving] |= kept
-        intact[fixed] |= kept
-    return gone, intact
+    # For each pair of rounds, (fixed, moving): what is usual where the two are alike.
+    alike, correlation, slope = (
+        one.reshape(count, count, -1) for one in (alike, correlation, gram / energy[:, None])
+    )
+    energy, seen, fixed = energy.reshape(count, -1), seen.reshape(count, -1), reference.ravel()
+    usual = quantile_where(energy[:, None], alike, 0.5)
+    noise = quantile_where(energy[:, None] * (1 - correlation), alike, 0.25)
+    gain, typical = (quantile_where(one, alike, 0.5) for one in (slope, correlation))
+    # From here on, (moving, block): each round against the block's reference.
+    block = np.arange(rows * columns)
+    slope, correlation = slope[fixed, :, block].T, correlation[fixed, :, block].T
+    judged = (np.count_nonzero(alike, axis=2) >= _SMALLEST).T[:, fixed] & seen & seen[fixed, block]
+    judged &= energy[fixed, block] > np.maximum(0.2 * usual, 6 * noise).T[:, fixed]
+    gain, typical = gain.T[:, fixed], typical.T[:, fixed]
+    faded, weak = slope < _LOST * gain, slope < _INTACT * gain
+    if haze:
+        gone = judged & faded & (energy < np.maximum(0.15 * usual, 2 * noise)[:, fixed])
+    else:  # one nucleus is somewhat like any other that a fold lays in its place
+        gone = judged & (faded | (weak & (correlation < 0.5 * typical)))
+    intact = judged & ~weak & (correlation > 0.92 * typical)
+    intact[fixed, block] = intact.any(0)
+    return gone.reshape(count, rows, columns), intact.reshape(count, rows, columns)
 
 
 def _sharpness(fine: np.ndarray, coarse: np.ndarray) -> np.ndarray:
     """The fine detail that each round shares with another, as a share of the sharpest round's."""
-    detail, outline = (np.cov(np.nan_to_num(b).reshape(len(b), -1)) for b in (fine, coarse))
+    detail, outline = (_products(band) for band in (fine, coarse))
     alike = outline > _ALIKE * np.sqrt(np.outer(*[np.diag(outline)] * 2))
     np.fill_diagonal(alike, False)
     shared = np.divide(detail, outline, out=np.zeros_like(detail), where=alike).max(1)
     return np.where(alike.any(1), shared / (shared.max() + 1e-30), np.nan)
 
 
+def _products(bands: np.ndarray) -> np.ndarray:
+    """The sums of products of each two rounds' band-passed pictures, whose means are near zero."""
+    known = np.where(np.isnan(bands), 0, bands).reshape(len(bands), -1).astype(float)
+    return known @ known.T
+
+
 def _steepness(thumbnail: np.ndarray, shape: tuple[int, int]) -> float:
     """The energy of a stain's gradients at 2 px over that at 8 px, before any resampling."""
     sigma = max(2 / shrinkage(shape), 0.6)
-    smooth = (cv2.GaussianBlur(thumbnail, (0, 0), one) for one in (sigma, 4 * sigma))
-    fine, coarse = (np.nansum(np.square(np.diff(one[::2]), dtype=float)) for one in smooth)
+    sums = []
+    for one in (sigma, 4 * sigma):
+        weights = cv2.getGaussianKernel(round(8 * one + 1) | 1, one, cv2.CV_32F)
+        # Some of the rows are enough, and only those are filtered along themselves.
+        rows = cv2.filter2D(thumbnail, -1, weights)[:: 2 if len(thumbnail) < 256 else 4]
+        sums.append(np.nansum(np.square(np.diff(cv2.filter2D(rows, -1, weights.T)), dtype=float)))
+    fine, coarse = sums
     return float(fine / (coarse + 1e-30))
 
 
-def _foreign(coarse: np.ndarray) -> np.ndarray:
+def _foreign(coarse: np.ndarray, outlines: _Gram) -> np.ndarray:
     """The rounds that share under half of their nuclei with any other, and contradict it.
 
     A round that has lost cells, or has moved far, shows none where the others have none.
     """
-    _, energy, correlation, seen = _local_gram(coarse)
+    _, energy, correlation, seen = outlines
     weight = energy[:, None] * (seen & seen[:, None])
     shared, overlap = (weight * (correlation > _SAME)).sum((2, 3)), weight.sum((2, 3))
     whole = energy.sum((1, 2)) * coarse[0].size / (np.isfinite(coarse).sum((1, 2)) + 1)
@@ -260,18 +275,19 @@ def _foreign(coarse: np.ndarray) -> np.ndarray:
     return ~(same | same.T).any(1)
 
 
-def _defocused(fine: np.ndarray, coarse: np.ndarray, spots: np.ndarray) -> np.ndarray:
+def _defocused(fine: _Gram, coarse: _Gram, spots: np.ndarray) -> np.ndarray:
     """The blocks with few spots where a stain has the others' outlines, but not their detail."""
-    detail, power, _, _ = _local_gram(fine)
-    outline, energy, correlation, seen = _local_gram(coarse)
+    detail, power, _, _ = fine
+    outline, energy, correlation, seen = coarse
     alike = (correlation > _SAME) & seen & seen[:, None] & (detail > 0)
     alike &= energy > 0.2 * energy.mean((1, 2), keepdims=True)
-    alike[range(len(fine)), range(len(fine))] = False
+    alike[range(len(seen)), range(len(seen))] = False
     # Of the two regression slopes, those are taken that noise and misalignment can only raise.
-    ratio = np.full(alike.shape, np.inf)
-    kept = np.divide(power[:, None] * energy, detail * outline, ratio, where=alike).min(1)
-    best = [np.quantile(k[k < np.inf], 0.9) if (k < np.inf).any() else 1 for k in kept]
-    kept /= np.minimum(best, 1)[:, None, None]
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        kept = np.where(alike, power[:, None] * energy / (detail * outline), np.inf).min(1)
+    flat = kept.reshape(len(kept), -1)
+    best = quantile_where(flat, np.isfinite(flat), 0.9)
+    kept /= np.where(best > 0, np.minimum(best, 1), 1)[:, None, None]
     blurred = _regions(kept < _SOFT, np.isfinite(kept) & (kept > (1 + _SOFT) / 2))
     # The stain alone may be off its plane. Spots are counted against the stain at hand.
     found, tissue = (
@@ -299,10 +315,10 @@ def _unmatched(
         rank = dark.min() - 2 if len(dark) else max(len(hits) - 3, 0)
         undecided = mine.copy()
         for side in (3, 5, 9, 15, 2 * max(mine.shape) + 1):
-            local = _window(hits * mine, side)
+            local = window_sums(hits * mine, side)
             others = np.sort(np.delete(local / share, r, 0), axis=0) * share[r]
             # Spots that are there but match nothing need no such allowance.
-            stray = np.minimum(others[len(others) // 2], _window(spots[r], side) * rate[r])
+            stray = np.minimum(others[len(others) // 2], window_sums(spots[r], side) * rate[r])
             expected = np.maximum(others[rank] * (rank >= 0), stray)
             judged = undecided & (expected > _EXPECTED)
             gone[r] |= judged & (local[r] < _LOST * expected)
@@ -336,22 +352,22 @@ def _calls_for(
 
 
 def _called_patches(gone: np.ndarray, calling: np.ndarray, hits: np.ndarray) -> np.ndarray:
-    patch = ndimage.label(gone, np.ones((3, 3)))[0]
-    calls, total = (np.bincount(patch.flat, n.flat) for n in (calling, hits))
+    patch = patches(gone)
+    calls, matched = (np.bincount(patch.flat, n.flat) for n in (calling, hits))
     # Each molecule gives at least two spots.
-    return (calls > np.maximum(_CALLING * total, 2 * _EXPECTED))[patch]
+    return (calls > np.maximum(_CALLING * matched, 2 * _EXPECTED))[patch]
 
 
 def _regions(gone: np.ndarray, intact: np.ndarray) -> np.ndarray:
     """Grow what is lost halfway to what is intact, and by a block for its ragged edge."""
     lost = np.zeros_like(gone)
     for index in np.flatnonzero(gone.sum((1, 2)) >= _SMALLEST):
-        labels = ndimage.label(gone[index], np.ones((3, 3)))[0]
+        labels = patches(gone[index])
         seeds = gone[index] & (np.bincount(labels.ravel()) >= _SMALLEST)[labels]
         if seeds.any():
             to_lost, to_intact = (
                 cv2.distanceTransform((~one).view("u1"), cv2.DIST_L2, 3)
                 for one in (seeds, intact[index])
             )
-            lost[index] = ndimage.maximum_filter(to_lost <= np.minimum(to_intact, _REACH), 3)
+            lost[index] = widened(to_lost <= np.minimum(to_intact, _REACH), 1)
     return lost

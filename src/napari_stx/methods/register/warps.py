@@ -20,6 +20,8 @@ LOST = "part of its tissue is lost, folded or hidden"
 ASTRAY = "in part of it, spots lie pixels away from their partners"
 LOOSE = "some of its spots still lie apart from their partners"
 
+_SETTLED_PX = 0.05  # the next step of an inversion is shorter by the strain, a few percent
+
 
 class TileTransforms:
     """The maps from each image's raw pixels to the frame in which a tile was fitted."""
@@ -36,7 +38,9 @@ class TileTransforms:
         inverse = np.linalg.inv(self.matrices[index])
         raw = move(inverse, points)
         for _ in range(4 * bool(self._fields)):
-            raw = move(inverse, points - self._deformation(index, raw))
+            before, raw = raw, move(inverse, points - self._deformation(index, raw))
+            if np.abs(raw - before).max(initial=0) < _SETTLED_PX:
+                break
         return raw
 
     def to_fitted(self, points: np.ndarray) -> np.ndarray:
@@ -45,10 +49,11 @@ class TileTransforms:
 
     def warps(self, tile: Tile, fraction: np.ndarray, unit: float) -> dict[Image, Warp]:
         """The warps of a tile that starts `fraction` of a pixel after its origin."""
-        found = {}
+        found, nodes = {}, np.indices(self.nodes).reshape(2, -1).T * self.step
+        fitted = self.to_fitted(nodes - fraction)
         for index, image in enumerate(self.model.images):
             if image in tile.stacks:
-                warp = self._warp(int(self.fit["original"][index]), fraction)
+                warp = self._warp(int(self.fit["original"][index]), fraction, nodes, fitted)
                 found[image] = replace(warp, flag=self._flag(index, warp, unit))
         return found
 
@@ -58,13 +63,14 @@ class TileTransforms:
             return np.zeros(2)
         return interpolate(shifts, *(move(self._colours[index], points).T / self.step)).T
 
-    def _warp(self, index: int, fraction: np.ndarray) -> Warp:
+    def _warp(
+        self, index: int, fraction: np.ndarray, nodes: np.ndarray, fitted: np.ndarray
+    ) -> Warp:
         matrix = np.linalg.solve(self.matrices[index], self.matrices[0] @ rigid(-fraction))
         deformation = None
         if self._fields:
-            nodes = np.indices(self.nodes).reshape(2, -1).T * self.step
-            raw = self.to_raw(index, self.to_fitted(nodes - fraction))
-            matrix[:2] = np.linalg.lstsq(np.c_[nodes, np.ones(len(nodes))], raw)[0].T
+            raw, basis = self.to_raw(index, fitted), np.c_[nodes, np.ones(len(nodes))]
+            matrix[:2] = np.linalg.solve(basis.T @ basis, basis.T @ raw).T
             rest = raw - move(matrix, nodes)
             if np.sqrt(2 * np.mean(rest**2)) > WORTHWHILE_PX:
                 deformation = rest.T.reshape(2, *self.nodes).astype(np.float32)
