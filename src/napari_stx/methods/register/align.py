@@ -37,7 +37,7 @@ from napari_stx.model.work import current, record
 _TRUSTABLE = ("blank_image", "depth", "focus", "lost_tissue", "mirrored", "registration")
 
 
-@method(recommended=True, version=2)
+@method(recommended=True, version=3)
 def register_spots(
     images: Experiment | Array,
     codebook: Codebook | None = None,

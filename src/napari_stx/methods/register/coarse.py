@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import call
 
 import numpy as np
 
@@ -24,6 +26,7 @@ from napari_stx.methods.register.point_sets import (
 )
 from napari_stx.model.experiment import Image
 from napari_stx.model.work import check_cancelled
+from napari_stx.numerics.side_by_side import side_by_side
 
 _GUIDES = ("beads", "nuclei", "cells")
 _FEW, _PLENTY = 4000, 20_000  # spots for a first and a second try
@@ -31,6 +34,7 @@ _OVERRULING = 16  # the score with which spots may contradict a stain
 
 Evidence = tuple[Image, Image, Landmarks]
 """A moving image, a fixed one, and the places that they share."""
+_Comparison = tuple[np.ndarray | None, Landmarks | None]
 
 
 @dataclass
@@ -81,6 +85,7 @@ class CoarseSearch:
         self.sharp: set[tuple[str, str]] = set()
         """Each ("round", name) or ("channel", name) for which a blurred match has proved false."""
         self._thumbnails: dict[tuple[object, ...], np.ndarray] = {}
+        self._comparisons: dict[tuple[object, ...], _Comparison] = {}
 
     def run(self) -> CoarseFit:
         """Align what can be to the first image's round or, if that matches none, to another."""
@@ -96,7 +101,9 @@ class CoarseSearch:
         start = self.start = CoarseFit({seed: np.eye(3)}, dict(self.known_colours))
         # Laid end to end, rounds that are not yet aligned pool what they show of colour shift.
         steps = np.outer(range(len(rounds)), (1.2 * self.size[0] + 8 * NEAR * self.unit, 0))
-        self._add_colours(dict(zip(rounds, map(rigid, steps), strict=True)), sharp=True)
+        places = dict(zip(rounds, map(rigid, steps), strict=True))
+        ahead = [partial(self._look_ahead, name, seed) for name in rounds if name != seed]
+        side_by_side(call, [partial(self._add_colours, places, sharp=True), *ahead])
         for _ in range(2):
             before = len(start.linked)
             for name in rounds:
@@ -244,17 +251,33 @@ class CoarseSearch:
             if kind == "specks":
                 found = self._specks(mine, other)
             else:
-                moving, fixed = (self._normalised(one, kind == "haze") for one in (mine, other))
-                if (shift := correlate(moving, fixed, self.factor)) is None:
-                    continue
-                min_count = 3 if kind in _GUIDES else 12  # one spot looks much like any other
-                if not (found := landmarks(moving, fixed, self.factor, shift, min_count=min_count)):
+                shift, found = self._compare(mine, other, kind)
+                if shift is not None and not found:
                     yield onward @ rigid(shift), None
             if found:
                 if kind in ("signal", "haze"):  # these differ between rounds, as a stain does not
                     found = replace(found, error=2 * found.error)
                 yield onward @ found.matrix, (mine[0], other[0], found)
                 return
+
+    def _look_ahead(self, name: str, seed: str) -> None:
+        """Make the first comparison that `_add_round` will ask for, which needs no other round."""
+        for kind in (*_GUIDES, "signal"):
+            if (mine := self._shown(name, kind)) and (theirs := self._shown(seed, kind)):
+                self._compare(mine, theirs, kind)
+                return
+
+    def _compare(self, mine: list[Image], theirs: list[Image], kind: str) -> _Comparison:
+        """The shift between two rounds' thumbnails, and the landmarks that follow from it."""
+        key = kind, *mine, *theirs
+        if key not in self._comparisons:
+            moving, fixed = (self._normalised(one, kind == "haze") for one in (mine, theirs))
+            shift, found = correlate(moving, fixed, self.factor), None
+            if shift is not None:
+                min_count = 3 if kind in _GUIDES else 12  # one spot looks much like any other
+                found = landmarks(moving, fixed, self.factor, shift, min_count=min_count)
+            self._comparisons[key] = shift, found
+        return self._comparisons[key]
 
     def _specks(self, mine: list[Image], theirs: list[Image]) -> Landmarks | None:
         """Match what shines in every channel, which a crowd of unshared spots would drown."""

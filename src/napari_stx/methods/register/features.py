@@ -14,6 +14,7 @@ from napari_stx.methods.register.spots import brightest, clear_widths, depths, f
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.raster import Array, load
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
+from napari_stx.model.tile_overviews import keep_overview
 from napari_stx.numerics.quantiles import quantile
 from napari_stx.numerics.windows import Chunk, Window, central_window, even_windows, with_halo
 
@@ -144,6 +145,7 @@ def _bytes_per_pixel(tile: Tile) -> int:
 
 def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, most: int) -> Arrays:
     planes = load(stack[(slice(None), *chunk.window)])
+    keep_overview(stack, planes, chunk.window)
     flat = _project(planes)
     filled = _filled(flat)
     spots, widths = np.zeros((0, 4)), np.zeros(0)

@@ -13,7 +13,7 @@ import numpy as np
 from napari_stx.methods.register.blocks import convolved, widened
 from napari_stx.methods.register.near_points import pairs_within
 from napari_stx.methods.register.point_sets import poisson_llr, squared
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 SUGGESTIVE, CERTAIN = 9.0, 16.0
 """Log likelihood ratios, tuned on simulated MERFISH. Chance gives the first in few blocks."""

@@ -12,7 +12,7 @@ import numpy as np
 from napari_stx.methods.register.features import Features
 from napari_stx.methods.register.near_points import distinct, neighbours, pairs_within
 from napari_stx.model.experiment import Image
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 NEAR = 16
 """How far spots may lie from where a thumbnail puts them, in units."""

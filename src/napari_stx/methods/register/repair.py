@@ -17,6 +17,7 @@ from napari_stx.methods.register.bundle_adjustment import BundleAdjustment, Pair
 from napari_stx.methods.register.local_votes import CERTAIN, SUGGESTIVE, NearSpots, Votes
 from napari_stx.methods.register.point_sets import squared
 from napari_stx.model.work import check_cancelled
+from napari_stx.numerics.side_by_side import side_by_side
 
 _BENT = 2.5  # units: a lesser deformation is within the fit's reach, and leaves no holes
 _SEARCH = 5  # the log of how many steps a peak is chosen among, which a hole need not outdo
@@ -43,11 +44,11 @@ class Survey:
         allowed = fit.allowed.take(fit.image_pair(near.a, near.b))
         allowed &= ~_dirt(fit, near)
         bent = [np.hypot(*field.shifts).max() > _BENT * fit.unit for field in fit.deformations]
-        return cls(
-            Votes(near, model.round_of[image], len(model.rounds), allowed),
-            Votes(near, model.channel_of[image], len(model.channels), allowed),
-            np.reshape(bent, (-1, 1, 1)),
+        rounds, channels = side_by_side(
+            lambda group: Votes(near, group[image], group.max() + 1, allowed),
+            (model.round_of, model.channel_of),
         )
+        return cls(rounds, channels, np.reshape(bent, (-1, 1, 1)))
 
     def missed(self, score: float) -> np.ndarray:
         """The (round, rows, columns) parts whose spots miss their partners."""

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 CLEAR = 7
 """The strength of a spot that is surely not noise."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
+from operator import call
 
 import numpy as np
 
@@ -18,12 +21,13 @@ from napari_stx.methods.register.intensity import normalise
 from napari_stx.methods.register.near_points import distinct
 from napari_stx.methods.register.orientation import image_orientations, orientation_evidence
 from napari_stx.methods.register.point_sets import poisson_llr, squared, without_dirt
-from napari_stx.methods.register.repair import repair
+from napari_stx.methods.register.repair import Survey, repair
 from napari_stx.methods.register.spots import CLEAR
-from napari_stx.methods.register.tissue_loss import find_losses
+from napari_stx.methods.register.tissue_loss import find_losses, loss_grid
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
+from napari_stx.numerics.side_by_side import side_by_side
 
 _SEAM_SPOTS = 4000
 
@@ -55,7 +59,54 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
     extracted = extract_features(tile, settings.sigma)
     repeats = copies(extracted)
     features = {i: extracted[i] for i in settings.images if i in extracted and i not in repeats}
-    search = CoarseSearch(features, shrinkage(tile.shape), unit, settings.rotation)
+    fit, survey = _fit(features, model, settings)
+    start, pairs = fit.start, fit.match(max(fit.spread, 0.6 * unit))
+    deformed = np.array([one.length > 0 for one in fit.deformations])
+    found = {
+        "values": fit.values,
+        "aligned": np.array([name in start.rounds for name in model.rounds]),
+        "original": np.array([model.images.index(repeats.get(i, i)) for i in model.images]),
+        "deformed": deformed,
+        "deformations": np.array([one.shifts for one in fit.deformations], "f4")[deformed],
+        "on_signal": fit.on_signal,
+    }
+    maps = TileTransforms(found, model, fit.values)
+    sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
+    ends = np.array([pairs.a, pairs.b]).compress(sure & (pairs.a < fit.spots), axis=1)
+    partners = np.c_[ends, ends[::-1]]
+    matched = np.bincount(partners[0], minlength=fit.spots) > 0
+    hits = np.bincount(fit.round[: fit.spots], matched, len(model.rounds))
+    confirmed = hits > max(20, 0.3 * hits.max())
+    grid = loss_grid(model.shape, unit)
+    centres = maps.to_fitted((np.indices(grid).reshape(2, -1).T + 0.5) * model.shape / grid)
+    measurements: list[Callable[[], Arrays]] = [
+        partial(find_losses, features, fit, partners, maps, settings.codes),
+        partial(_image_checks, features, fit, maps, confirmed),
+        partial(_depths, features, fit, pairs, centres),
+        partial(_for_other_tiles, features, fit),
+        partial(_residuals, fit, pairs),
+    ]
+    for measured in side_by_side(call, measurements):
+        found |= measured
+    rounds, channels = (one.reshape(-1, *grid) for one in survey.unfollowed(centres / model.shape))
+    # What lies astray at the edge of a fold is part of the fold.
+    folded = widened(rounds & found["lost"], rounds[0].size, rounds)
+    found["lost"] |= folded
+    found["astray"] = (rounds & ~folded)[model.round_of] | channels[model.channel_of]
+    # Evenly spread nuclei of other cells can give landmarks by chance.
+    on_nuclei = [i.round for *pair, _ in start.landmarks for i in pair if pair[1].role == "nuclei"]
+    foreign = found.pop("foreign") & np.isin(model.rounds, on_nuclei) & ~confirmed
+    aligned = found["aligned"] & ~foreign
+    aligned[model.rounds.index(next(iter(start.rounds)))] |= not aligned.any()
+    return {**found, "aligned": aligned}
+
+
+def _fit(
+    features: dict[Image, Features], model: AffineModel, settings: Settings
+) -> tuple[BundleAdjustment, Survey]:
+    """Search and fit, and again without any match that the fit shows to be false."""
+    unit = settings.unit
+    search = CoarseSearch(features, shrinkage(model.shape), unit, settings.rotation)
     search.known_colours = settings.colours
     for attempt in range(3):
         start = search.run()
@@ -75,62 +126,51 @@ def align_tile(tile: Tile, settings: Settings) -> Arrays:
         if patchy <= search.refuted:
             break
         search.refuted |= patchy
-    pairs = fit.match(max(fit.spread, 0.6 * unit))
-    arrows, residuals = _residuals(fit, pairs)
+    return fit, survey
+
+
+def _image_checks(
+    features: dict[Image, Features],
+    fit: BundleAdjustment,
+    maps: TileTransforms,
+    confirmed: np.ndarray,
+) -> Arrays:
+    """The evidence for images that are blank, blurred, cut short or mirrored."""
+    model, unit = fit.model, fit.unit
+    found = image_statistics(features, model)
+    return {
+        **found,
+        **orientation_evidence(features, model, fit.start, confirmed, unit),
+        "image_orientations": image_orientations(features, model, found["correlation"], unit),
+        "dead": dead_blocks(features, maps, loss_grid(model.shape, unit)),
+    }
+
+
+def _depths(
+    features: dict[Image, Features], fit: BundleAdjustment, pairs: Pairs, centres: np.ndarray
+) -> Arrays:
+    """Each image's focus, and what that takes out of its stack at the `centres` of the blocks."""
+    focus = fit_focus(fit, pairs, features)
+    missed = missed_depth(fit, features, focus, centres)
+    shallow = (missed > MOST_MISSED).reshape(-1, *loss_grid(fit.model.shape, fit.unit))
+    return {"focus": focus, "missed_depth": missed.mean(1), "shallow": shallow}
+
+
+def _for_other_tiles(features: dict[Image, Features], fit: BundleAdjustment) -> Arrays:
+    """What is needed to pool the channels' maps, and to stitch."""
+    model, rounds = fit.model, fit.start.rounds
     chromatic, rest = model.chromatic, slice(model.chromatic.start)
     normal = fit.normal[rest, rest] + np.diag(fit.prior[rest])
     sensitivity = -np.linalg.solve(normal, fit.normal[rest, chromatic])
-    spots = distinct(fit.placed[: fit.spots], fit.strength[: fit.spots], 2 * unit)[0]
-    spots = spots[np.isin(fit.round[spots], [model.rounds.index(r) for r in start.rounds])]
     precision = fit.normal[chromatic, chromatic] + fit.normal[chromatic, rest] @ sensitivity
-    deformed = np.array([one.length > 0 for one in fit.deformations])
-    found = {
-        "values": fit.values,
+    spots = distinct(fit.placed[: fit.spots], fit.strength[: fit.spots], 2 * fit.unit)[0]
+    spots = spots[np.array([name in rounds for name in model.rounds])[fit.round[spots]]]
+    return {
         "chromatic_precision": precision,
         "sensitivity": sensitivity,  # how the other rows change with the channels'
-        "aligned": np.array([name in start.rounds for name in model.rounds]),
-        "original": np.array([model.images.index(repeats.get(i, i)) for i in model.images]),
-        "deformed": deformed,
-        "deformations": np.array([one.shifts for one in fit.deformations], "f4")[deformed],
-        "focus": fit_focus(fit, pairs, features),
-        "on_signal": fit.on_signal,
-        "arrows": arrows,
-        "residuals": residuals,
         "spots": fit.placed[spots[:_SEAM_SPOTS]].astype(np.float32),
         "clear": fit.strength[spots[:_SEAM_SPOTS]] > CLEAR,
-        "thumbnail": _thumbnail(features, next(iter(start.rounds))),
-    }
-    maps = TileTransforms(found, model, fit.values)
-    sure = (pairs.posterior > 0.5) & (fit.round[pairs.a] != fit.round[pairs.b])
-    ends = np.array([pairs.a, pairs.b])[:, sure & (pairs.a < fit.spots)]
-    partners = np.c_[ends, ends[::-1]]
-    matched = np.bincount(partners[0], minlength=fit.spots) > 0
-    hits = np.bincount(fit.round[: fit.spots], matched, len(model.rounds))
-    confirmed = hits > max(20, 0.3 * hits.max())
-    found |= image_statistics(features, model)
-    found |= find_losses(features, fit, partners, maps, settings.codes)
-    grid = found["lost"].shape[1:]
-    centres = (np.indices(grid).reshape(2, -1).T + 0.5) * model.shape / grid
-    centres = maps.to_fitted(centres)
-    rounds, channels = (one.reshape(-1, *grid) for one in survey.unfollowed(centres / model.shape))
-    # What lies astray at the edge of a fold is part of the fold.
-    folded = widened(rounds & found["lost"], rounds[0].size, rounds)
-    found["lost"] |= folded
-    found["astray"] = (rounds & ~folded)[model.round_of] | channels[model.channel_of]
-    missed = missed_depth(fit, features, found["focus"], centres)
-    found["missed_depth"] = missed.mean(1)
-    found["shallow"] = (missed > MOST_MISSED).reshape(-1, *grid)
-    # Evenly spread nuclei of other cells can give landmarks by chance.
-    on_nuclei = [i.round for *pair, _ in start.landmarks for i in pair if pair[1].role == "nuclei"]
-    foreign = found.pop("foreign") & np.isin(model.rounds, on_nuclei) & ~confirmed
-    aligned = found["aligned"] & ~foreign
-    aligned[model.rounds.index(next(iter(start.rounds)))] |= not aligned.any()
-    return {
-        **found,
-        **orientation_evidence(features, model, start, confirmed, unit),
-        "image_orientations": image_orientations(features, model, found["correlation"], unit),
-        "aligned": aligned,
-        "dead": dead_blocks(features, maps, grid),
+        "thumbnail": _thumbnail(features, next(iter(rounds))),
     }
 
 
@@ -172,7 +212,7 @@ def _unconfirmed(fit: BundleAdjustment) -> set[tuple[str, str]]:
     return found
 
 
-def _residuals(fit: BundleAdjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+def _residuals(fit: BundleAdjustment, pairs: Pairs) -> Arrays:
     """Rows of image, y, x, dy and dx, and each image's root mean square of them.
 
     An arrow is the mean offset of an image's points from their partners, in one block of the tile.
@@ -203,4 +243,4 @@ def _residuals(fit: BundleAdjustment, pairs: Pairs) -> tuple[np.ndarray, np.ndar
         # A fit to few points leaves little behind, and is no better than its standard error.
         squared_error = 3 * weights @ squared(rows[:, 2:]) / counts.sum() ** 2
         residuals[index] = np.sqrt(max(left, squared_error))
-    return np.concatenate(arrows).astype(np.float32), residuals
+    return {"arrows": np.concatenate(arrows).astype(np.float32), "residuals": residuals}

@@ -9,6 +9,7 @@ also varies with the genes that are expressed, so a stain overrules it.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import cv2
 import numpy as np
@@ -19,7 +20,7 @@ from napari_stx.methods.register.features import Features, shrinkage, total
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image
 from napari_stx.model.tasks import Arrays
-from napari_stx.numerics.blur import gaussian_blur
+from napari_stx.numerics.blur import filter_known
 from napari_stx.numerics.quantiles import quantile_where
 
 _BLOCK = 4  # pixels of a picture along a block's side
@@ -37,6 +38,12 @@ _SMALLEST = 9  # blocks: less is one window's opinion
 _Gram = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
+def loss_grid(shape: tuple[int, int], unit: float) -> tuple[int, int]:
+    """The rows and columns of the blocks in which a tile is judged."""
+    step = max(16 * unit, max(shape) / 64)
+    return max(round(shape[0] / step), 1), max(round(shape[1] / step), 1)
+
+
 def find_losses(
     features: Mapping[Image, Features],
     fit: BundleAdjustment,
@@ -51,8 +58,7 @@ def find_losses(
     `partners` is (2, pairs): the fit's spots that are one object in two rounds, both ways round.
     """
     model = fit.model
-    step = max(16 * fit.unit, max(model.shape) / 64)
-    rows, columns = (max(round(side / step), 1) for side in model.shape)
+    rows, columns = loss_grid(model.shape, fit.unit)
     grid = len(model.rounds), rows, columns
     lost, sharpness = np.zeros(grid, bool), np.full(len(model.rounds), np.nan)
     found = {"lost": lost, "lost_stain": lost.copy(), "stain_sharpness": sharpness}
@@ -172,7 +178,8 @@ def _band(pictures: np.ndarray, narrow: float, wide: float) -> np.ndarray:
 
 
 def _blurred(pictures: np.ndarray, sigma: float) -> np.ndarray:
-    return np.array([gaussian_blur(picture, sigma) for picture in pictures])
+    blur = partial(cv2.GaussianBlur, ksize=(0, 0), sigmaX=sigma)
+    return np.array([filter_known(blur, picture) for picture in pictures])
 
 
 def _local_gram(bands: np.ndarray) -> _Gram:
