@@ -17,7 +17,9 @@ Array: TypeAlias = Any
 def load(array: Array) -> np.ndarray:
     """The pixels of a lazy array, read in the calling thread."""
     if hasattr(array, "compute"):
-        array = array.compute(scheduler="synchronous")
+        from dask.local import get_sync  # naming the scheduler would import distributed
+
+        array = array.compute(scheduler=get_sync)
     return np.asarray(array)
 
 

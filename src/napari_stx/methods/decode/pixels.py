@@ -13,7 +13,7 @@ from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.work import check_cancelled
 from napari_stx.numerics.windows import Window
 
-__all__ = ["band_pass", "hot_pixels", "local_maxima", "read_aligned", "values_at"]
+__all__ = ["aligned_shape", "band_pass", "hot_pixels", "local_maxima", "read_aligned", "values_at"]
 
 _AROUND = np.ones((3, 3), np.uint8)
 
@@ -25,8 +25,9 @@ def read_aligned(
     *,
     mend_hot_pixels: bool = True,
     restore: bool = True,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Float32 (image, z, y, x) pixels of `window`.
+    """Float32 (image, z, y, x) pixels of `window`, in `out` if that is given.
 
     They are NaN where an image is absent, constant, padded with zeros or does not reach.
     With `restore`, saturated spots get their tops back.
@@ -35,8 +36,7 @@ def read_aligned(
     def prepare(raw: np.ndarray, _: Window) -> np.ndarray:
         return repair(raw, mend_hot_pixels, restore)
 
-    planes = max(stack.shape[0] for stack in tile.stacks.values())
-    out = np.empty((len(images), planes, *(s.stop - s.start for s in window)), np.float32)
+    out = np.empty(aligned_shape(tile, images, window), np.float32) if out is None else out
     for image, target in zip(images, out, strict=True):
         check_cancelled()
         if image not in tile.stacks:
@@ -46,6 +46,12 @@ def read_aligned(
         tile.read(image, window, prepare, target[:depth])
         target[depth:] = target[0] if depth == 1 else np.nan
     return out
+
+
+def aligned_shape(tile: Tile, images: Sequence[Image], window: Window) -> tuple[int, ...]:
+    """The shape of what `read_aligned` gives."""
+    planes = max(stack.shape[0] for stack in tile.stacks.values())
+    return len(images), planes, *(int(s.stop - s.start) for s in window)
 
 
 def local_maxima(response: np.ndarray, wanted: np.ndarray) -> np.ndarray:
