@@ -11,6 +11,7 @@ import napari_stx
 from napari_stx import Recipe, Sample, compare_cells
 from napari_stx.io import export
 from napari_stx.model.cell_table import cell_table
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.molecules import as_molecules
 from napari_stx.pipeline.sample_table import facts, sample_table
 from napari_stx.report.plot_files import export_plots
@@ -113,7 +114,7 @@ def test_a_sample_with_no_cells_has_a_row():
     calls = pd.DataFrame({"x": [1.0, 50, 90], "y": [5.0, 70, 20], "gene": made.var_names[0]})
     made.obs["sample"] = "a"
     qc = pd.DataFrame({"outcome": ["passed", "not measured", "warning"]})
-    known = {"a": facts(made, None, qc[:1]), "b": facts(made[:0], as_molecules(calls), qc)}
+    known = {"a": facts(made, None, qc[:1]), "b": facts(made[:0], MoleculeTable.of(calls), qc)}
     table = sample_table(made, None, {"b": {"cells": "HeLa"}}, known).set_index("sample")
     row = table.loc["b"]
     assert row[["cells_given", "cells", "molecules", "qc"]].tolist() == [

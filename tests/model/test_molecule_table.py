@@ -1,5 +1,3 @@
-import gc
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -50,6 +48,7 @@ def test_parts_give_what_the_whole_frame_does(table, frame):
     drawn = table.sample(30)
     assert_frame_equal(drawn, frame.loc[drawn.index])
     assert table.gene_names() == ["Sst", "Never", "Actb"]
+    assert table.count("rejected").to_dict() == frame["rejected"].value_counts().to_dict()
     mapped = table.map(lambda part: {"row": part.index, "x": part["x"] + part["y"]}, ["x", "y"])
     assert_frame_equal(mapped.to_frame(), frame.assign(row=frame.index, x=frame.x + frame.y))
 
@@ -59,16 +58,6 @@ def test_a_table_with_no_rows_keeps_its_genes(table, tmp_path):
     none = read_parquet(tmp_path / "none", GENES).to_frame()
     assert none.empty
     assert list(none["gene"].cat.categories) == GENES
-
-
-def test_parts_on_disk_go_with_their_table(frame, tmp_path, monkeypatch):
-    monkeypatch.setattr(molecule_table, "PART_ROWS", 16)
-    with Work(checkpoints=tmp_path).active():
-        table = MoleculeTable.collect(MoleculeTable.of(frame).parts())
-    assert list(tmp_path.iterdir())
-    del table
-    gc.collect()
-    assert not list(tmp_path.iterdir())
 
 
 def test_a_method_in_parts_gives_what_it_is_given(frame):

@@ -26,4 +26,4 @@ def test_maps_come_back_in_place(tmp_path, shape, rgb):
 def test_an_empty_table_keeps_its_genes(tmp_path):
     empty = as_molecules(pd.DataFrame({"x": [], "y": [], "gene": []}), ["B", "A"])
     formats.save_molecules(tmp_path, empty)
-    assert list(formats.load_molecules(tmp_path).gene.cat.categories) == ["B", "A"]
+    assert list(formats.load_molecules(tmp_path).genes) == ["B", "A"]

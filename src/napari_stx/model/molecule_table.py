@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 
-from napari_stx.model.molecules import as_molecules, concatenated, gene_names
+from napari_stx.model.molecules import as_molecules, concatenated, gene_names, is_counted
+from napari_stx.model.scratch import ScratchFile
 from napari_stx.model.work import check_cancelled, current
 
 PART_ROWS = 2**19
@@ -48,6 +45,8 @@ class MoleculeTable:
     empty: pd.DataFrame
     """The columns and their types, with no rows."""
     sources: tuple[Part, ...]
+    whole: Mapping[str, pd.Series] = field(default_factory=dict)
+    """The columns that are in memory in one piece, which `to_frame` need not copy."""
 
     @classmethod
     def of(cls, molecules: pd.DataFrame | MoleculeTable) -> MoleculeTable:
@@ -56,7 +55,8 @@ class MoleculeTable:
             return molecules
         whole = as_molecules(molecules)
         views = (whole.iloc[row : row + PART_ROWS] for row in range(0, len(whole), PART_ROWS))
-        return cls(whole.iloc[:0], tuple(Part(len(v), partial(_columns, v)) for v in views))
+        parts = tuple(Part(len(view), partial(_columns, view)) for view in views)
+        return cls(whole.iloc[:0], parts, dict(whole.items()))
 
     @classmethod
     def collect(cls, frames: Iterable[pd.DataFrame]) -> MoleculeTable:
@@ -64,15 +64,15 @@ class MoleculeTable:
 
         They must agree in their columns, and in the categories of ``gene``.
         """
-        folder, sources, held, empty = None, [], 0, None
+        file, sources, held, empty = None, [], 0, None
         for frame in _batched(frames):
             empty = frame.iloc[:0].copy() if empty is None else empty
             held += len(frame)
             if held <= 2 * PART_ROWS or not (scratch := current().checkpoints):
                 read = partial(_columns, frame)
             else:
-                folder = folder or _Scratch(scratch)
-                read = folder.keep(frame, str(len(sources)))
+                file = file or ScratchFile(scratch)
+                read = file.keep(frame)
             sources += [Part(len(frame), read, _bounds(frame))] if len(frame) else []
         return cls(empty, tuple(sources))
 
@@ -105,8 +105,10 @@ class MoleculeTable:
     def part(self, index: int, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """One part, with these columns or all."""
         check_cancelled()
-        frame = self.sources[index].read(self.columns if columns is None else list(columns))
-        frame.index = pd.RangeIndex(self.starts[index], self.starts[index + 1])
+        names = self.columns if columns is None else list(columns)
+        rows = pd.RangeIndex(self.starts[index], self.starts[index + 1])
+        frame = self.sources[index].read(names) if names else pd.DataFrame(index=rows)
+        frame.index = rows
         return frame
 
     def parts(self, columns: Sequence[str] | None = None) -> Iterator[pd.DataFrame]:
@@ -119,15 +121,16 @@ class MoleculeTable:
     def to_frame(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The whole table in memory. Large ones are read by column, which takes half as much."""
         names = self.columns if columns is None else list(columns)
-        groups = [names] if len(self.sources) <= 2 else [[name] for name in names]
-        joined = (concatenated(list(self.parts(group))) for group in groups)
-        return pd.DataFrame({k: v for frame in joined for k, v in frame.items()}, copy=False)
+        absent, found = [name for name in names if name not in self.whole], dict(self.whole)
+        for group in [absent] if absent and len(self.sources) <= 2 else zip(absent):
+            found |= concatenated(list(self.parts(group))).items()
+        return _columns(found, names)
 
     def box(self, box: Sequence[float], columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The molecules in a `Box` or on its edge, by row. Only parts that touch it are read."""
         names = self.columns if columns is None else list(columns)
         found, rows = [self.empty[names]], [np.zeros(0, int)]
-        for index in np.flatnonzero(self._touching(box)):
+        for index in np.flatnonzero(self.touching(box)):
             part = self.part(index, list(dict.fromkeys([*names, "y", "x"])))
             found.append(part.loc[_is_inside(box, part), names])
             rows.append(found[-1].index.to_numpy())
@@ -170,7 +173,19 @@ class MoleculeTable:
             Part(part.length, partial(read, index), None if moved else part.bounds)
             for index, part in enumerate(self.sources)
         ]
-        return MoleculeTable(self.empty.assign(**new), tuple(sources))
+        whole = {name: column for name, column in self.whole.items() if name not in new}
+        return MoleculeTable(self.empty.assign(**new), tuple(sources), whole)
+
+    def without(self, *columns: str) -> MoleculeTable:
+        """The table with none of these columns."""
+        return replace(self, empty=self.empty.drop(columns=list(columns), errors="ignore"))
+
+    def numbered(self) -> MoleculeTable:
+        """The table with ``molecule_id`` counting its rows from 1, as its first column."""
+        table = self.map(lambda part: {"molecule_id": part.index.to_numpy(np.int64) + 1}, [])
+        return replace(
+            table, empty=table.empty[list(dict.fromkeys(["molecule_id", *self.columns]))]
+        )
 
     def where(
         self, keep: Callable[[pd.DataFrame], Any], columns: Sequence[str] | None = None
@@ -189,11 +204,12 @@ class MoleculeTable:
             elif kept.any():
                 own = partial(read, index, np.packbits(kept))
                 sources.append(Part(int(kept.sum()), own, part.bounds))
-        return MoleculeTable(self.empty, tuple(sources))
+        table = MoleculeTable(self.empty, tuple(sources))
+        return self if len(table) == len(self) else table
 
     def within(self, box: Sequence[float]) -> MoleculeTable:
         """As `box`, but as a table."""
-        near = tuple(self.sources[index] for index in np.flatnonzero(self._touching(box)))
+        near = tuple(self.sources[index] for index in np.flatnonzero(self.touching(box)))
         return MoleculeTable(self.empty, near).where(partial(_is_inside, box), ["y", "x"])
 
     def passing(self) -> MoleculeTable:
@@ -205,7 +221,31 @@ class MoleculeTable:
         parts = self.parts(["gene", "is_control"])
         return gene_names(concatenated([p[p["is_control"]].drop_duplicates() for p in parts]))
 
-    def _touching(self, box: Sequence[float]) -> np.ndarray:
+    def count(
+        self,
+        column: str,
+        among: Callable[[pd.DataFrame], Any] | None = None,
+        columns: Sequence[str] = (),
+    ) -> pd.Series:
+        """How many molecules have each category of a column, `among` some by their `columns`."""
+        total = pd.Series(0, self.empty[column].cat.categories)
+        for part in self.parts(list(dict.fromkeys([column, *columns]))):
+            values = part[column].array
+            codes = values.codes if among is None else values.codes[np.asarray(among(part), bool)]
+            counts = np.bincount(codes[codes >= 0], minlength=len(values.categories))
+            if values.categories.is_(total.index):
+                total += counts
+            else:
+                total = total.reindex(total.index.union(values.categories, False), fill_value=0)
+                total.loc[values.categories] += counts
+        return total
+
+    def gene_counts(self) -> pd.Series:
+        """The passing molecules of each gene. Controls have 0."""
+        return self.count("gene", is_counted, ["rejected", "is_control"])
+
+    def touching(self, box: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Which parts may have molecules in a `Box`."""
         return ((self.bounds[:, :2] <= box[2:]) & (self.bounds[:, 2:] >= box[:2])).all(axis=1)
 
 
@@ -237,22 +277,6 @@ def in_memory(value: Any) -> Any:
     if is_dataclass(value) and isinstance(table := getattr(value, "molecules", 0), MoleculeTable):
         return replace(cast(Any, value), molecules=table.to_frame())
     return value
-
-
-class _Scratch:
-    """A folder of parts, which goes when nothing can read them any more."""
-
-    def __init__(self, parent: Path) -> None:
-        parent.mkdir(parents=True, exist_ok=True)
-        self.name = tempfile.mkdtemp(dir=parent)
-        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
-
-    def keep(self, frame: pd.DataFrame, name: str) -> Callable[[list[str]], pd.DataFrame]:
-        frame.reset_index(drop=True).to_feather(Path(self.name, name), chunksize=len(frame))
-        return partial(self._read, name)
-
-    def _read(self, name: str, columns: list[str]) -> pd.DataFrame:
-        return _columns(pd.read_feather(Path(self.name, name), columns), columns)
 
 
 def _batched(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:

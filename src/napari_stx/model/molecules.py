@@ -79,6 +79,11 @@ def passing(molecules: pd.DataFrame) -> pd.DataFrame:
     return molecules if kept.all() else molecules[kept].reset_index(drop=True)
 
 
+def is_counted(molecules: pd.DataFrame) -> np.ndarray:
+    """Which calls pass, and are of genes and not of controls."""
+    return (molecules["rejected"] == "").to_numpy() & ~molecules["is_control"].to_numpy()
+
+
 def gene_names(molecules: pd.DataFrame) -> list[str]:
     """The panel's genes without its controls, whether or not they were called."""
     controls = set(molecules.loc[molecules["is_control"], "gene"].unique())

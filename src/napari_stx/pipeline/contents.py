@@ -21,6 +21,7 @@ from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
+from napari_stx.model.molecule_table import MoleculeTable, in_memory
 from napari_stx.model.pieces import SPLIT
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.model.results import CellValues, Result
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from napari_stx.methods.correct.corrected import Corrected
 
 _FROM_OUTSIDE = {"files", "region", "edits", "overruled", "assignments", ARCHIVED}
+_IN_MEMORY = "molecules in memory"
 _MOST_REPAINTED = 5000  # cells; fewer share the same number of pixels
 
 
@@ -53,6 +55,7 @@ class Contents:
         self.store = store
         self._loaded: dict[tuple[str, str], tuple[str, Any]] = {}
         self._corrected: tuple[str, Corrected] | None = None
+        self._edited_calls: tuple[Corrected, pd.DataFrame | None] | None = None
         self._marks: tuple[str, pd.DataFrame] | None = None
 
     @property
@@ -192,7 +195,21 @@ class Contents:
         self._loaded[record.step, name] = (_version(record), value)
 
     def get(self, step: str, name: str, region: Region | None = None) -> Any:
-        """One output of a step, or None if it gave none of that name."""
+        """One output of a step, or None if it gave none of that name. Molecules are a DataFrame."""
+        value = self.lazily(step, name, region)
+        if not isinstance(value, MoleculeTable):
+            return value
+        record = self.store.records[step]
+        load = partial(self._unless_damaged, record, value.to_frame)
+        if region:
+            return load()
+        frame = self._once(record, _IN_MEMORY, load)
+        if not value.whole:  # so that corrections share the columns that they leave alone
+            self.remember(record, name, MoleculeTable.of(frame))
+        return frame
+
+    def lazily(self, step: str, name: str, region: Region | None = None) -> Any:
+        """As `get`, but molecules are a `MoleculeTable`."""
         record, kind = self.store.records[step], KINDS[name]
         if name not in record.outputs or kind.load is None:
             return None
@@ -229,11 +246,11 @@ class Contents:
                 offered[f"results:{step}"] = record.outputs.get("results", "")
         return found
 
-    def latest(self, name: str) -> Any:
+    def latest(self, name: str, *, lazily: bool = False) -> Any:
         """An output of the last step that gives it, or None."""
         for step, record in reversed(self.coherent().items()):
             if name in record.outputs:
-                return self.get(step, name)
+                return (self.lazily if lazily else self.get)(step, name)
             if "cells" in record.outputs and name in ("outlines", "masks"):
                 break
         return None
@@ -244,13 +261,22 @@ class Contents:
 
         key = self._stages_version()
         if self._corrected is None or self._corrected[0] != key:
-            base = Corrected(*map(self.latest, ("molecules", "cells", "outlines", "masks")))
+            names = "molecules", "cells", "outlines", "masks"
+            base = Corrected(*(self.latest(name, lazily=True) for name in names))
             self._corrected = key, correct(base, self.edits)
         return self._corrected[1]
 
-    def edited(self, name: str) -> Any:
+    def edited(self, name: str, *, lazily: bool = False) -> Any:
         """As `latest`, with the user's edits."""
-        return getattr(self.corrected(), name) if self.store.history.edits else self.latest(name)
+        if not self.store.history.edits:
+            return self.latest(name, lazily=lazily)
+        if name != "molecules" or lazily:
+            return getattr(self.corrected(), name)
+        self.latest(name)  # The next correction then reads nothing.
+        corrected = self.corrected()
+        if self._edited_calls is None or self._edited_calls[0] is not corrected:
+            self._edited_calls = corrected, in_memory(corrected.molecules)
+        return self._edited_calls[1]
 
     def cells(self, analyses: list[str]) -> AnnData | None:
         """A copy of the corrected cells, with the results of these analyses."""
@@ -307,7 +333,8 @@ class Contents:
         )
         if not self.edits:
             return masks
-        base = Corrected(self.latest("molecules"), self.latest("cells"), outlines, masks)
+        calls = self.latest("molecules", lazily=True)
+        base = Corrected(calls, self.latest("cells"), outlines, masks)
         return correct(base, self.edits).masks
 
     def stains(self, region: Region | None = None) -> Stains:

@@ -11,7 +11,7 @@ from napari_stx.methods.decode.coverage import COVERAGE, coverage_map
 from napari_stx.model.cells import Assignment
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Region
-from napari_stx.model.molecule_table import MoleculeTable, in_memory
+from napari_stx.model.molecule_table import in_memory
 from napari_stx.model.results import CellValues, counted, flatten
 from napari_stx.model.work import Work, check_cancelled, current, progress, stop
 from napari_stx.pipeline import by_sample, fingerprints, frame
@@ -125,12 +125,8 @@ def compute(
     if by_hand:
         return by_hand.call(method, wanted.parameters | inputs)
     if in_parts := getattr(method.function, "in_parts", None):
-        parameters = method.validate(
-            {k: v for k, v in wanted.parameters.items() if k not in inputs}
-        )
-        if inputs.get("molecules") is not None:
-            inputs["molecules"] = MoleculeTable.of(inputs["molecules"])
-        result = in_memory(in_parts(**parameters | inputs))
+        keywords = {k: v for k, v in wanted.parameters.items() if k not in inputs}
+        result = in_parts(**inputs, **method.validate(keywords))
     else:
         result = method.function(**wanted.parameters | inputs)
     if step.stage == "assign" and step.sources.get("masks") == "open":
@@ -185,9 +181,10 @@ def _refine(contents: Contents, step: Planned) -> Any:
     assert step.method and step.record and step.wanted
     current().measured.update(step.record.measured)
     current().warnings.extend(step.record.warnings)
-    result = contents.get(step.name, _made_by(step.stage)[0])
+    result = contents.lazily(step.name, _made_by(step.stage)[0])
     for name, parameter in step.method.parameters.items():
         if parameter.refines:
+            result = result if hasattr(parameter.refines, "in_parts") else in_memory(result)
             result = parameter.refines(result, step.wanted.parameters[name])
     renewed = {check.name for check in current().checks}
     current().checks[:0] = [check for check in step.record.checks if check.name not in renewed]

@@ -18,7 +18,7 @@ from napari_stx.io.folder import split_pattern
 from napari_stx.methods.decode.planting.detection import DETECTION, detection_map
 from napari_stx.model.cell_table import MOST_GENES, cell_columns
 from napari_stx.model.errors import InputError
-from napari_stx.model.molecules import passing
+from napari_stx.model.molecule_table import in_memory
 from napari_stx.model.results import Map, Result, flatten
 from napari_stx.model.work import current, note, warn
 from napari_stx.pipeline import qc, split_cells, study
@@ -168,14 +168,14 @@ class _Planner:
     ) -> Plan:
         """The files of one project, with its QC summary, but `without` these steps."""
         analyses = [name for name in recipe.analyses if name not in without]
-        parts = {name: contents.edited(name) for name, kind in KINDS.items() if kind.corrected}
+        parts = {k: contents.edited(k, lazily=True) for k, kind in KINDS.items() if kind.corrected}
         parts["cells"], results = contents.cells(analyses), contents.results(analyses)
         if parts["molecules"] is not None:
             decoded = contents.coherent().get("decode")
             if decoded and (rates := detection_map(parts["molecules"], decoded.measured)):
                 results = flatten(DETECTION, rates) | results
             parts["molecules"] = split_cells.with_samples(
-                passing(parts["molecules"]), parts["cells"]
+                parts["molecules"].passing(), parts["cells"]
             )
         writers: dict[str, Writer] = {}
         for name, part in () if "open" in without else (parts | {"results": results}).items():
@@ -238,7 +238,8 @@ class _Planner:
         if self.extras.spatialdata:
             from napari_stx.io.spatialdata import write_spatialdata
 
-            writers["spatialdata.zarr"] = partial(write_spatialdata, **parts, unit=contents.unit)
+            whole = {name: in_memory(part) for name, part in parts.items()}
+            writers["spatialdata.zarr"] = partial(write_spatialdata, **whole, unit=contents.unit)
         return writers
 
     def _file(self, folder: Path, stem: str) -> str:

@@ -51,12 +51,8 @@ def save_molecules(folder: Path, molecules: pd.DataFrame | MoleculeTable) -> Non
     write_json(folder / GENES, list(molecules.genes))
 
 
-def open_molecules(folder: Path) -> MoleculeTable:
+def load_molecules(folder: Path) -> MoleculeTable:
     return read_parquet(folder / MOLECULES, read_json(folder / GENES))
-
-
-def load_molecules(folder: Path) -> pd.DataFrame:
-    return open_molecules(folder).to_frame()
 
 
 def save_masks(folder: Path, masks: Masks, unit: str) -> None:

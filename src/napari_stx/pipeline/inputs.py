@@ -22,7 +22,10 @@ from napari_stx.pipeline.plan import ARCHIVED, Planned
 def gather(
     contents: Contents, step: Planned, region: Region | None, given: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
-    """Each of the method's inputs within a region, but for those that are `given`."""
+    """Each of the method's inputs within a region, but for those that are `given`.
+
+    A method that is `in_parts` gets its molecules as a table that is still on disk.
+    """
     method = step.method
     assert method is not None
     raw = [name for name in method.inputs if _is_raw(contents, name, step)]
@@ -89,8 +92,11 @@ def _input(contents: Contents, step: Planned, name: str, region: Region | None) 
         return contents.stains(region) if _is_raw(contents, name, step) else None
     if name not in step.sources:
         return None
+    lazily = step.method is not None and hasattr(step.method.function, "in_parts")
     if step.stage != "analyse" or not kind.corrected:
-        return contents.get(step.sources[name], name, region)
+        return (contents.lazily if lazily else contents.get)(step.sources[name], name, region)
+    if name == "molecules" and lazily:
+        return contents.edited(name, lazily=True)
     if name == "masks":
         return contents.finest_masks()
     if name == "molecules" and (cells := contents.cells([])) is not None:

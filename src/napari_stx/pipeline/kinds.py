@@ -24,6 +24,7 @@ from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image, Region, Role
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.mosaic import bounds, mosaic
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.pipeline import formats, result_kinds
@@ -141,17 +142,11 @@ def _picture(dataset: Dataset) -> Raster | None:
     return next((replace(one, rgb=True) for one in coloured), None)
 
 
-def _molecules_within(molecules: pd.DataFrame, region: Region) -> pd.DataFrame:
-    top, left, bottom, right = region
-    inside = molecules["y"].between(top, bottom) & molecules["x"].between(left, right)
-    return molecules[inside].reset_index(drop=True)
-
-
 def _imported(part: str, dataset: Dataset) -> Any:
     return getattr(dataset.assignment, part, None)
 
 
-def _opened_molecules(dataset: Dataset) -> pd.DataFrame | None:
+def _opened_molecules(dataset: Dataset) -> pd.DataFrame | MoleculeTable | None:
     assigned = _imported("molecules", dataset)
     return dataset.molecules if assigned is None else assigned
 
@@ -225,7 +220,7 @@ KINDS: dict[str, Kind] = {
         opened=_opened_molecules,
         save=lambda folder, molecules, unit: formats.save_molecules(folder, molecules),
         load=lambda origin: formats.load_molecules(origin.folder),
-        within=_molecules_within,
+        within=MoleculeTable.within,
         export=lambda calls, unit: {"molecules.csv": partial(export.write_molecules, calls)},
         corrected=True,
     ),

@@ -14,7 +14,7 @@ from napari_stx.io.export import Writer, backdrops, hdf5_key, xenium
 from napari_stx.io.export.backdrops import Backdrop, Box
 from napari_stx.io.stack import Stack
 from napari_stx.model.errors import InputError
-from napari_stx.model.molecules import passing
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.pieces import SLIDES, slides_of
 from napari_stx.model.raster import Raster
 from napari_stx.model.results import CellValues, Result
@@ -55,11 +55,11 @@ def _backdrop(contents: Contents, slide: str, xy: np.ndarray, box: Box, size: fl
                 return backdrops.of_image(part)
     except (InputError, OSError) as error:
         warn(f"cells.h5ad has no image of the tissue, which could not be read: {error}")
-    if (calls := contents.edited("molecules")) is None:
+    if (calls := contents.edited("molecules", lazily=True)) is None:
         return backdrops.of_cells(xy, box, size)
-    calls = passing(calls.filter(["x", "y", "sample", "rejected"]))
-    calls = calls[calls["sample"] == slide] if slide and "sample" in calls else calls
-    return backdrops.of_molecules(calls["x"].to_numpy(), calls["y"].to_numpy(), box, size)
+    if slide and "sample" in calls:
+        calls = calls.where(lambda part: part["sample"] == slide, ["sample"])
+    return backdrops.of_molecules(calls.passing(), box, size)
 
 
 def _planes(contents: Contents, image: Raster) -> int:
@@ -107,7 +107,7 @@ def with_study(cells: AnnData, joined: AnnData, sample: str) -> AnnData:
 def xenium_files(
     contents: Contents,
     cells: AnnData,
-    molecules: pd.DataFrame | None,
+    molecules: MoleculeTable | None,
     outlines: pd.Series | None,
     groups: Collection[str],
 ) -> dict[str, Writer]:
@@ -128,8 +128,9 @@ def xenium_files(
         with suppress(InputError, KeyError):
             calls: Any = contents.dataset().molecules
             ids = pd.Series(calls[xenium.TRANSCRIPT_ID].to_numpy(), calls["molecule_id"])
-            ids = ids.loc[molecules["molecule_id"]].to_numpy()
-            molecules, has_ids = molecules.assign(**{xenium.TRANSCRIPT_ID: ids}), True
+            found = ids.loc[molecules.to_frame(["molecule_id"])["molecule_id"]].to_numpy()
+            molecules = molecules.map(lambda part: {xenium.TRANSCRIPT_ID: found[part.index]}, [])
+            has_ids = True
     if not has_ids:
         warn("Xenium Ranger gets no files, as the transcripts' ids are unknown: relink the data.")
         return writers

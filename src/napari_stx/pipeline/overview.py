@@ -83,10 +83,9 @@ def _counts(contents: Contents) -> tuple[int | None, dict[str, int] | None]:
     made = [(r.stamp, r.outputs) for name, r in contents.coherent().items() if name in STAGE_STEPS]
     key = digest(str(contents.store.folder), made, contents.store.history.digest)
     if key not in _counted:
-        cells, calls, spots = contents.edited("cells"), contents.edited("molecules"), None
-        if calls is not None:
-            genes = calls.loc[(calls["rejected"] == "") & ~calls["is_control"], "gene"]
-            counts = genes.value_counts(sort=False).items()
+        cells, spots = contents.edited("cells"), None
+        if (calls := contents.edited("molecules", lazily=True)) is not None:
+            counts = calls.gene_counts().items()
             spots = {str(gene): int(n) for gene, n in counts if n or kind_of(str(gene)) == "gene"}
         _counted[key] = None if cells is None else cells.n_obs, spots
     return _counted[key]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from napari_stx.model.cell_means import group_means, values_of, whole_cells
 from napari_stx.model.cell_table import cell_columns, free_name, measured_columns, sample_columns
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.pieces import SLIDES
 
 if TYPE_CHECKING:
@@ -23,12 +24,13 @@ _COUNTS = ("fields", "cells", "whole_cells", "molecules")
 
 
 def facts(
-    cells: AnnData | None, molecules: pd.DataFrame | None, qc: pd.DataFrame
+    cells: AnnData | None, molecules: MoleculeTable | None, qc: pd.DataFrame
 ) -> dict[str, Any]:
     """What one sample's own project says of it. A count that it has not made is None."""
     fields = [] if cells is None else [cells.obs.get("field", [])]
-    fields += [] if molecules is None else [molecules["tile"]]
     named = [{*pd.Categorical(one).categories} - {""} for one in fields]
+    tiles = None if molecules is None else _without_controls(molecules, "tile")
+    named += [] if tiles is None else [{*tiles.index} - {""}]
     outcomes = set(qc["outcome"]) or {
         "not run" if cells is None and molecules is None else "passed"
     }
@@ -36,14 +38,18 @@ def facts(
         "fields": max(map(len, named), default=0) or None,
         "cells": None if cells is None else cells.n_obs,
         "whole_cells": None if cells is None else whole_cells(cells.obs).sum(),
-        "molecules": None if molecules is None else (~molecules["is_control"]).sum(),
+        "molecules": None if tiles is None else tiles.sum(),
         "qc": next((one for one in _GRAVEST_FIRST if one in outcomes), min(outcomes)),
     }
 
 
+def _without_controls(molecules: MoleculeTable, by: str) -> pd.Series:
+    return molecules.count(by, lambda part: ~part["is_control"], ["is_control"])
+
+
 def sample_table(
     cells: AnnData | None,
-    molecules: pd.DataFrame | None,
+    molecules: MoleculeTable | None,
     columns: Mapping[str, Mapping[str, Any]],
     known: Mapping[str, Mapping[str, Any]],
 ) -> pd.DataFrame:
@@ -58,13 +64,17 @@ def sample_table(
     shared = sample_columns(obs)
     if is_split := cells is not None and SLIDES in cells.uns:
         rows = {}
+    found = {}
+    if molecules is not None and "sample" in molecules:
+        named = molecules.map(lambda part: part.astype("category"), ["sample"])
+        found = _without_controls(named, "sample").to_dict()
     for name, own in obs.groupby(of_cell, sort=False):
         if is_split or name not in known:
             owner = next(
                 (one for one in known if f"{name}/".startswith(f"{one}/")), next(iter(known))
             )
             rows.pop(owner, None)
-            rows[str(name)] = {**known[owner]} | _part(str(name), own, molecules)
+            rows[str(name)] = {**known[owner]} | _part(own, found.get(str(name)) or None)
         described[str(name)] = own[shared].iloc[0].to_dict() | (
             {} if is_split else described.get(str(name), {})
         )
@@ -88,12 +98,8 @@ def sample_table(
     return pd.DataFrame(table)
 
 
-def _part(name: str, obs: pd.DataFrame, molecules: pd.DataFrame | None) -> dict[str, Any]:
+def _part(obs: pd.DataFrame, molecules: int | None) -> dict[str, Any]:
     """The counts of one of several tissues in a sample's data."""
-    found = None
-    if molecules is not None and "sample" in molecules:
-        own = molecules["sample"] == name
-        found = (own & ~molecules["is_control"]).sum() if own.any() else None
     fields = obs["field"].nunique() if "field" in obs else None
     whole = whole_cells(obs).sum()
-    return {"fields": fields, "cells": len(obs), "whole_cells": whole, "molecules": found}
+    return {"fields": fields, "cells": len(obs), "whole_cells": whole, "molecules": molecules}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.pieces import OWN_COLUMNS, SLIDES, slides_of
 from napari_stx.model.results import CellCounts, Result, Table, extra_name
 from napari_stx.pipeline.result_kinds import keep_aside
@@ -78,31 +80,51 @@ def _is_of_slides(cells: AnnData, name: str) -> bool:
     )
 
 
-def with_samples(molecules: pd.DataFrame, cells: AnnData | None) -> pd.DataFrame:
-    """The molecules in their cells' samples, if those are pieces.
+def with_samples(molecules: Any, cells: AnnData | None) -> Any:
+    """A DataFrame or a `MoleculeTable` in its cells' samples, if those are pieces.
 
-    One in no cell goes with the nearest, unless it lies far out on the glass.
+    A molecule in no cell goes with the nearest, unless it lies far out on the glass.
     """
-    from napari_stx.numerics.neighbours import kd_tree, spacing
-
     if cells is None or SLIDES not in cells.uns:
         return molecules
-    rows = np.full(len(molecules), -1)
-    if "cell_id" in molecules:
-        rows = pd.Index(cells.obs["cell_id"]).get_indexer(molecules["cell_id"])
-    xy, places = np.asarray(cells.obsm["spatial"], float)[:, :2], molecules[["x", "y"]].to_numpy()
-    slides, free = slides_of(cells), (rows < 0) & np.isfinite(places).all(1)
-    apart = slides is not None and "sample" in molecules
-    for slide in molecules["sample"].dropna().unique() if apart else [None]:
-        own = np.isfinite(xy).all(1) & (np.asarray(slides == slide) if apart else True)
-        asked = free & (np.asarray(molecules["sample"] == slide) if apart else True)
-        if own.any() and asked.any():
-            reach = _FARTHEST * spacing(xy[own], min(10, int(own.sum()) - 1) or 1)
-            near = kd_tree(xy[own]).query(places[asked], distance_upper_bound=reach)[1]
-            rows[asked] = np.append(np.flatnonzero(own), -1)[near]
-    found = molecules.assign(sample=cells.obs["sample"].array.take(rows, allow_fill=True))
-    found.attrs = molecules.attrs
-    return found
+    samples_of = _sample_finder(cells)
+    if isinstance(molecules, MoleculeTable):
+        given = [name for name in ("x", "y", "cell_id", "sample") if name in molecules]
+        found = molecules.map(lambda part: {"sample": samples_of(part)}, given)
+        return MoleculeTable.collect(found.parts())
+    framed = molecules.assign(sample=samples_of(molecules))
+    framed.attrs = molecules.attrs
+    return framed
+
+
+def _sample_finder(cells: AnnData) -> Callable[[pd.DataFrame], Any]:
+    from napari_stx.numerics.neighbours import kd_tree, spacing
+
+    xy, slides = np.asarray(cells.obsm["spatial"], float)[:, :2], slides_of(cells)
+    ids = pd.Index(cells.obs["cell_id"])
+
+    @cache
+    def nearest_on(slide: str | None) -> Callable[[np.ndarray], Any]:
+        own = np.isfinite(xy).all(1) & (True if slide is None else np.asarray(slides == slide))
+        if not own.any():
+            return lambda places: -1
+        reach = _FARTHEST * spacing(xy[own], min(10, int(own.sum()) - 1) or 1)
+        tree, rows = kd_tree(xy[own]), np.append(np.flatnonzero(own), -1)
+        return lambda places: rows[tree.query(places, distance_upper_bound=reach)[1]]
+
+    def samples_of(molecules: pd.DataFrame) -> Any:
+        rows, places = np.full(len(molecules), -1), molecules[["x", "y"]].to_numpy()
+        if "cell_id" in molecules:
+            rows = ids.get_indexer(molecules["cell_id"])
+        free = (rows < 0) & np.isfinite(places).all(1)
+        apart = slides is not None and "sample" in molecules
+        for slide in molecules["sample"].dropna().unique() if apart else [None]:
+            asked = free & (np.asarray(molecules["sample"] == slide) if apart else True)
+            if asked.any():
+                rows[asked] = nearest_on(slide)(places[asked])
+        return cells.obs["sample"].array.take(rows, allow_fill=True)
+
+    return samples_of
 
 
 def within_pieces(inputs: Mapping[str, Any], cells: AnnData) -> dict[str, Any]:
@@ -112,7 +134,11 @@ def within_pieces(inputs: Mapping[str, Any], cells: AnnData) -> dict[str, Any]:
         return found
     if inputs.get("molecules") is not None:
         molecules = with_samples(inputs["molecules"], cells)
-        found["molecules"] = molecules[molecules["sample"].notna()]
+        found["molecules"] = (
+            molecules.where(lambda part: part["sample"].notna(), ["sample"])
+            if isinstance(molecules, MoleculeTable)
+            else molecules[molecules["sample"].notna()]
+        )
     if inputs.get("cells") is not None and cells.obs["sample"].isna().any():
         found["cells"] = cells[cells.obs["sample"].notna()].copy()
     if inputs.get("regions") is not None and (slides := slides_of(cells)) is not None:

@@ -11,6 +11,8 @@ import pandas as pd
 from napari_stx.methods.decode.error_rate import OVER_TARGET
 from napari_stx.methods.decode.planting.detection import DETECTION
 from napari_stx.model.experiment import Experiment
+from napari_stx.model.molecule_table import MoleculeTable
+from napari_stx.model.molecules import is_counted
 
 
 def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any]) -> str:
@@ -18,7 +20,7 @@ def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any
     if stage == "register":
         return _alignment(outputs["images"])
     if stage == "decode":
-        return _calls(outputs["molecules"], measured)
+        return _calls(MoleculeTable.of(outputs["molecules"]), measured)
     if stage == "segment":
         what = "cells" if outputs["masks"].cells else "nuclei"
         return f"{measured['count']:,} {what}" if "count" in measured else f"Found {what}"
@@ -27,19 +29,17 @@ def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any
     if "molecules" not in outputs:
         found, error = f"{outputs['cells'].n_obs:,} cells", measured.get("scale_error")
         return f"{found}. All counts share a standard error of {error:.0%}" if error else found
-    calls = _genes(outputs["molecules"])
-    share = np.count_nonzero(calls["cell_id"]) / max(len(calls), 1)
+    held = counted = 0
+    for part in MoleculeTable.of(outputs["molecules"]).parts(["rejected", "is_control", "cell_id"]):
+        ids = part["cell_id"].to_numpy()[is_counted(part)]
+        held, counted = held + np.count_nonzero(ids), counted + len(ids)
+    share = held / max(counted, 1)
     found = f"{outputs['cells'].n_obs:,} cells hold {share:.0%} of the molecules"
     flags = outputs["cells"].obs.get("has_nucleus", pd.Series(dtype=bool))
     bare = int(flags.eq(False).sum()) * bool(flags.any())
     return found + f"; {bare:,} of the cells {'have' if bare > 1 else 'has'} no nucleus" * bool(
         bare
     )
-
-
-def _genes(molecules: pd.DataFrame) -> pd.DataFrame:
-    kept = (molecules["rejected"] == "") & ~molecules["is_control"]
-    return molecules.loc[kept, [name for name in ("gene", "cell_id") if name in molecules]]
 
 
 def _alignment(images: Experiment) -> str:
@@ -50,12 +50,12 @@ def _alignment(images: Experiment) -> str:
     return text + (f"; {flagged} in doubt" if flagged else "")
 
 
-def _calls(molecules: pd.DataFrame, measured: Mapping[str, Any]) -> str:
-    calls = _genes(molecules)
-    genes = calls["gene"].nunique()
-    found = f"{len(calls):,} molecules of {genes:,} gene{'s' * (genes != 1)}"
-    over = np.count_nonzero((molecules["rejected"] == OVER_TARGET) & ~molecules["is_control"])
-    if over > max(len(calls) / 4, 10):
+def _calls(molecules: MoleculeTable, measured: Mapping[str, Any]) -> str:
+    counts = molecules.gene_counts()
+    calls, genes = counts.sum(), np.count_nonzero(counts)
+    found = f"{calls:,} molecules of {genes:,} gene{'s' * (genes != 1)}"
+    reasons = molecules.count("rejected", lambda part: ~part["is_control"], ["is_control"])
+    if (over := reasons.get(OVER_TARGET, 0)) > max(calls / 4, 10):
         found += f"; {over:,} more are left out to meet the target error rate"
     if (detected := measured.get(DETECTION)) is not None:
         found += f". Detection rate {detected:.0%}"
@@ -78,8 +78,7 @@ def error_rate_text(measured: Mapping[str, Any]) -> str:
 
 def quality_text(calls: pd.DataFrame, measured: Mapping[str, Any]) -> str:
     """The mean `quality` of the genes' passing calls, which unlike the error rate is per call."""
-    kept = (calls["rejected"] == "") & ~calls["is_control"]
-    if np.isnan(mean := float(calls["quality"][kept].astype(float).mean())):
+    if np.isnan(mean := float(calls["quality"][is_counted(calls)].astype(float).mean())):
         return ""
     text = f"Mean quality {min(mean, 0.999):.1%}: the share of genes' calls that should be right"
     return text + ", and neither doubled nor misplaced" * ("planted" in measured)

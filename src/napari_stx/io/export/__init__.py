@@ -18,7 +18,8 @@ from napari_stx.io.export.manifest import Plan as Plan
 from napari_stx.io.export.manifest import Writer as Writer
 from napari_stx.io.export.manifest import export as export
 from napari_stx.model.cell_table import CellColumn, cell_columns, free_name, read_rows
-from napari_stx.model.work import progress
+from napari_stx.model.molecule_table import MoleculeTable
+from napari_stx.model.work import progress, track
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -41,7 +42,6 @@ _FURTHER_COLUMNS = (
 )
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.]+")
-_ROWS = 500_000
 _VALUES = 4_000_000  # of the table of cells, that are in memory at a time
 
 
@@ -71,17 +71,16 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     _inert(table).to_csv(path, index=False)
 
 
-def write_molecules(molecules: pd.DataFrame, path: Path) -> None:
+def write_molecules(molecules: pd.DataFrame | MoleculeTable, path: Path) -> None:
     """The calls, with ``cell_id`` 0 until they are assigned."""
-    if "cell_id" not in molecules:
-        molecules = molecules.assign(cell_id=0)
-    extra = [name for name in _FURTHER_COLUMNS if name in molecules]
-    table = _inert(molecules[_MOLECULE_COLUMNS + extra])
-    table.iloc[:0].to_csv(path, index=False)
+    table = MoleculeTable.of(molecules)
+    if "cell_id" not in table:
+        table = table.map(lambda part: {"cell_id": 0}, [])
+    names = _MOLECULE_COLUMNS + [name for name in _FURTHER_COLUMNS if name in table]
+    table.empty[names].to_csv(path, index=False)
     with path.open("ab") as file:
-        for start in range(0, len(table), _ROWS):
-            progress("Writing molecules", start, len(table))
-            file.write(csv_rows(table.iloc[start : start + _ROWS].round(5)))
+        for index in track(range(len(table.sources)), "Writing molecules"):
+            file.write(csv_rows(_inert(table.part(index, names)).round(5)))
 
 
 def write_cells(cells: AnnData, path: Path, *, barcodes: Sequence[str] | None = None) -> None:

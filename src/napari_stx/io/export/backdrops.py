@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import track
 
@@ -81,12 +82,14 @@ def of_image(raster: Raster) -> Backdrop:
     return Backdrop(pixels, corner, raster.pixel_um * factor, glass)
 
 
-def of_molecules(x: np.ndarray, y: np.ndarray, box: Box, diameter: float) -> Backdrop:
+def of_molecules(molecules: MoleculeTable, box: Box, diameter: float) -> Backdrop:
     """Their density, light on black, smoothed over a small part of a cell's `diameter`."""
     step, (columns, rows) = _grid(box, diameter)
-    j, i = (np.rint((values - low) / step) for values, low in zip((x, y), box[0], strict=True))
-    inside = (j >= 0) & (j < columns) & (i >= 0) & (i < rows)
-    counts = np.bincount((i * columns + j)[inside].astype(np.int64), minlength=rows * columns)
+    counts = np.zeros(rows * columns, np.int64)
+    for part in molecules.parts(["x", "y"]):
+        j, i = np.rint((part.to_numpy() - box[0]) / step).T
+        inside = (j >= 0) & (j < columns) & (i >= 0) & (i < rows)
+        counts += np.bincount((i * columns + j)[inside].astype(np.int64), minlength=len(counts))
     counts = counts.reshape(rows, columns).astype(np.float32)
     density = cv2.GaussianBlur(counts, (0, 0), max(diameter / 10 / step, 0.5))
     return Backdrop(_stretched(density), box[0], step, _BLACK, drawn=True)

@@ -16,12 +16,12 @@ import pandas as pd
 from napari_stx.io.export import write_csv
 from napari_stx.io.export.manifest import XENIUM, Writer
 from napari_stx.model.cell_table import free_name
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.results import counted
 from napari_stx.model.work import track, warn
 
 TRANSCRIPT_ID = "transcript_id"
 _Q20 = np.float32(0.99)
-_ROWS = 1_000_000
 
 
 def ranger_name(cell_ids: pd.Series) -> pd.Series:
@@ -41,18 +41,24 @@ def group_files(groups: Mapping[str, pd.Series], names: pd.Series) -> dict[str, 
     return writers
 
 
-def ranger_files(molecules: pd.DataFrame, outlines: pd.Series) -> dict[str, Writer]:
+def ranger_files(molecules: MoleculeTable, outlines: pd.Series) -> dict[str, Writer]:
     """The transcript assignment and the polygons, in Baysor's form, for ``import-segmentation``.
 
     Ranger refuses a cell that is in only one of the two, and fails on one with no transcript of
     Q20, so such cells are left out and their transcripts are noise.
     """
-    cell = molecules["cell_id"].to_numpy()
-    # A table with no scores has been filtered already.
-    sound = ~(molecules["quality"].to_numpy() < _Q20) & ~molecules["is_control"].to_numpy()
+    held = sound = np.zeros(0, np.int64)
+    for part in molecules.parts(["cell_id", "quality", "is_control"]):
+        cell = part["cell_id"].to_numpy()
+        # A table with no scores has been filtered already.
+        is_sound = ~(part["quality"].to_numpy() < _Q20) & ~part["is_control"].to_numpy()
+        held, sound = (
+            pd.unique(np.r_[held, cell[cell > 0]]),
+            pd.unique(np.r_[sound, cell[is_sound]]),
+        )
     polygons = _simple_polygons(outlines)
-    polygons = polygons[polygons.index.isin(pd.unique(cell[sound]))].sort_index()
-    every = outlines.index.union(pd.unique(cell[cell > 0]))
+    polygons = polygons[polygons.index.isin(sound)].sort_index()
+    every = outlines.index.union(held)
     if polygons.empty:
         warn("No cell has both an outline and a transcript of Q20, so Xenium Ranger gets no files.")
         return {}
@@ -83,7 +89,7 @@ def _simple_polygons(outlines: pd.Series) -> pd.Series:
     return parts[~parts.index.duplicated()]
 
 
-def _write_assignment(molecules: pd.DataFrame, cells: pd.Index, path: Path) -> None:
+def _write_assignment(molecules: MoleculeTable, cells: pd.Index, path: Path) -> None:
     import pyarrow as pa
     from pyarrow import csv
 
@@ -92,8 +98,8 @@ def _write_assignment(molecules: pd.DataFrame, cells: pd.Index, path: Path) -> N
     columns = [TRANSCRIPT_ID, "cell", "is_noise"]
     with path.open("wb") as file:
         file.write(f"{','.join(columns)}\n".encode())
-        for start in track(range(0, len(molecules), _ROWS), "Writing transcripts"):
-            part = molecules[[TRANSCRIPT_ID, "cell_id"]].iloc[start : start + _ROWS]
+        for index in track(range(len(molecules.sources)), "Writing transcripts"):
+            part = molecules.part(index, [TRANSCRIPT_ID, "cell_id"])
             at = cells.get_indexer(part["cell_id"])
             values = [part[TRANSCRIPT_ID].to_numpy(np.uint64), names.take(at % len(names)), at < 0]
             csv.write_csv(pa.table(values, names=columns), file, options)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,11 +13,12 @@ import shapely
 
 from napari_stx.methods.correct.counts import centres_of, in_sample, name_regions, recounted
 from napari_stx.methods.correct.masks import relabelled
-from napari_stx.methods.correct.molecules import Verdicts
+from napari_stx.methods.correct.molecules import Verdicts, among, with_reason
 from napari_stx.methods.correct.nuclei import edit_nuclei
 from napari_stx.methods.correct.shapes import CellShapes, Relabel, area_of, inside
 from napari_stx.model.edits import Edit
 from napari_stx.model.labels import labels_at, measure_labels
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Masks
 
 if TYPE_CHECKING:
@@ -26,13 +28,14 @@ BY_USER = "rejected by the user"
 EXCLUDED = "in an excluded region"
 RESHAPING = ("split", "paint", "erase")
 """The edits that need outlines to change, and molecules to count again."""
+_READ = ("y", "x", "sample", "rejected", "cell_id", "cell_probability")
 
 
 @dataclass(frozen=True, eq=False)
 class Corrected:
     """The four views of the same cells, still in step, and the edits that found nothing."""
 
-    molecules: pd.DataFrame | None
+    molecules: MoleculeTable | None
     cells: AnnData | None
     outlines: pd.Series | None
     masks: Masks | None
@@ -45,7 +48,7 @@ def correct(base: Corrected, edits: Sequence[Edit]) -> Corrected:
     shapes = _shapes(base, edits)
     assigned = base.molecules is not None and "cell_id" in base.molecules
     can_reshape = base.outlines is not None and assigned
-    verdicts = Verdicts(base.molecules)
+    verdicts = Verdicts(base.molecules, edits)
     unmatched = []
     for edit in edits:
         if edit.kind in ("add", "reject"):
@@ -61,18 +64,19 @@ def correct(base: Corrected, edits: Sequence[Edit]) -> Corrected:
         if not found:
             unmatched.append(edit)
     calls, gaining = verdicts.with_added(lambda added: _cells_under(added, base))
-    rejected = {BY_USER: verdicts.rejected, EXCLUDED: []}
-    for edit in (edit for edit in edits if edit.kind == "exclude"):
-        if calls is not None:
-            rejected[EXCLUDED].append(np.flatnonzero(_within(calls, edit)))
-        if cells is not None:
-            centres = centres_of(cells, shapes)
-            shapes.delete(centres.index[_within(centres, edit)].tolist())
+    excluded = [edit for edit in edits if edit.kind == "exclude"]
+    for edit in excluded if cells is not None else ():
+        centres = centres_of(cells, shapes)
+        shapes.delete(centres.index[_within(centres, edit)].tolist())
 
     of_cells = [one for one in shapes.relabels if one.only != "nuclei"]
-    molecules, touched = _correct_molecules(calls, rejected, of_cells)
-    if assigned and molecules is not None:
-        touched |= set(molecules["cell_id"].to_numpy()[gaining].tolist()) - {0}
+    molecules, touched = None, set()
+    if calls is not None:
+        given = [name for name in _READ if name in calls]
+        corrected = partial(_corrected_columns, verdicts.rejected, excluded, of_cells)
+        molecules = calls.map(corrected, given)
+        for part in calls.parts(given) if assigned else ():
+            touched |= _touched(part, corrected(part)["cell_id"], gaining)
     if cells is not None:
         cells = recounted(cells, molecules, shapes, touched)
         name_regions(cells, [edit for edit in edits if edit.kind == "name"])
@@ -119,30 +123,29 @@ def _positions(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return table["y"].to_numpy(), table["x"].to_numpy()
 
 
-def _correct_molecules(
-    molecules: pd.DataFrame | None, rejected: dict[str, list[np.ndarray]], relabels: list[Relabel]
-) -> tuple[pd.DataFrame | None, set[int]]:
-    """The corrected table, and the cells that gained or lost a molecule."""
-    if molecules is None:
-        return None, set()
-    molecules = molecules.copy(deep=False)
-    counted = (molecules["rejected"] == "").to_numpy(copy=True)
-    reasons = molecules["rejected"].array.copy()
-    for reason, rows in rejected.items():
-        if rows:
-            reasons = reasons.set_categories(reasons.categories.union([reason], sort=False))
-            reasons[np.concatenate(rows)] = reason
-    molecules["rejected"] = reasons
-    if "cell_id" not in molecules:
-        return molecules, set()
-    before = molecules["cell_id"].to_numpy()
-    after = before.copy()
+def _corrected_columns(
+    rejected: list[int], excluded: list[Edit], relabels: list[Relabel], part: pd.DataFrame
+) -> dict[str, Any]:
+    """The reasons and the cells of a part's molecules, given the rows that the user `rejected`."""
+    reasons = part["rejected"].array
+    if rejected:
+        reasons = with_reason(reasons, BY_USER, among(part, rejected))
+    for edit in excluded:
+        reasons = with_reason(reasons, EXCLUDED, _within(part, edit))
+    if "cell_id" not in part:
+        return {"rejected": reasons}
+    ids = part["cell_id"].to_numpy(copy=True)
     for relabel in relabels:
-        relabel.apply(after, *_positions(molecules), in_sample(molecules, relabel.sample))
-    after[np.asarray(reasons != "")] = 0
-    moved = before != after
-    molecules["cell_id"] = after
-    if "cell_probability" in molecules:
-        molecules["cell_probability"] = molecules["cell_probability"].mask(moved, 1.0)
-    counted &= moved
-    return molecules, {*before[counted].tolist(), *after[counted].tolist()} - {0}
+        relabel.apply(ids, *_positions(part), in_sample(part, relabel.sample))
+    ids[np.asarray(reasons != "")] = 0
+    columns = {"rejected": reasons, "cell_id": ids}
+    if "cell_probability" in part:
+        columns["cell_probability"] = part["cell_probability"].mask(part["cell_id"] != ids, 1.0)
+    return columns
+
+
+def _touched(part: pd.DataFrame, after: np.ndarray, gaining: np.ndarray) -> set[int]:
+    """The cells that gain or lose one of a part's molecules, if these become its cells."""
+    before = part["cell_id"].to_numpy()
+    moved = (before != after) & (part["rejected"] == "").to_numpy()
+    return set(np.unique(np.r_[before[moved], after[moved | among(part, gaining)]]).tolist()) - {0}

@@ -12,6 +12,7 @@ from scipy import sparse
 from napari_stx.methods.correct.shapes import CellShapes, area_of, inside
 from napari_stx.model.cells import count_cells
 from napari_stx.model.edits import Edit
+from napari_stx.model.molecule_table import MoleculeTable
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -40,7 +41,7 @@ def centres_of(cells: AnnData, shapes: CellShapes) -> pd.DataFrame:
 
 
 def recounted(
-    cells: AnnData, molecules: pd.DataFrame | None, shapes: CellShapes, touched: set[int]
+    cells: AnnData, molecules: MoleculeTable | None, shapes: CellShapes, touched: set[int]
 ) -> AnnData:
     """Touched cells are counted again. The rest keep their rows, which may be a vendor's own."""
     from anndata import AnnData
@@ -66,7 +67,8 @@ def recounted(
     totals = {n: gather @ cells.obs[n].to_numpy() for n in _TOTALS if n in obs}
     if molecules is not None and "cell_id" in molecules:
         again = centres.index.isin(touched)
-        fresh = count_cells(molecules, centres)
+        own = molecules.where(lambda part: part["cell_id"].isin(touched), ["cell_id"])
+        fresh = count_cells(own.to_frame(["gene", "is_control", "rejected", "cell_id"]), centres)
         columns = fresh.var_names.get_indexer(cells.var_names)
         recount = sparse.hstack([fresh.X, sparse.csr_matrix((len(old), 1))], "csr")[:, columns]
         counts = counts.multiply(~again[:, None]) + recount.multiply(again[:, None])

@@ -20,6 +20,7 @@ from napari_stx.methods.correct.shapes import (
 )
 from napari_stx.model.edits import Edit
 from napari_stx.model.labels import survey, trace_outlines
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Masks, Raster, load
 
 _NEIGHBOURHOOD = 8  # radii of a drawn nucleus, within which its neighbours are looked at
@@ -29,7 +30,7 @@ _GRID = 128  # places along a new cell's width, at which the nearest nucleus is 
 _THINNEST = 0.2  # of a drawn nucleus's radius: half the width of what is too thin to be another
 
 
-def edit_nuclei(masks: Masks, shapes: CellShapes, edit: Edit, calls: pd.DataFrame | None) -> bool:
+def edit_nuclei(masks: Masks, shapes: CellShapes, edit: Edit, calls: MoleculeTable | None) -> bool:
     """Make an edit of nuclei, and say whether it found what it was aimed at."""
     points = shapely.points(np.reshape(edit.points, (-1, 2))[:, ::-1])
     if edit.kind in ("delete", "merge"):
@@ -107,7 +108,7 @@ def _paint(
     edit: Edit,
     nuclei: pd.DataFrame,
     cell: int,
-    calls: pd.DataFrame | None,
+    calls: MoleculeTable | None,
 ) -> None:
     """Enlarge a nucleus, or draw one. Those that are mostly covered become part of it."""
     area, outlines = area_of(edit), nuclei["shape"].to_numpy()
@@ -172,11 +173,13 @@ def _territory(area: Any, others: pd.Series, reach: float, pixel: float) -> Any:
     return polygons((shapely.union_all(nearer.to_numpy()) & grown) - rivals | area)
 
 
-def _hull(area: Any, territory: Any, calls: pd.DataFrame | None) -> Any:
+def _hull(area: Any, territory: Any, calls: MoleculeTable | None) -> Any:
     """The convex hull of a nucleus and the molecules in its territory, with a margin."""
     if calls is None:
         return territory
-    held = calls[inside(territory, calls["y"].to_numpy(), calls["x"].to_numpy())]
+    left, top, right, bottom = territory.bounds
+    near = calls.box((top, left, bottom, right), ["x", "y", "rejected"])
+    held = near[inside(territory, near["y"].to_numpy(), near["x"].to_numpy())]
     places = held.loc[held["rejected"] == "", ["x", "y"]].to_numpy()
     hull = shapely.multipoints(np.r_[places, shapely.get_coordinates(area)]).convex_hull
     # A hull of n points falls short of the shape that they came from by about 1 / sqrt(n).

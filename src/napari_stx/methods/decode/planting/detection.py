@@ -6,7 +6,7 @@ Their sum does not depend on the target error rate, so a stored table gives the 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pandas as pd
 
 from napari_stx.methods.decode.logistic import expit
 from napari_stx.methods.decode.reasons import OVER_TARGET
-from napari_stx.model.molecules import gene_names
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Raster
 from napari_stx.model.results import Map, Roles, Table
 
@@ -31,27 +31,27 @@ _CALLS_PER_BLUR = 5.0  # in a square of the map's smoothing sigma
 _SPARSEST = 0.15  # of the mean density of calls: the map is empty below it
 
 
-def was_planted(calls: pd.DataFrame) -> bool:
+def was_planted(calls: pd.DataFrame | MoleculeTable) -> bool:
     """Whether the calls have a measured detectability."""
-    return "detectability" in calls and bool(_standing(calls).any())
+    return "detectability" in calls and any(map(len, _standing(calls)))
 
 
-def _standing(calls: pd.DataFrame) -> pd.Series:
-    return calls["detectability"].notna() & calls["rejected"].isin(["", OVER_TARGET])
+def _standing(calls: pd.DataFrame | MoleculeTable, *columns: str) -> Iterator[pd.DataFrame]:
+    """Part by part, the calls that stand for molecules, with these columns.
+
+    ``found`` is how many each has found, and ``present`` how many it stands for.
+    """
+    for part in MoleculeTable.of(calls).parts([*columns, "detectability", "quality", "rejected"]):
+        chance, quality = (part[name].to_numpy(np.float32) for name in ("detectability", "quality"))
+        passes = (part["rejected"] == "").to_numpy()
+        stands = ~np.isnan(chance) & (passes | (part["rejected"] == OVER_TARGET).to_numpy())
+        yield part[list(columns)].assign(found=quality * passes, present=quality / chance)[stands]
 
 
-def _counts(calls: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows that stand for molecules; how many each has found, and how many it stands for."""
-    chance = calls["detectability"].to_numpy(np.float32)
-    rows = np.flatnonzero(_standing(calls))
-    quality = calls["quality"].to_numpy(np.float32)[rows]
-    return rows, quality * (calls["rejected"] == "").to_numpy()[rows], quality / chance[rows]
-
-
-def overall_rate(calls: pd.DataFrame) -> float:
+def overall_rate(calls: pd.DataFrame | MoleculeTable) -> float:
     """The detection rate of all genes together."""
-    _, found, present = _counts(calls)
-    return float(found.sum(dtype=float) / present.sum(dtype=float))
+    found, present = np.sum([part.to_numpy(float).sum(0) for part in _standing(calls)], axis=0)
+    return float(found / present)
 
 
 def detection_text(measured: Mapping[str, Any]) -> str:
@@ -65,14 +65,17 @@ def detection_text(measured: Mapping[str, Any]) -> str:
     )
 
 
-def gene_rates(calls: pd.DataFrame, measured: Mapping[str, Any]) -> pd.DataFrame:
+def gene_rates(calls: pd.DataFrame | MoleculeTable, measured: Mapping[str, Any]) -> pd.DataFrame:
     """Each gene's ``detection_rate`` with its 95% limits, lowest first; NaN if it has no calls.
 
     `measured` is the decoder's record. ``calls`` counts those that pass, and ``planted`` copies.
     """
-    rows, found, present = _counts(calls)
-    names, gene = calls["gene"].cat.categories, calls["gene"].cat.codes.to_numpy()[rows]
-    count, found, present = (np.bincount(gene, v, len(names)) for v in (found > 0, found, present))
+    calls = MoleculeTable.of(calls)
+    names, sums = calls.genes, np.zeros((3, len(calls.genes)))
+    for part in _standing(calls, "gene"):
+        weights = part["found"] > 0, part["found"], part["present"]
+        sums += [np.bincount(part["gene"].cat.codes, one, len(names)) for one in weights]
+    count, found, present = sums
     rate = found / np.where(present > 0, present, np.nan)
     own = pd.DataFrame(measured["planted_by_gene"]).set_index("gene").reindex(names)
     error = np.hypot(measured["detection_log_odds_error"], own["log_odds_error"].to_numpy())
@@ -83,7 +86,7 @@ def gene_rates(calls: pd.DataFrame, measured: Mapping[str, Any]) -> pd.DataFrame
     low, high = low.clip(0), high.clip(0, 1)
     columns = {"gene": names, DETECTION: rate, "low": low, "high": high, "calls": count.astype(int)}
     table = pd.DataFrame(columns | {"planted": own["planted"].fillna(0).to_numpy(int)})
-    table = table[names.isin(gene_names(calls))]
+    table = table[names.isin(calls.gene_names())]
     return table.sort_values(DETECTION, kind="stable", ignore_index=True)
 
 
@@ -92,27 +95,30 @@ def _interval(rate: np.ndarray, error: Any) -> tuple[np.ndarray, np.ndarray]:
     return expit(odds - _Z * error) * (1 - _UNSEEN), expit(odds + _Z * error)
 
 
-def tissue_rates(calls: pd.DataFrame) -> Raster:
+def tissue_rates(calls: pd.DataFrame | MoleculeTable) -> Raster:
     """The detection rate over the tissue, smoothed; NaN where there are too few calls to tell."""
     from scipy.ndimage import gaussian_filter
 
-    rows, found, present = _counts(calls)
-    y, x = (calls[axis].to_numpy()[rows] for axis in "yx")
-    height, width = np.ptp(y), np.ptp(x)
-    blur = np.sqrt(_CALLS_PER_BLUR * height * width / len(y)) or 1.0
-    pixel = float(max(blur / 4, max(height, width) / _LARGEST))
-    down, across = (np.rint((v - v.min()) / pixel).astype(np.int32) for v in (y, x))
-    shape, at = (down.max() + 1, across.max() + 1), down * (across.max() + 1) + across
-    count, found, present = (
-        gaussian_filter(np.bincount(at, values, np.prod(shape)).reshape(shape), blur / pixel)
-        for values in (np.ones(len(y), np.float32), found, present)
-    )
-    rate = found / np.where(count >= _SPARSEST * len(y) / count.size, present, np.nan)
-    origin = float(y.min()), float(x.min())
+    low, high, total = np.full(2, np.inf), np.full(2, -np.inf), 0
+    for part in _standing(calls, "y", "x"):
+        low, high = np.fmin(low, part[["y", "x"]].min()), np.fmax(high, part[["y", "x"]].max())
+        total += len(part)
+    low, size = np.asarray(low), np.asarray(high - low)
+    blur = np.sqrt(_CALLS_PER_BLUR * size.prod() / total) or 1.0
+    pixel = float(max(blur / 4, size.max() / _LARGEST))
+    shape = np.rint(size / pixel).astype(int) + 1
+    sums = np.zeros((3, shape.prod()))
+    for part in _standing(calls, "y", "x"):
+        down, across = np.rint((part[["y", "x"]].to_numpy() - low) / pixel).astype(int).T
+        for own, weights in zip(sums, (None, part["found"], part["present"]), strict=True):
+            own += np.bincount(down * shape[1] + across, weights, len(own))
+    count, found, present = (gaussian_filter(one.reshape(shape), blur / pixel) for one in sums)
+    rate = found / np.where(count >= _SPARSEST * total / count.size, present, np.nan)
+    origin = float(low[0]), float(low[1])
     return Raster(rate.astype(np.float32), pixel, origin_um=origin)
 
 
-def detection_map(calls: pd.DataFrame, measured: Mapping[str, Any]) -> Map | None:
+def detection_map(calls: pd.DataFrame | MoleculeTable, measured: Mapping[str, Any]) -> Map | None:
     """`tissue_rates` as a result, with `gene_rates` as its extra; None if nothing was planted."""
     if "planted" not in measured or not was_planted(calls):
         return None
