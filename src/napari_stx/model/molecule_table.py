@@ -62,7 +62,7 @@ class MoleculeTable:
     def collect(cls, frames: Iterable[pd.DataFrame]) -> MoleculeTable:
         """One or more frames, one after another. In a project, all but the first few go to disk.
 
-        They must agree in their columns, and in the categories of ``gene``.
+        They must agree in their columns, and in the categories of ``gene``. Ids are not renewed.
         """
         file, sources, held, empty = None, [], 0, None
         for frame in _batched(frames):
@@ -255,16 +255,16 @@ def in_parts(function: F) -> F:
     The pipeline calls the function itself, as ``in_parts``. Any other caller gives and gets
     DataFrames, unless it gives a table.
     """
-    takes = next(iter(inspect.signature(function).parameters)) == "molecules"
+    signature = inspect.signature(function)
 
     @functools.wraps(function)
     def with_frames(*data: Any, **keywords: Any) -> Any:
-        if takes:
-            given, *rest = data or (keywords.pop("molecules"),)
-            if isinstance(given, MoleculeTable):
-                return function(given, *rest, **keywords)
-            data = (MoleculeTable.of(given), *rest)
-        return in_memory(function(*data, **keywords))
+        call = signature.bind(*data, **keywords)
+        given = call.arguments.get("molecules")
+        if given is not None:
+            call.arguments["molecules"] = MoleculeTable.of(given)
+        result = function(*call.args, **call.kwargs)
+        return result if isinstance(given, MoleculeTable) else in_memory(result)
 
     with_frames.in_parts = function  # type: ignore[attr-defined]
     return cast(F, with_frames)
@@ -291,7 +291,8 @@ def _batched(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
 
 
 def _columns(frame: Any, names: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame({name: frame[name] for name in names}, copy=False)
+    index = getattr(frame, "index", None)
+    return pd.DataFrame({name: frame[name] for name in names}, index, copy=False)
 
 
 def _bounds(part: pd.DataFrame) -> Box:

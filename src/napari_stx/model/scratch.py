@@ -22,7 +22,8 @@ class ScratchFile:
 
     def __init__(self, near: Path) -> None:
         folder = next(one for one in (near, *near.absolute().parents) if one.is_dir())
-        self._file, self._lock = tempfile.TemporaryFile(dir=folder), threading.Lock()
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def keep(self, frame: pd.DataFrame) -> Callable[[list[str]], pd.DataFrame]:

@@ -6,7 +6,7 @@ import json
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -39,6 +39,10 @@ class Outputs:
 
     def __getitem__(self, index: int) -> Arrays:
         return _read(self._items[index], lambda name: name != _REMARKS)
+
+    def named(self, index: int, names: Container[str]) -> Arrays:
+        """Some of one result's arrays. The others are not read."""
+        return _read(self._items[index], names.__contains__)
 
     def only(self, index: int) -> Outputs:
         """One result, still unread, to hand to a later task."""

@@ -52,7 +52,7 @@ def _alignment(images: Experiment) -> str:
 
 def _calls(molecules: MoleculeTable, measured: Mapping[str, Any]) -> str:
     counts = molecules.gene_counts()
-    calls, genes = counts.sum(), np.count_nonzero(counts)
+    calls, genes = counts.sum(), int(np.count_nonzero(counts))
     found = f"{calls:,} molecules of {genes:,} gene{'s' * (genes != 1)}"
     reasons = molecules.count("rejected", lambda part: ~part["is_control"], ["is_control"])
     if (over := reasons.get(OVER_TARGET, 0)) > max(calls / 4, 10):
@@ -76,10 +76,14 @@ def error_rate_text(measured: Mapping[str, Any]) -> str:
     return f"Error rate {shown}, as calls per blank over calls per gene"
 
 
-def quality_text(calls: pd.DataFrame, measured: Mapping[str, Any]) -> str:
+def quality_text(calls: pd.DataFrame | MoleculeTable, measured: Mapping[str, Any]) -> str:
     """The mean `quality` of the genes' passing calls, which unlike the error rate is per call."""
-    if np.isnan(mean := float(calls["quality"][is_counted(calls)].astype(float).mean())):
+    parts = MoleculeTable.of(calls).parts(["quality", "rejected", "is_control"])
+    own = (part["quality"][is_counted(part)].astype(float) for part in parts)
+    total, count = np.sum([(one.sum(), one.count()) for one in own], axis=0)
+    if not count:
         return ""
+    mean = total / count
     text = f"Mean quality {min(mean, 0.999):.1%}: the share of genes' calls that should be right"
     return text + ", and neither doubled nor misplaced" * ("planted" in measured)
 

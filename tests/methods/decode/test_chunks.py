@@ -1,11 +1,15 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from planted_barcodes import decode, gene_calls, on_a_grid, one_hot_codebook, plant, share_found
 
+from napari_stx.methods.decode.matching_pursuit import matching_pursuit
+from napari_stx.model import molecule_table
 from napari_stx.model.experiment import Experiment
 from napari_stx.model.warp import Warp
+from napari_stx.model.work import Work
 
 BOOK = one_hot_codebook()
 
@@ -30,6 +34,21 @@ def test_tile_seams_neither_double_nor_drop():
     calls = gene_calls(molecules)
     assert len(calls) == len(places)
     assert set(calls.loc[(calls["y"] < 88) & (calls["x"] > 91), "tile"]) == {"0-80"}
+
+
+def test_calls_in_many_parts_on_disk_equal_those_in_one(tmp_path, monkeypatch):
+    places, words = on_a_grid(180, 30, pitch=10)
+    pixels = plant((180, 180), places, 100 * BOOK.codes[words], noise=0)
+    experiment = cut(pixels, [(0, 0), (0, 80), (80, 0), (80, 80)], 100)
+    with Work(checkpoints=tmp_path).active():
+        whole = matching_pursuit(experiment, BOOK)
+        monkeypatch.setattr(molecule_table, "PART_ROWS", 60)
+        table = matching_pursuit.in_parts(experiment, BOOK)
+    assert len(table.sources) == 4
+    # How bright a gene is, is judged in each part's own stretch of tissue.
+    parts, local = table.to_frame(), "detectability"
+    pd.testing.assert_frame_equal(parts.drop(columns=local), whole.drop(columns=local))
+    np.testing.assert_allclose(parts[local], whole[local], atol=0.02)
 
 
 def test_chunk_seams_neither_double_nor_drop():

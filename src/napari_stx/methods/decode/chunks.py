@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from napari_stx.model import molecule_table
 from napari_stx.model.experiment import Experiment, Image, Tile
+from napari_stx.model.molecule_table import MoleculeTable, Part
 from napari_stx.model.mosaic import bounds, boxes
-from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
+from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 from napari_stx.model.warp import Warp
 from napari_stx.numerics.windows import Chunk, even_windows, with_halo
 
@@ -22,8 +25,12 @@ It returns arrays with one value for each call: ``z``, ``y`` and ``x`` in the wi
 integer ``word`` (which gene), and any others.
 """
 
+MOST_SAMPLED = 2**19
+"""How many of a slide's calls its models are fitted on."""
+
 _SEAM_PX = 1.0  # how far two chunks may disagree about the place of one molecule, either way
 _EDGE_PX = 2.0  # a spot closer than this to an image's edge is not wholly seen
+_ANYWHERE = (-np.inf, -np.inf, np.inf, np.inf)
 
 
 class _Footprint(NamedTuple):
@@ -42,11 +49,12 @@ def find_in_chunks(
     halo: int,
     label: str,
     bytes_per_pixel: float,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """The finder's arrays as columns, with x, y and z in the common frame, and the tile's name.
 
     Chunks are cut from whole tiles, so a region gives the same calls as the slide does there.
-    ``field_y`` and ``field_x`` give the place in the tile, from -1 to 1.
+    ``field_y`` and ``field_x`` give the place in the tile, from -1 to 1. The calls stay in the
+    tasks' checkpoints, and the parts are about equal runs of whole chunks.
     """
     tiles, images = experiment.tiles, experiment.signal
     side = chunk_side(bytes_per_pixel, largest=512 if experiment.planes == 1 else 256)
@@ -64,26 +72,55 @@ def find_in_chunks(
             jobs.append((finder, tile, with_halo(core, halo, tile.shape), *rivals, settings))
             tile_of.append(index)
     task_bytes = bytes_per_pixel * (side + 2 * halo) ** 2
-    found = [dict(one) for one in run_tasks(_find, jobs, label, task_bytes=task_bytes)]
+    found = run_tasks(_find, jobs, label, task_bytes=task_bytes)
     if not found:  # the finder still names the columns
         corner = with_halo((slice(0, 1), slice(0, 1)), halo, tiles[0].shape)
         tried = _find(finder, tiles[0], corner, views[:1], 0, settings)
-        found, tile_of = [{name: values[:0] for name, values in tried.items()}], [0]
-
-    chunk = np.repeat(np.arange(len(found), dtype=np.int32), [len(one["y"]) for one in found])
-    calls = {name: np.concatenate([one.pop(name) for one in found]) for name in list(found[0])}
-    kept = ~_duplicates(calls, chunk, calls.pop("share"))
-    if experiment.region:
-        top, left, bottom, right = np.array(experiment.region) / experiment.pixel_um
-        kept &= (calls["y"] >= top) & (calls["y"] <= bottom)
-        kept &= (calls["x"] >= left) & (calls["x"] <= right)
-    table = pd.DataFrame({name: calls.pop(name)[kept] for name in list(calls)}, copy=False)
-    table["y"] *= experiment.pixel_um
-    table["x"] *= experiment.pixel_um
-    table["z"] = table["z"].astype(float) * experiment.plane_um
+        found, tile_of = Outputs([{name: values[:0] for name, values in tried.items()}]), [0]
     names = [tile.name for tile in tiles]
-    table["tile"] = pd.Categorical(names, list(dict.fromkeys(names)))[np.take(tile_of, chunk[kept])]
-    return table
+    named = pd.Categorical(names, list(dict.fromkeys(names)))[tile_of]
+    return _as_table(found, _kept(found, experiment), named, experiment)
+
+
+def _kept(found: Outputs, experiment: Experiment) -> list[np.ndarray]:
+    """For each chunk, as packed bits: its calls in the region that no other chunk stands for."""
+    top, left, bottom, right = np.divide(experiment.region or _ANYWHERE, experiment.pixel_um)
+    kept, seams = [], []
+    for index in range(len(found)):
+        calls = found.named(index, ("z", "y", "x", "word", "share"))
+        y, x, rows = calls["y"], calls["x"], np.flatnonzero(calls["share"] < 1)
+        kept.append(np.packbits((y >= top) & (y <= bottom) & (x >= left) & (x <= right)))
+        seams.append({name: values[rows] for name, values in calls.items()})
+        seams[-1] |= {"row": rows.astype(np.int32), "chunk": np.full(len(rows), index, np.int32)}
+    near = {name: np.concatenate([one.pop(name) for one in seams]) for name in list(seams[0])}
+    repeated = _duplicates(near)
+    for chunk, row in zip(*(near[k][repeated].tolist() for k in ("chunk", "row")), strict=True):
+        kept[chunk][row // 8] &= 255 - (128 >> row % 8)
+    return kept
+
+
+def _as_table(
+    found: Outputs, kept: list[np.ndarray], tiles: pd.Categorical, experiment: Experiment
+) -> MoleculeTable:
+    """The `kept` calls of the chunks, which lie in these `tiles`."""
+    steps = {"z": experiment.plane_um, "y": experiment.pixel_um, "x": experiment.pixel_um}
+    sizes = np.array([np.count_nonzero(np.unpackbits(bits)) for bits in kept])
+
+    def read(chunks: np.ndarray, names: list[str]) -> pd.DataFrame:
+        arrays = [found.named(chunk, names) for chunk in chunks]
+        rows = [np.flatnonzero(np.unpackbits(kept[chunk])) for chunk in chunks]
+        columns: dict[str, Any] = {"tile": tiles[chunks].repeat(sizes[chunks])}
+        for name in arrays[0]:
+            values = np.concatenate([one[name][at] for one, at in zip(arrays, rows, strict=True)])
+            columns[name] = values.astype(float) * steps[name] if name in steps else values
+        return pd.DataFrame({name: columns[name] for name in names}, copy=False)
+
+    total, middles = int(sizes.sum()), sizes.cumsum() - (sizes + 1) // 2
+    part = middles * -(-total // molecule_table.PART_ROWS) // max(total, 1)
+    runs = (np.flatnonzero(part == index) for index in np.unique(part[sizes > 0]))
+    columns = [*(name for name in found[0] if name != "share"), "tile"]
+    parts = tuple(Part(int(sizes[run].sum()), partial(read, run)) for run in runs)
+    return MoleculeTable(read(np.zeros(1, int), columns).iloc[:0], parts)
 
 
 def _footprint(tile: Tile, images: Sequence[Image]) -> _Footprint:
@@ -129,13 +166,12 @@ def _best_tile(views: Sequence[_Footprint], y: np.ndarray, x: np.ndarray) -> np.
     return merit.argmax(0)
 
 
-def _duplicates(calls: Arrays, chunk: np.ndarray, share: np.ndarray) -> np.ndarray:
+def _duplicates(calls: Arrays) -> np.ndarray:
     """Mark the lesser of two calls of one molecule that chunks made either side of a seam."""
+    chunk, share = calls["chunk"], calls["share"]
     repeated = np.zeros(len(chunk), bool)
-    rows = np.flatnonzero(share < 1)
     # Along a diagonal, the calls of both upright and level seams are spread out.
-    diagonal = calls["y"][rows] + calls["x"][rows]
-    rows = rows[np.lexsort((diagonal, calls["word"][rows]))]
+    rows = np.lexsort((calls["y"] + calls["x"], calls["word"]))
     for gap in range(1, len(rows)):
         a, b = rows[:-gap], rows[gap:]
         dz, dy, dx = (calls[axis][b] - calls[axis][a] for axis in "zyx")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -18,12 +19,14 @@ from napari_stx.methods.decode.planting.detection import overall_rate, was_plant
 from napari_stx.methods.decode.reasons import OVER_TARGET, PROBABLY_WRONG
 from napari_stx.methods.decode.word_rates import predicted_mean
 from napari_stx.model.codebook import kind_of
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Refines
 from napari_stx.model.work import not_measured, passed, record, stop
 
 FORMULA = "(calls per blank codeword) / (calls per gene codeword)"
 
 _LEVELS = 4096
+_VERDICTS = ("", PROBABLY_WRONG, OVER_TARGET)
 _FEW_WORDS = 10
 _USUAL_TARGET = 0.05
 _ENOUGH_SPOTS = 100
@@ -38,7 +41,8 @@ def blank_halves(names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     return half == 1, half == 0
 
 
-def select_calls(molecules: pd.DataFrame, error_rate: float) -> pd.DataFrame:
+@in_parts
+def select_calls(molecules: MoleculeTable, error_rate: float) -> MoleculeTable:
     """Set `rejected` anew, keeping the most calls that the target misidentification rate allows.
 
     Calls are ranked by ``gene_probability``, or by ``quality`` if they have none. Those whose
@@ -49,14 +53,7 @@ def select_calls(molecules: pd.DataFrame, error_rate: float) -> pd.DataFrame:
     calls = _Calls(molecules)
     curve = calls.curve()
     lowest = _lowest_level(curve, error_rate)
-    why = pd.Categorical(molecules["rejected"])
-    ours = ("", PROBABLY_WRONG, OVER_TARGET)
-    why = why.add_categories([reason for reason in ours if reason not in why.categories])
-    kept, wrong, over = why.categories.get_indexer(ours).astype(why.codes.dtype)
-    verdict = np.where(calls.level >= lowest, kept, np.where(calls.level < 0, wrong, over))
-    out = molecules.copy(deep=False)
-    codes = np.where(calls.judged, verdict, why.codes)
-    out["rejected"] = pd.Categorical.from_codes(codes, dtype=why.dtype)
+    out = molecules.map(partial(_verdicts, lowest), _ranked_by(molecules))
 
     counts = calls.counts(lowest)
     groups = counts[calls.measuring], counts[calls.genes], counts[calls.fitting]
@@ -77,8 +74,33 @@ def select_calls(molecules: pd.DataFrame, error_rate: float) -> pd.DataFrame:
         record(detection_rate=overall_rate(out))
     _check_rate(*groups[:2], of_panel, error_rate)
     # A strict target is the user's choice, and says nothing against the data.
-    _check_yield(molecules, calls, _lowest_level(curve, max(error_rate, _USUAL_TARGET)))
+    _check_yield(calls, _lowest_level(curve, max(error_rate, _USUAL_TARGET)))
     return out
+
+
+def _ranked_by(molecules: MoleculeTable) -> list[str]:
+    return [name for name in ("rejected", "quality", "gene_probability") if name in molecules]
+
+
+def _levels(part: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Which calls the filter judges, and their quality in steps: -1 if no threshold keeps them."""
+    quality, why = part["quality"].to_numpy(np.float32), pd.Categorical(part["rejected"])
+    judged = why.categories.isin(_VERDICTS)[why.codes] & ~np.isnan(quality)
+    # The rate is of wrong genes, so other faults count only once they make a call improbable.
+    named = part.get("gene_probability", part["quality"]).to_numpy(np.float32)
+    doubt = np.maximum(1 - np.where(np.isnan(named), quality, named), 1e-7)
+    doubt = np.where(judged & (quality >= 0.5), doubt, np.float32(1))
+    level = np.floor(np.log(2 * doubt) * np.float32(-_LEVELS / 16))
+    return judged, np.maximum(level, -1).astype(np.int16)
+
+
+def _verdicts(lowest: int, part: pd.DataFrame) -> dict[str, pd.Categorical]:
+    (judged, level), why = _levels(part), pd.Categorical(part["rejected"])
+    why = why.add_categories([reason for reason in _VERDICTS if reason not in why.categories])
+    kept, wrong, over = why.categories.get_indexer(_VERDICTS).astype(why.codes.dtype)
+    verdict = np.where(level >= lowest, kept, np.where(level < 0, wrong, over))
+    codes = np.where(judged, verdict, why.codes)
+    return {"rejected": pd.Categorical.from_codes(codes, dtype=why.dtype)}
 
 
 def _lowest_level(curve: pd.DataFrame, error_rate: float) -> int:
@@ -107,13 +129,9 @@ def _check_rate(
         passed("error_rate", f"{evidence}.")
 
 
-def _check_yield(molecules: pd.DataFrame, calls: _Calls, lowest: int) -> None:
+def _check_yield(calls: _Calls, lowest: int) -> None:
     """Stop if few bright spots reach the level `lowest`. Dim ones may be an empty slide's noise."""
-    unread = molecules["rejected"].isin(["ambiguous", "not in the codebook"]).to_numpy()
-    spots = (calls.judged | unread) & molecules["quality"].notna().to_numpy()
-    if "intensity" in molecules:
-        spots &= molecules["intensity"].to_numpy() > 0.5
-    total, kept = np.count_nonzero(spots), np.count_nonzero(spots & (calls.level >= lowest))
+    total, kept = calls.bright.sum(), calls.bright[lowest + 1 :].sum()
     if total >= _ENOUGH_SPOTS and kept < _LEAST_KEPT * total:
         stop(
             "error_rate",
@@ -126,13 +144,13 @@ ErrorRate = Annotated[float, Field(gt=0, le=1), Refines(select_calls)]
 """A decoder's target. To meet another, a project selects again and does not decode again."""
 
 
-def error_curve(molecules: pd.DataFrame) -> pd.DataFrame:
+def error_curve(molecules: pd.DataFrame | MoleculeTable) -> pd.DataFrame:
     """Gene calls against error rate, one row for each threshold, from the strictest.
 
     The columns are ``min_quality``, ``calls``, ``target`` (the least `error_rate` that admits the
     row) and ``error_rate`` (as measured on the blanks that did not fit the filter).
     """
-    return _Calls(molecules).curve().reset_index(drop=True)
+    return _Calls(MoleculeTable.of(molecules)).curve().reset_index(drop=True)
 
 
 def misidentification_rate(
@@ -170,32 +188,32 @@ def _quality_at(level: np.ndarray | int) -> np.ndarray:
 
 
 class _Calls:
-    """The calls that the filter judges, with their quality in steps so that nothing is sorted."""
+    """Histograms of the calls' `_levels`, so that nothing is sorted and no call is held."""
 
-    def __init__(self, molecules: pd.DataFrame) -> None:
-        gene = pd.Categorical(molecules["gene"])
-        names = [str(name) for name in gene.categories]
-        quality = molecules["quality"].to_numpy(np.float32)
-        why = pd.Categorical(molecules["rejected"])
-        open_to_change = why.categories.isin(["", PROBABLY_WRONG, OVER_TARGET])[why.codes]
-        unknown = np.isnan(quality)
-        self.word, self.judged = gene.codes, open_to_change & ~unknown
+    def __init__(self, molecules: MoleculeTable) -> None:
+        names = [str(name) for name in molecules.genes]
         self.fitting, self.measuring = blank_halves(names)
         self.genes = np.array([kind_of(name) == "gene" for name in names], bool)
-        self.genes[self.word[unknown]] = False  # genes read from one image have no blanks
-        # The rate is of wrong genes, so other faults count only once they make a call improbable.
-        named = molecules.get("gene_probability", molecules["quality"]).to_numpy(np.float32)
-        doubt = np.maximum(1 - np.where(np.isnan(named), quality, named), 1e-7)
-        doubt = np.where(self.judged & (quality >= 0.5), doubt, np.float32(1))
-        self.level = np.floor(np.log(2 * doubt) * np.float32(-_LEVELS / 16)).astype(np.int16)
+        self.by_word = np.zeros((len(names), _LEVELS + 1), np.int32)
+        self.bright = np.zeros(_LEVELS + 1, np.int64)
+        """Of the bright spots, whether or not they could be read. Both begin at the level -1."""
+        further = ["intensity"] * ("intensity" in molecules)
+        for part in molecules.parts([*_ranked_by(molecules), "gene", *further]):
+            (judged, level), word = _levels(part), part["gene"].cat.codes.to_numpy(np.int64)
+            known = part["quality"].notna().to_numpy()
+            self.genes[word[~known]] = False  # genes read from one image have no blanks
+            np.add.at(self.by_word.ravel(), word * (_LEVELS + 1) + level + 1, np.int32(1))
+            unread = part["rejected"].isin(["ambiguous", "not in the codebook"]).to_numpy()
+            spots = (judged | unread) & known & np.asarray(part.get("intensity", 1) > 0.5)
+            self.bright += np.bincount(level[spots] + 1, minlength=_LEVELS + 1)
 
     def counts(self, lowest: int) -> np.ndarray:
-        return np.bincount(self.word[self.level >= lowest], minlength=len(self.genes))
+        return self.by_word[:, lowest + 1 :].sum(1, dtype=np.int64)
 
     def curve(self) -> pd.DataFrame:
-        group = (self.genes + 2 * self.fitting + 3 * self.measuring).astype(np.int16)
-        cell = group[self.word] * (_LEVELS + 1) + np.maximum(self.level, -1) + 1
-        counts = np.bincount(cell, minlength=4 * (_LEVELS + 1)).reshape(4, -1)[1:, :0:-1]
+        groups = self.genes, self.fitting, self.measuring
+        counts = np.array([self.by_word.sum(0, np.int64, where=one[:, None]) for one in groups])
+        counts = counts[:, :0:-1]
         levels = np.arange(_LEVELS)[::-1]
         genes, fitting, measuring = counts.cumsum(1)
         per_gene = np.maximum(genes, 1) / max(self.genes.sum(), 1)

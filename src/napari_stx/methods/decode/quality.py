@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from napari_stx.methods.decode.error_rate import blank_halves
 from napari_stx.methods.decode.logistic import Logistic, expit, fisher_scoring
 
 _MOST_FITTED = 200_000
@@ -17,8 +16,14 @@ _PRIOR = np.array([-0.5, 1.0, 0.0, 0.0, 0.7, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 2.0, 
 _PRIOR_SD = np.array([1.5, 0.3, 0.5, 0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 0.5, 0.7, 1.5, 2.0, 1.0, 1.0])
 
 
-def call_quality(calls: pd.DataFrame, names: pd.Categorical, genes: np.ndarray) -> np.ndarray:
-    """The probability that each call is right. Of the words `names`, `genes` marks those to fit on.
+def colour_sameness(codes: np.ndarray) -> np.ndarray:
+    """For (word, round, channel) codes: 1 if a colour shines in every round, and 0 if in half."""
+    rounds = np.count_nonzero(codes, axis=1).max(1)
+    return np.clip(2 * rounds / codes.shape[1] - 1, 0, 1).astype(np.float32) ** 0.5
+
+
+def fit_on_blanks(calls: pd.DataFrame, genes: np.ndarray, blanks: np.ndarray) -> np.ndarray:
+    """The weights of `gene_probability`, from the calls of the words that are marked.
 
     A wrong call is as likely to land on a blank as on a gene. So among calls that look alike, the
     ratio of calls per blank to calls per gene is the share that is wrong. Its logit is fitted as a
@@ -29,18 +34,6 @@ def call_quality(calls: pd.DataFrame, names: pd.Categorical, genes: np.ndarray) 
     ``off_mean`` (the mean height in the images that should be dark), ``sameness`` (the
     `colour_sameness` of the word), ``size``, ``elongation``, ``glow`` and ``overlap``.
     """
-    blanks = blank_halves(names.categories)[0][names.codes]
-    return gene_probability(calls, fit_on_blanks(calls, genes, blanks))
-
-
-def colour_sameness(codes: np.ndarray) -> np.ndarray:
-    """For (word, round, channel) codes: 1 if a colour shines in every round, and 0 if in half."""
-    rounds = np.count_nonzero(codes, axis=1).max(1)
-    return np.clip(2 * rounds / codes.shape[1] - 1, 0, 1).astype(np.float32) ** 0.5
-
-
-def fit_on_blanks(calls: pd.DataFrame, genes: np.ndarray, blanks: np.ndarray) -> np.ndarray:
-    """The weights of `call_quality`'s model, from the calls of the words that are marked."""
     word = calls["word"].to_numpy()
     if not (blanks.any() and genes.any()):
         return _PRIOR
@@ -50,7 +43,7 @@ def fit_on_blanks(calls: pd.DataFrame, genes: np.ndarray, blanks: np.ndarray) ->
 
 
 def gene_probability(calls: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
-    """`call_quality` with weights that were fitted before."""
+    """The probability that each call has the right gene, with the weights of `fit_on_blanks`."""
     return expit(Logistic(_features, weights).log_odds(calls))
 
 

@@ -6,12 +6,15 @@ draws many times the mean. So the counts are negative binomial, with a shape tha
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 _SHAPES = np.geomspace(0.1, 300, 80)  # 1 / shape is the squared variation between words' rates
 _DRAWS = 20_000
 # Real tails are heavier than a gamma's. These hold about 95% of draws if rates are lognormal.
 _LIMITS = 0.01, 0.99
+_log_gamma = np.vectorize(math.lgamma, otypes=[float])  # scipy's would cost more to import
 
 
 def predicted_mean(
@@ -33,9 +36,9 @@ def predicted_mean(
 
 def _log_evidence(counts: np.ndarray) -> np.ndarray:
     """Of each shape, with the mean integrated out."""
-    from scipy.special import betaln, gammaln
-
     if not len(counts):
         return np.zeros(len(_SHAPES))
-    each = gammaln(counts[:, None] + _SHAPES) - gammaln(_SHAPES)
-    return each.sum(0) + betaln(len(counts) * _SHAPES, np.sum(counts) + 0.5) + 0.5 * np.log(_SHAPES)
+    values, repeats = np.unique(counts, return_counts=True)
+    each = repeats @ (_log_gamma(values[:, None] + _SHAPES) - _log_gamma(_SHAPES))
+    a, b = len(counts) * _SHAPES, np.sum(counts) + 0.5
+    return each + _log_gamma(a) + _log_gamma(b) - _log_gamma(a + b) + 0.5 * np.log(_SHAPES)

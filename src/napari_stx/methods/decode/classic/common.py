@@ -12,15 +12,16 @@ import numpy as np
 import pandas as pd
 
 from napari_stx.methods.decode.blanks import add_blanks
-from napari_stx.methods.decode.chunks import Finder, find_in_chunks
+from napari_stx.methods.decode.chunks import MOST_SAMPLED, Finder, find_in_chunks
 from napari_stx.methods.decode.classic import filters
-from napari_stx.methods.decode.error_rate import select_calls
+from napari_stx.methods.decode.error_rate import blank_halves, select_calls
 from napari_stx.methods.decode.matching_pursuit.calibration import Calibration, calibrate
 from napari_stx.methods.decode.pixels import read_aligned
-from napari_stx.methods.decode.quality import call_quality
+from napari_stx.methods.decode.quality import fit_on_blanks, gene_probability
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Image, Tile, as_experiment
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.raster import Array
 from napari_stx.model.work import check_cancelled, not_measured
@@ -110,11 +111,11 @@ def decode(
     error_rate: float,
     finder: Finder,
     *settings: Any,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """Run ``finder(tile, window, reader, *settings)`` over the slide, and rate its calls.
 
     Beside what `find_in_chunks` needs, the finder gives ``reason`` and the columns that
-    `call_quality` judges by. Its ``score`` and ``margin`` are rough log odds, which blanks correct.
+    `fit_on_blanks` uses. Its ``score`` and ``margin`` are rough log odds, which blanks correct.
     """
     experiment = as_experiment(images)
     if not codebook.is_barcoded:
@@ -140,14 +141,19 @@ def decode(
     )
     kept = np.array(codebook.names)[readable]
     names = pd.Categorical(kept, list(dict.fromkeys(kept.tolist())))
-    word, judged = calls["word"].to_numpy(), (calls["reason"] == 0).to_numpy()
-    genes = codebook.kinds[readable] == "gene"
-    quality = np.zeros(len(calls), np.float32)
-    quality[judged] = call_quality(calls[judged], names, genes)
-    table = calls[["x", "y", "z", "tile"]].assign(
-        intensity=calls["amplitude"],
-        gene=names[word],
-        quality=quality,
-        rejected=pd.Categorical.from_codes(calls["reason"], REASONS),
-    )
-    return select_calls(as_molecules(table), error_rate)
+    some = calls.sample(MOST_SAMPLED)
+    genes, blanks = codebook.kinds[readable] == "gene", blank_halves(names.categories)[0]
+    weights = fit_on_blanks(some[some["reason"] == 0], genes, blanks[names.codes])
+
+    def rated(part: pd.DataFrame) -> pd.DataFrame:
+        judged, quality = (part["reason"] == 0).to_numpy(), np.zeros(len(part), np.float32)
+        quality[judged] = gene_probability(part[judged], weights)
+        table = part[["x", "y", "z", "tile"]].assign(
+            intensity=part["amplitude"],
+            gene=names[part["word"].to_numpy()],
+            quality=quality,
+            rejected=pd.Categorical.from_codes(part["reason"], REASONS),
+        )
+        return as_molecules(table)
+
+    return select_calls(MoleculeTable.collect(map(rated, calls.parts())).numbered(), error_rate)

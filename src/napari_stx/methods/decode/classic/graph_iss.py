@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Annotated, Literal
 
 import numpy as np
-import pandas as pd
 from pydantic import Field, PositiveFloat
 
 from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
@@ -22,6 +21,7 @@ from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Tile
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
@@ -34,6 +34,7 @@ _UNIT = 1.25  # the network's unit, the 0.7 quantile of heights, over the typica
 
 
 @method(version=2)
+@in_parts
 def link_spots(
     images: Experiment | Array,
     codebook: Codebook,
@@ -43,7 +44,7 @@ def link_spots(
     probability: Literal["height", "network"] = "height",
     max_step_sigmas: Advanced[Annotated[float, Field(gt=0, le=6)]] = 2.0,
     min_intensity: Advanced[PositiveFloat] = 0.2,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """Graph-ISS: find spots in each round, and link them across rounds by minimum-cost flow.
 
     It needs no anchor, and bears spots that move a little between rounds.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Annotated
 
 import numpy as np
-import pandas as pd
 from pydantic import Field, PositiveFloat
 
 from napari_stx.methods.decode.classic.common import Filter, Reader, decode
@@ -13,6 +12,7 @@ from napari_stx.methods.decode.error_rate import ErrorRate
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Tile
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
@@ -22,6 +22,7 @@ _BLOCK = 4096
 
 
 @method(version=2)
+@in_parts
 def decode_pixels(
     images: Experiment | Array,
     codebook: Codebook,
@@ -30,7 +31,7 @@ def decode_pixels(
     filter: Filter = "richardson_lucy",
     max_distance: Advanced[Annotated[float, Field(gt=0, le=1.4)]] = 0.5176,
     min_intensity: Advanced[PositiveFloat] = 0.2,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """MERlin: give each pixel its nearest codeword, and join touching pixels of one word.
 
     Parameters

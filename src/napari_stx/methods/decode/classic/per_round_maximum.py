@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-import pandas as pd
 from pydantic import PositiveFloat
 
 from napari_stx.methods.decode.classic.base_calling import call_bases, find_peaks
@@ -13,6 +12,7 @@ from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Tile
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
@@ -20,6 +20,7 @@ from napari_stx.numerics.windows import Window
 
 
 @method(version=2)
+@in_parts
 def per_round_maximum(
     images: Experiment | Array,
     codebook: Codebook,
@@ -27,7 +28,7 @@ def per_round_maximum(
     error_rate: ErrorRate = 0.05,
     filter: Filter = "band_pass",
     min_intensity: Advanced[PositiveFloat] = 0.25,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """Per-round maximum: read each round's brightest channel at the spots of the anchor image.
 
     Without an anchor image, spots are found in the mean over rounds of the brightest channel.

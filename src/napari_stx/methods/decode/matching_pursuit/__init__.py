@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 import numpy as np
-import pandas as pd
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from napari_stx.methods.decode.blanks import add_blanks
@@ -18,27 +17,25 @@ from napari_stx.methods.decode.error_rate import ErrorRate, select_calls
 from napari_stx.methods.decode.planting.neighbours import Optics, surroundings
 from napari_stx.methods.decode.planting.recovery import check_recovery
 from napari_stx.methods.decode.planting.trials import plant_molecules
-from napari_stx.methods.decode.quality import colour_sameness
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Tile, as_experiment
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Advanced, Fraction
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.work import put_right, record
 from napari_stx.numerics.windows import Window
 
-from .autofluorescence import too_dim
 from .calibration import SampleFit, calibrate
-from .flat_field import fit_flat_field, illumination
 from .rating import barcoded_genes, rate_calls
 from .windows import decode_aligned, decode_window
 
 _CLOSE_BLANK = 3.0  # log odds against an added blank that is closer to a gene than genes are
 
 
-@method(recommended=True, version=2)
+@method(recommended=True, version=3)
+@in_parts
 def matching_pursuit(
     images: Experiment | Array,
     codebook: Codebook,
@@ -52,7 +49,7 @@ def matching_pursuit(
     noise: Advanced[list[list[NonNegativeFloat]] | None] = None,
     flat_field: Advanced[Annotated[list[float], Field(min_length=5, max_length=5)] | None] = None,
     mend_hot_pixels: Advanced[bool] = True,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """Matching pursuit: fit spots and their barcodes together, so that overlapping ones separate.
 
     Parameters
@@ -133,27 +130,8 @@ def matching_pursuit(
         label="Decoding",
         bytes_per_pixel=(6 * len(experiment.signal) + 60) * experiment.planes,
     )
-    word = calls["word"].to_numpy()
-    calls["autofluorescent"] = too_dim(word, calls["amplitude"].to_numpy(), fit.decoder.one_colour)
-    for name in np.array(codebook.names)[np.unique(word[calls["autofluorescent"]])]:
-        put_right(
-            "autofluorescence",
-            f"{name} has one colour in every round, as autofluorescence here does: "
-            "its dimmer calls were rejected.",
-        )
-    if fit.decoder.one_colour.any():
-        calls = calls[word < len(codebook.names)].reset_index(drop=True)
-    y, x, amplitude = (calls[name].to_numpy() for name in ("field_y", "field_x", "amplitude"))
-    if flat_field is None:
-        clear = ((calls["score"] > 3) & (calls["margin"] > 2)).to_numpy()
-        flat_field = fit_flat_field(y[clear], x[clear], amplitude[clear]).tolist()
-    record(flat_field=flat_field)
-    for table in (calls, *(trials or ())):
-        y, x = (table[name].to_numpy() for name in ("field_y", "field_x"))
-        table["sameness"] = colour_sameness(codebook.codes).take(table["word"], mode="clip")
-        table["height"] = table["amplitude"]
-        table["amplitude"] = table["amplitude"].to_numpy() / illumination(y, x, flat_field)
-    return select_calls(rate_calls(calls, codebook, trials), error_rate)
+    molecules = rate_calls(calls, codebook, trials, fit.decoder.one_colour, flat_field)
+    return select_calls(molecules, error_rate)
 
 
 def _optics(fit: SampleFit, codebook: Codebook) -> Optics:

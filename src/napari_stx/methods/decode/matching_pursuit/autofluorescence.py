@@ -56,14 +56,14 @@ def _single_channels(colours: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return parts[(lit.sum(1) == rounds - 1) & (rounds > 3) & ~taken]
 
 
-def too_dim(word: np.ndarray, amplitude: np.ndarray, one_colour: np.ndarray) -> np.ndarray:
-    """The calls of `one_colour` words that are no brighter than autofluorescence commonly is.
+def least_amplitudes(word: np.ndarray, amplitude: np.ndarray, one_colour: np.ndarray) -> np.ndarray:
+    """By word, the amplitude below which a call of `one_colour` may well be autofluorescence.
 
     No blank is like them. Instead they are held against the spots that keep another colour
     throughout: words past the end of `one_colour` are spots of the colours that no codeword keeps.
     They are also held against the other words' brightness, since those colours may be dimmer.
     """
-    rejected = np.zeros(len(word), bool)
+    least = np.full(len(one_colour), -np.inf)
     background = np.sort(amplitude[word >= len(one_colour)])
     usual = np.sort(amplitude[np.isin(word, np.flatnonzero(~one_colour))])
     for one in np.flatnonzero(one_colour) if len(background) else ():
@@ -77,5 +77,5 @@ def too_dim(word: np.ndarray, amplitude: np.ndarray, one_colour: np.ndarray) -> 
         fine = np.flatnonzero(
             (brighter <= _TOLERATED * rank) & ((rank <= most) | (len(usual) < 50))
         )
-        rejected[rows[fine.max(initial=-1) + 1 :]] = True
-    return rejected
+        least[one] = amplitude[rows[fine]].min(initial=np.inf)
+    return least

@@ -19,6 +19,7 @@ from napari_stx.methods.decode.smfish.thresholds import Threshold, choose_thresh
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, Tile, as_experiment
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.tasks import Arrays
@@ -27,6 +28,7 @@ from napari_stx.numerics.windows import Window
 
 
 @method(version=2)
+@in_parts
 def find_spots(
     images: Experiment | Array,
     codebook: Codebook | None = None,
@@ -38,7 +40,7 @@ def find_spots(
     remove_crosstalk: Advanced[bool] = True,
     spot_sigma_px: Advanced[Annotated[float, Field(ge=0.5, le=20)] | None] = None,
     spot_sigma_planes: Advanced[Annotated[float, Field(ge=0.3, le=20)] | None] = None,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """Laplacian of Gaussian: find single molecules in images that each show one gene.
 
     Peaks that stand out of the local noise are fitted with Gaussians of the measured width, and
@@ -100,7 +102,7 @@ def find_spots(
     record(min_snr=np.median(least), min_snr_by_image=by_image(experiment, least))
     record_spots(experiment, detector.filters, detector.single, detector.crosstalk)
 
-    spots = find_in_chunks(
+    found = find_in_chunks(
         experiment,
         detect,
         (detector,),
@@ -108,18 +110,22 @@ def find_spots(
         label="Finding spots",
         bytes_per_pixel=bytes_per_pixel(len(gene_of), experiment.planes),
     )
-    spots = spots[gene_of[spots["word"]] >= 0]
-    word = spots["word"].to_numpy()
-    threshold = Threshold(*np.array(thresholds)[word].T)
-    snr, height = spots["snr"].to_numpy(), spots["intensity"].to_numpy()
-    faint = (snr < threshold.snr) | (height < threshold.faintest)
-    reason = np.where(spots["everywhere"] & cleaned[word], 2, faint)
-    several = count_clusters & (reason == 0) & (height > threshold.cluster)
-    size = np.rint(np.divide(height, threshold.single, out=np.ones(len(word)), where=several))
-    quality = np.minimum(threshold.quality(snr), np.where(reason, 0.5, 1))
-    table = spot_table(
-        spots, pd.Categorical.from_codes(gene_of[word], names), quality, reason, size
-    )
+
+    def rated(spots: pd.DataFrame) -> pd.DataFrame:
+        spots = spots[gene_of[spots["word"]] >= 0]
+        word = spots["word"].to_numpy()
+        threshold = Threshold(*np.array(thresholds)[word].T)
+        snr, height = spots["snr"].to_numpy(), spots["intensity"].to_numpy()
+        faint = (snr < threshold.snr) | (height < threshold.faintest)
+        reason = np.where(spots["everywhere"] & cleaned[word], 2, faint)
+        several = count_clusters & (reason == 0) & (height > threshold.cluster)
+        size = np.rint(np.divide(height, threshold.single, out=np.ones(len(word)), where=several))
+        quality = np.minimum(threshold.quality(snr), np.where(reason, 0.5, 1))
+        return spot_table(
+            spots, pd.Categorical.from_codes(gene_of[word], names), quality, reason, size
+        )
+
+    table = MoleculeTable.collect(map(rated, found.parts())).numbered()
     return thresholded(table, min_intensity)
 
 

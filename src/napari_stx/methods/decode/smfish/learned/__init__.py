@@ -21,6 +21,7 @@ from napari_stx.methods.decode.smfish.table import by_image, record_spots, spot_
 from napari_stx.methods.registry import method
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment, as_experiment
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.raster import Array
 from napari_stx.model.work import record
@@ -28,6 +29,7 @@ from napari_stx.numerics.networks.runtime import Network, read_network, shipped
 
 
 @method(recommended=True, version=2)
+@in_parts
 def predict_spots(
     images: Experiment | Array,
     codebook: Codebook | None = None,
@@ -41,7 +43,7 @@ def predict_spots(
     spot_sigma_px: Advanced[Annotated[float, Field(ge=0.5, le=20)] | None] = None,
     spot_sigma_planes: Advanced[Annotated[float, Field(ge=0.3, le=20)] | None] = None,
     reference_molecules: Advanced[dict[str, Molecule] | None] = None,
-) -> pd.DataFrame:
+) -> MoleculeTable:
     """U-Net: find single molecules in images that each show one gene, with no threshold to set.
 
     The network tells molecules from edges, fibres, blobs and faint clutter, and gives each its
@@ -109,7 +111,7 @@ def predict_spots(
         experiment, [m.filter for m in molecules], [m.single for m in molecules], crosstalk
     )
     record(clutter_snr_by_image=by_image(experiment, [m.clutter_snr for m in molecules]))
-    spots = find_in_chunks(
+    found = find_in_chunks(
         experiment,
         detect,
         (detector,),
@@ -117,15 +119,19 @@ def predict_spots(
         label="Finding spots",
         bytes_per_pixel=bytes_per_pixel(len(gene_of), experiment.planes),
     )
-    spots = spots[gene_of[spots["word"]] >= 0]
-    faint = spots["snr"] < min_snr if min_snr else spots["quality"] <= 0.5
-    faint |= spots["word"].isin([keys.index(gene) for gene in dark])
-    rejected = spots["debris"] & reject_autofluorescence
-    reason = np.where(rejected, 2, faint)
-    size = np.where(reason == 0, spots["cluster_size"], 1)
-    quality = np.minimum(spots["quality"].to_numpy(), np.where(rejected, 0.5, 1))
-    gene = pd.Categorical.from_codes(gene_of[spots["word"]], names)
-    table = spot_table(spots, gene, quality, reason, size)
+
+    def rated(spots: pd.DataFrame) -> pd.DataFrame:
+        spots = spots[gene_of[spots["word"]] >= 0]
+        faint = spots["snr"] < min_snr if min_snr else spots["quality"] <= 0.5
+        faint |= spots["word"].isin([keys.index(gene) for gene in dark])
+        rejected = spots["debris"] & reject_autofluorescence
+        reason = np.where(rejected, 2, faint)
+        size = np.where(reason == 0, spots["cluster_size"], 1)
+        quality = np.minimum(spots["quality"].to_numpy(), np.where(rejected, 0.5, 1))
+        gene = pd.Categorical.from_codes(gene_of[spots["word"]], names)
+        return spot_table(spots, gene, quality, reason, size)
+
+    table = MoleculeTable.collect(map(rated, found.parts())).numbered()
     return thresholded(table, min_intensity)
 
 
