@@ -8,6 +8,7 @@ import shapely
 import napari_stx as stx
 from napari_stx.io.export import Plan, export
 from napari_stx.io.export.xenium import ranger_files
+from napari_stx.model.molecule_table import MoleculeTable
 
 FIRST = 2**48 + 1
 
@@ -49,7 +50,7 @@ def test_ranger_gets_only_cells_that_it_can_import(tmp_path):
     }
     table |= {"quality": np.where(cell == 5, 0.98, 0.99).astype("f4"), "is_control": cell == 6}
     with pytest.warns(UserWarning, match="leave out 6 cells"):
-        writers = ranger_files(stx.as_molecules(pd.DataFrame(table)), pd.Series(outlines))
+        writers = ranger_files(MoleculeTable.of(pd.DataFrame(table)), pd.Series(outlines))
     export([Plan(tmp_path, writers, {})])
     cells, shapes = imported(tmp_path)
     assert dict(cells) == {FIRST + n: f"cell-{n}" * (0 < n < 4) for n in cell.tolist()}

@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+from corrections import correct
 
 import napari_stx
 from napari_stx import Edit, InputError, Recipe, Step, simulate
-from napari_stx.methods.correct.corrected import Corrected, correct
+from napari_stx.methods.correct.corrected import Corrected
 from napari_stx.model.cells import count_cells
 from napari_stx.model.labels import labels_at
-from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.molecules import as_molecules
 from napari_stx.pipeline.script import as_python
 
@@ -128,7 +128,7 @@ def boxes(*lefts, **obs):
     calls = as_molecules(table.assign(**{k: np.repeat(v, 4) for k, v in obs.items()}))
     cells = count_cells(calls, pd.DataFrame({"x": np.add(lefts, 5.0), "y": 5.0, **obs}, ids))
     outlines = pd.Series([shapely.box(left, 0, left + 10, 10) for left in lefts], ids)
-    return Corrected(MoleculeTable.of(calls), cells, outlines, None)
+    return Corrected(calls, cells, outlines, None)
 
 
 def counts(corrected):

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+from corrections import correct
 
 import napari_stx as stx
 from napari_stx import Edit, InputError
-from napari_stx.methods.correct.corrected import Corrected, correct
+from napari_stx.methods.correct.corrected import Corrected
 
 of_nuclei = partial(Edit, part="nucleus")
 CENTRES = (20, 20), (20, 34), (36, 27), (20, 60)

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from corrections import correct
 
 import napari_stx as stx
 from napari_stx import Edit, InputError, Recipe, Step
-from napari_stx.methods.correct.corrected import Corrected, correct
+from napari_stx.methods.correct.corrected import Corrected
 from napari_stx.methods.correct.snapping import snapped
 from napari_stx.model.experiment import Tile
 from napari_stx.pipeline.digests import digest
