@@ -26,6 +26,23 @@ class Logistic(NamedTuple):
         return odds
 
 
+def columns_of(calls: pd.DataFrame) -> Callable[..., np.ndarray]:
+    """A function that gives a column in single precision, or a `default` if there is none."""
+
+    def column(name: str, default: float | None = None) -> np.ndarray:
+        if default is None or name in calls:
+            return calls[name].to_numpy(np.float32)
+        return np.full(len(calls), default, np.float32)
+
+    return column
+
+
+def arcsinh(values: np.ndarray) -> np.ndarray:
+    """Linear near 0 and logarithmic beyond. NumPy's own is not vectorised on most computers."""
+    size = np.abs(values)
+    return np.copysign(np.log(size + np.sqrt(size * size + 1)), values)
+
+
 def expit(odds: np.ndarray) -> np.ndarray:
     """The probability of these log odds."""
     return 1 / (1 + np.exp(-np.clip(odds, -30, 30)))

@@ -91,12 +91,14 @@ def check_order(
 
 def check_repeats(heights: np.ndarray, codebook: Codebook, rounds: Sequence[str]) -> None:
     """Stop if a round repeats another more exactly than two exposures could."""
-    for a, b in combinations(range(len(rounds)), 2) if len(heights) >= _ENOUGH else ():
-        if (codebook.codes[:, a] == codebook.codes[:, b]).all(1).mean() > 0.75:
-            continue
-        pair = heights[:, [a, b]][np.isfinite(heights[:, [a, b]]).all((1, 2))]
-        sizes = np.linalg.norm(pair, axis=0).prod(0)
-        if len(pair) >= _ENOUGH and ((pair[:, 0] * pair[:, 1]).sum(0) > 0.998 * sizes).all():
+    known = np.isfinite(heights).all(2)
+    light = np.where(known[..., None], heights, 0).transpose(2, 1, 0).astype(float, order="C")
+    # (channel, round, round), over the spots that both rounds saw.
+    products, squares = light @ light.swapaxes(1, 2), light**2 @ known.astype(float)
+    alike = (products > 0.998 * np.sqrt(squares * squares.swapaxes(1, 2))).all(0)
+    for a, b in np.argwhere(np.triu(alike, 1)):
+        expected = (codebook.codes[:, a] == codebook.codes[:, b]).all(1).mean() > 0.75
+        if not expected and np.count_nonzero(known[:, a] & known[:, b]) >= _ENOUGH:
             stop(
                 "repeated_round",
                 f"Round {rounds[b]} is a copy of round {rounds[a]}. Put the right files in its "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from napari_stx.methods.decode.logistic import Logistic, expit, fisher_scoring
+from napari_stx.methods.decode.logistic import Logistic, arcsinh, columns_of, expit, fisher_scoring
 
 _MOST_FITTED = 200_000
 # Where there are few blank calls to learn from, these weights of `_features` hold: the decoder's
@@ -48,26 +48,25 @@ def gene_probability(calls: pd.DataFrame, weights: np.ndarray) -> np.ndarray:
 
 
 def _features(calls: pd.DataFrame) -> np.ndarray:
-    score, margin = calls["score"].to_numpy(float), calls["margin"].to_numpy(float)
-    odds = np.minimum(score, margin) - np.log1p(np.exp(-np.minimum(np.abs(score - margin), 40)))
-    amplitude = np.log(calls["amplitude"].to_numpy(float))
-    none = np.zeros(len(calls))
+    column = columns_of(calls)
+    score, margin, amplitude = column("score"), column("margin"), np.log(column("amplitude"))
+    odds = np.minimum(score, margin) - np.log(1 + np.exp(-np.abs(score - margin).clip(0, 30)))
     columns = [
         np.ones(len(calls)),
-        4 * np.arcsinh(odds / 4),  # no model is right about its far tail
-        np.arcsinh(score / 2),
-        np.arcsinh(margin / 2),
+        4 * arcsinh(odds / 4),  # no model is right about its far tail
+        arcsinh(score / 2),
+        arcsinh(margin / 2),
         np.minimum(amplitude, 0),
         np.maximum(amplitude, 0),
-        np.clip(calls["weakest"].to_numpy(float), 0, 1) - 0.7,
-        np.minimum(calls["surplus"].to_numpy(float), 2),
-        3 * np.maximum(calls.get("off_mean", none), 0),
-        np.log1p(calls["offset"].to_numpy(float)) - 1,
-        np.minimum(amplitude, 0) * calls.get("sameness", 0),
-        np.clip(calls.get("size", none), -0.3, 0.3),
-        np.clip(calls.get("elongation", none + 0.15), 0, 0.6) - 0.15,
-        np.log1p(np.clip(calls.get("glow", none), 0, 10)),
-        np.log1p(np.clip(np.asarray(calls.get("overlap", none), float), 0, 10)),
+        np.clip(column("weakest"), 0, 1) - 0.7,
+        np.minimum(column("surplus"), 2),
+        3 * np.maximum(column("off_mean", 0), 0),
+        np.log(1 + column("offset")) - 1,
+        np.minimum(amplitude, 0) * column("sameness", 0),
+        np.clip(column("size", 0), -0.3, 0.3),
+        np.clip(column("elongation", 0.15), 0, 0.6) - 0.15,
+        np.log(1 + np.clip(column("glow", 0), 0, 10)),
+        np.log(1 + np.clip(column("overlap", 0), 0, 10)),
     ]
     return np.array(columns).T
 
@@ -79,7 +78,7 @@ def _fit(features: np.ndarray, is_blank: np.ndarray, ratio: float) -> np.ndarray
         error = expit(-log_odds)
         odds, right = ratio * error, 1 - error
         blank = odds / (1 + odds)
-        loss = np.log1p(odds).sum() - np.log(odds[is_blank]).sum()
+        loss = np.log(1 + odds).sum() - np.log(odds[is_blank]).sum()
         return loss, right * (is_blank - blank), right**2 * blank * (1 - blank)
 
     return fisher_scoring(cost, features, _PRIOR, _PRIOR_SD**-2.0)

@@ -78,9 +78,11 @@ def spell(heights: np.ndarray, codes: np.ndarray) -> Spelling:
     lit = flat >= weakest
     if rounds > 2:  # one colour throughout is how autofluorescence looks
         clear &= np.diff(lit.reshape(heights.shape)[:, ~failed], axis=1).any((1, 2))
-    words, counts = np.unique(lit[clear], axis=0, return_counts=True)
+    lit = np.ascontiguousarray(lit[clear])
+    as_bytes = lit.view(f"S{lit.shape[1]}")[:, 0]  # far quicker to sort than rows
+    _, first, counts = np.unique(as_bytes, return_index=True, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:_MOST_WORDS]
-    words, counts = words[commonest], counts[commonest]
+    words, counts = lit[first[commonest]], counts[commonest]
     letters = np.array(list(product(range(channels), repeat=failed.sum())), int)
     guesses = np.zeros((len(letters), rounds, channels))
     guesses[:, failed] = np.eye(channels)[letters]

@@ -28,15 +28,16 @@ def find_peaks(filtered: np.ndarray, rounds: int) -> Arrays:
     ``noise`` is each image's.
     """
     noise = _robust_noise(filtered)
-    flat = np.fmax.reduce(filtered, axis=1, initial=0)
-    least = np.maximum(_SIGNIFICANT * noise, 0.02 * flat.max((1, 2)))
-    tops = np.empty(flat.shape, bool)
-    for plane, limit, top in zip(flat, least.tolist(), tops, strict=True):
-        around = cv2.dilate(plane, None)  # type: ignore[call-overload]
-        np.logical_and(plane >= around, plane > limit, out=top)
-    image, y, x = np.unravel_index(np.flatnonzero(tops), tops.shape)
-    height = flat[image, y, x]
-    z = (filtered[image, :, y, x] == height[:, None]).argmax(1)
+    tops = []
+    for volume, deviation in zip(filtered, noise.tolist(), strict=True):
+        flat = np.fmax.reduce(volume, initial=0)
+        rows = np.flatnonzero(flat > max(_SIGNIFICANT * deviation, 0.02 * flat.max()))
+        around = cv2.dilate(flat, None)  # type: ignore[call-overload]
+        tops.append(rows[flat.take(rows) >= around.take(rows)])
+    image = np.repeat(np.arange(len(tops)), list(map(len, tops)))
+    y, x = np.divmod(np.concatenate(tops), filtered.shape[3])
+    columns = np.fmax(filtered[image, :, y, x], 0)
+    z, height = columns.argmax(1), columns.max(1)
     readings, channels = filtered[:, z, y, x], len(filtered) // rounds
     series = readings.reshape(rounds, channels, len(z))[:, image % channels, np.arange(len(z))]
     transient = np.fmin.reduce(series, axis=0) < 0.25 * height
@@ -69,7 +70,9 @@ class Peaks:
     def of(cls, found: Sequence[Arrays], images: int) -> Peaks:
         """From what `find_peaks` gave for each window."""
         image = np.concatenate([np.zeros(0, int), *(one["image"] for one in found)])
-        readings = np.concatenate([np.zeros((0, images)), *(one["readings"] for one in found)])
+        readings = np.concatenate(
+            [np.zeros((0, images), "f4"), *(one["readings"] for one in found)]
+        )
         noises = np.reshape([one["noise"] for one in found], (-1, images))
         return cls(image, readings, noises.sum(0) / np.maximum((noises > 0).sum(0), 1))
 
@@ -79,12 +82,11 @@ class Peaks:
         The images that are `used` set the usual brightness. By default those with most light do.
         """
         own, light = np.zeros((2, len(self.noise)))
-        for index in np.unique(self.image):
-            mine = self.readings[self.image == index, index]
-            own[index], light[index] = (
-                np.median(mine[mine > 0.3 * np.quantile(mine, 0.9)]),
-                len(mine),
-            )
+        heights = self.readings[np.arange(len(self.image)), self.image]
+        for index in np.flatnonzero(np.bincount(self.image)):
+            mine = np.sort(heights[self.image == index])
+            high = np.interp(0.9 * (len(mine) - 1), np.arange(len(mine)), mine)
+            own[index], light[index] = np.median(mine[mine > 0.3 * high]), len(mine)
         # An image with few spots or none must not have its noise, or a neighbour's leak, blown up.
         # Where there is noise, it is the measure: images may have been saved on different scales.
         noiseless = self.noise[own.argmax()] < 1e-3 * own.max()
@@ -97,5 +99,5 @@ class Peaks:
 
     def spots(self) -> np.ndarray:
         """(spot, image) heights over the gains. A spot counts once, in its brightest image."""
-        heights = self.readings / self.gains()
+        heights = self.readings / self.gains().astype(np.float32)
         return heights[np.where(np.isnan(heights), 0, heights).argmax(1) == self.image]

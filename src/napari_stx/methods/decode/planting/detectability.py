@@ -12,11 +12,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from napari_stx.methods.decode.logistic import Logistic, expit
+from napari_stx.methods.decode.logistic import Logistic, arcsinh, columns_of, expit
 from napari_stx.model.warp import interpolate
 from napari_stx.model.work import record
 
-from .errors import columns_of, fit_logistic
+from .errors import fit_logistic
 
 COLUMNS = ("tile", "y", "x", "word", "height", "score", "margin", "crowding", "kin")
 """What is needed of the calls, beside ``quality``. ``height`` is before the flat field."""
@@ -26,7 +26,7 @@ _MODEL_ERROR = 0.2  # of the log odds: for what the model leaves out; set on sim
 _LEAST = 0.1  # no call stands for more than ten molecules
 _CALLS_PER_PATCH = 40
 _LEVELS = np.linspace(-5, 4, 181)  # log brightness
-_KNOTS = np.array([-1.4, -0.7, 0.0])
+_KNOTS = -1.4, -0.7, 0.0
 
 
 def detectability(calls: pd.DataFrame, plants: pd.DataFrame, names: pd.Categorical) -> np.ndarray:
@@ -68,8 +68,9 @@ def detectability(calls: pd.DataFrame, plants: pd.DataFrame, names: pd.Categoric
 
 def _odds(calls: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """A basis in the calls' brightness, and their (calls, 2) odds against noise and other words."""
-    basis = np.c_[np.ones(len(calls)), _curve(np.log(calls["height"].to_numpy(float)))]
-    return basis, np.arcsinh(calls[["score", "margin"]].to_numpy(float) / 2)
+    column = columns_of(calls)
+    basis = np.r_[np.ones((1, len(calls))), _curve(np.log(column("height"))).T].T
+    return basis, arcsinh(np.array([column("score"), column("margin")]) / 2).T
 
 
 def _usual_odds(calls: pd.DataFrame) -> np.ndarray:
@@ -83,16 +84,16 @@ def _context(calls: pd.DataFrame, usual: np.ndarray) -> np.ndarray:
     columns = [
         np.ones(len(calls)),
         *(odds - basis @ usual).clip(-1.5, 1.5).T,
-        np.log1p(column("crowding")) - 1.5,
-        np.log1p(column("kin")),
+        np.log(1 + column("crowding")) - 1.5,
+        np.log(1 + column("kin")),
     ]
     return np.array(columns).T
 
 
 def _curve(brightness: np.ndarray) -> np.ndarray:
     """A basis for lines that bend at the knots, and are 0 for the typical molecule."""
-    below = np.minimum(brightness[:, None] - _KNOTS, 0)
-    return np.c_[below, np.clip(brightness, 0, 1.5)]
+    below = [np.minimum(brightness - knot, 0) for knot in _KNOTS]
+    return np.array([*below, np.clip(brightness, 0, 1.5)]).T
 
 
 def _overall_error(window: pd.Series, surprise: np.ndarray, variance: np.ndarray) -> float:
@@ -131,8 +132,9 @@ def _averaged(
     steps = np.linspace(-6, 8, 57)
     chance = expit(steps[:, None] + curve)  # (odds, brightness)
     typical, fits = expit(np.median(odds) + curve), []
+    apart = np.abs(np.arange(len(_LEVELS))[:, None] - np.arange(len(_LEVELS)))
     for spread in np.sqrt(variance + 0.01) * np.linspace(1, 1.4, 21):
-        density = np.exp(-0.5 * ((_LEVELS - _LEVELS[:, None]) / spread) ** 2)  # (mean, brightness)
+        density = np.exp(-0.5 * ((_LEVELS - _LEVELS[0]) / spread) ** 2)[apart]  # (mean, brightness)
         density /= density.sum(1, keepdims=True)
         first, second = ((density @ (typical * seen**k)) / (density @ typical) for k in (1, 2))
         first = np.maximum.accumulate(first)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from bisect import bisect
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from napari_stx.methods.decode.logistic import Logistic, expit, fisher_scoring
+from napari_stx.methods.decode.logistic import Logistic, arcsinh, columns_of, expit, fisher_scoring
 
 # Columns of `_looks`: to be clear, or brighter than most, never counts against a call.
 _NO_FAULT = (1, 2, 4)
@@ -36,7 +37,7 @@ def fit_unseen_errors(caused: pd.DataFrame, real: pd.DataFrame) -> Logistic:
     wrong = (share * (1 - right)) @ _is_paired(caused)
     allowed = (wrong + np.sqrt(wrong) + 1) / max(share.sum(), 1) * len(real)
     odds = looks(real[_is_paired(real)]) @ weights
-    relief = next((r for r in np.arange(0, 6, 0.1) if expit(-odds - r).sum() <= allowed), 6.0)
+    relief = 0.1 * bisect(range(60), False, key=lambda r: expit(-odds - 0.1 * r).sum() <= allowed)
     return Logistic(lambda calls: np.c_[looks(calls), _is_paired(calls)], np.r_[weights, relief])
 
 
@@ -46,32 +47,27 @@ def _is_paired(calls: pd.DataFrame) -> np.ndarray:
 
 def _looks(calls: pd.DataFrame) -> np.ndarray:
     column = columns_of(calls)
-    amplitude, kin = np.log(column("amplitude")), np.log1p(column("kin"))
+    amplitude, kin = np.log(column("amplitude")), np.log(1 + column("kin"))
     brighter, dimmer = np.sqrt(column("brighter_twin")), np.sqrt(column("dimmer_twin"))
     columns = [
         np.ones(len(calls)),
-        np.arcsinh(column("score") / 2) - 2.5,
-        np.arcsinh(column("margin") / 2) - 2.5,
+        arcsinh(column("score") / 2) - 2.5,
+        arcsinh(column("margin") / 2) - 2.5,
         np.minimum(amplitude, 0),
         np.maximum(amplitude, 0),
         np.clip(column("weakest"), 0, 1) - 0.7,
-        np.log1p(column("offset")) - 1,
-        np.log1p(column("overlap")),
+        np.log(1 + column("offset")) - 1,
+        np.log(1 + column("overlap")),
         3 * brighter,
         3 * dimmer,
         (brighter + dimmer) * kin,
         kin,
         column("size"),
-        np.log1p(column("glow").clip(0)),
+        np.log(1 + column("glow").clip(0)),
         column("twin"),
-        np.log1p(column("pieces")),
+        np.log(1 + column("pieces")),
     ]
     return np.array(columns).T
-
-
-def columns_of(calls: pd.DataFrame) -> Callable[[str], np.ndarray]:
-    """A function that gives a column as floats."""
-    return lambda name: calls[name].to_numpy(float)
 
 
 def fit_logistic(

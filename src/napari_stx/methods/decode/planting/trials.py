@@ -51,10 +51,10 @@ def plant_molecules(
     experiment: Experiment, decode: Decode, fit: Any, optics: Optics, mend_hot_pixels: bool
 ) -> Trials | None:
     """Plant in windows from all over the slide, whatever the region. None if none has molecules."""
-    images, side = (
-        experiment.signal,
-        int(np.clip(100 * optics.sigma, 128, max(256, 25 * optics.sigma))),
-    )
+    images = experiment.signal
+    side = int(np.clip(100 * optics.sigma, 128, max(256, 25 * optics.sigma)))
+    if (longest := max(experiment.tiles[0].shape)) < 1.3 * side:
+        side = max(side, longest)  # or the tile would be cut into little more than rims
     tiles = [tile for tile in experiment.tiles if any(image in tile.stacks for image in images)]
     windows = [(tile, window) for tile in tiles for window in even_windows(tile.shape, side)]
     order = np.random.default_rng(1).permutation(len(windows))[:_MOST_TRIED].tolist()
@@ -78,9 +78,9 @@ def _joined(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray,
     """The records of plants and of calls, from several pairs of them."""
     plants, calls = zip(*parts, strict=True)
     starts = np.repeat(np.cumsum([0, *map(len, calls[:-1])]), list(map(len, plants)))
-    joined = np.concatenate(plants)
+    joined = np.concatenate(plants, dtype=plants[0].dtype)
     joined["call"] += starts * (joined["call"] >= 0)
-    return joined, np.concatenate(calls)
+    return joined, np.concatenate(calls, dtype=calls[0].dtype)
 
 
 def _trial(
