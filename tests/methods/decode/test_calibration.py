@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from planted_barcodes import decode, gene_calls, on_a_grid, one_hot_codebook, plant, share_found
 
+from napari_stx.methods.decode.matching_pursuit.sample import Sample
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
 
@@ -70,3 +71,16 @@ def test_spots_in_one_corner_of_an_empty_slide():
     molecules, work = decode(pixels, BOOK)
     assert work.measured["spot_sigma_um"] == pytest.approx(2, rel=0.1)
     assert share_found(molecules, PLACES, WORDS) == 1
+
+
+def test_a_rich_sample_settles_on_bands_that_hold_spots():
+    windows = [np.arange(256)[None, None, :, None]] * 8
+
+    def bands(spots):
+        rows = np.linspace(150, 250, spots).astype(int)
+        sample = Sample(windows, [rows] * 8, np.ones(2), np.ones(2, bool), 0.0)
+        return [(band.min(), band.max()) for band in sample.part(least_rows=20)]
+
+    assert bands(10) == [(0, 255)] * 6
+    np.testing.assert_allclose(bands(120), [(175, 225)] * 4, atol=2)
+    np.testing.assert_allclose(bands(5000), [(190, 210)] * 4, atol=2)

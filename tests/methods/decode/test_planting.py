@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from planted_barcodes import decode, gene_calls, on_a_grid, one_hot_codebook, plant, troubles
+from scipy.optimize import minimize
 from scipy.spatial import KDTree
+from scipy.special import expit
 
 from napari_stx import simulate
 from napari_stx.methods.decode.error_rate import select_calls
@@ -12,7 +14,8 @@ from napari_stx.methods.decode.matching_pursuit import windows
 from napari_stx.methods.decode.planting import trials
 from napari_stx.methods.decode.planting.detection import detection_map, gene_rates, tissue_rates
 from napari_stx.methods.decode.planting.donors import cut_donors
-from napari_stx.methods.decode.planting.errors import fit_unseen_errors
+from napari_stx.methods.decode.planting.errors import fit_logistic, fit_unseen_errors
+from napari_stx.methods.decode.planting.light import Light
 from napari_stx.methods.decode.planting.neighbours import Optics, surroundings
 from napari_stx.model.checks import CheckFailed
 from napari_stx.model.experiment import Experiment
@@ -29,6 +32,14 @@ def found(molecules, places, words):
     return tree.query(np.c_[places, 10 * words])[0] < 2
 
 
+def decode_and_spy(images, **keywords):
+    """What `decode` gives, and the table of plants."""
+    seen, original = [], trials._joined
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trials, "_joined", lambda parts: seen.append(original(parts)) or seen[-1])
+        return *decode(images, BOOK, **keywords), pd.DataFrame(seen[-1][0])
+
+
 @pytest.fixture(scope="module")
 def uneven():
     """A section whose left half is dim, as are its first five genes."""
@@ -37,8 +48,8 @@ def uneven():
     height = 20 * rng.lognormal(0, 0.5, 2000) * np.where(words < 5, 0.4, 1)
     height *= np.where(places[:, 1] < SIDE / 2, 0.45, 1)
     pixels = plant((SIDE, SIDE), places, height[:, None, None] * BOOK.codes[words])
-    molecules, work = decode(pixels, BOOK)
-    return molecules, work.measured, places, words, pixels
+    molecules, work, plants = decode_and_spy(pixels)
+    return molecules, work.measured, places, words, (pixels, plants)
 
 
 def test_the_detection_rate_is_the_true_recall_overall_and_by_gene(uneven):
@@ -74,16 +85,10 @@ def test_a_stricter_target_lowers_the_detection_rate_as_it_does_the_recall(uneve
 
 
 def test_planting_is_the_same_for_a_region_and_any_number_of_workers(uneven):
-    _, measured, *_, pixels = uneven
+    _, measured, *_, (pixels, whole) = uneven
     part = replace(Experiment.from_array(pixels), region=(0, 0, SIDE, SIDE / 2))
-    seen, original = [], trials._joined
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trials, "_joined", lambda *given: seen.append(original(*given)) or seen[-1])
-        decode(pixels, BOOK)
-        whole = pd.DataFrame(seen[-1][0])
-        decode(part, BOOK, workers=2)
     columns = ["y", "x", "word", "dimming", "call"]
-    pd.testing.assert_frame_equal(pd.DataFrame(seen[-1][0])[columns], whole[columns])
+    pd.testing.assert_frame_equal(decode_and_spy(part, workers=2)[2][columns], whole[columns])
     assert 500 < measured["planted"] <= len(whole)
 
 
@@ -125,6 +130,32 @@ def test_donors_keep_their_own_size_and_lose_background_and_neighbours():
         (donor,) = cut_donors(pixels, calls, np.array([row]), optics)
         assert donor.spots.sum((1, 2, 3)) == pytest.approx(2 * np.pi * sigma[row, 0] ** 2, rel=0.15)
         assert donor.centre[1:] == pytest.approx(places[row] % 1, abs=0.2)
+
+
+def test_planted_light_is_mixed_as_the_camera_would_and_stops_at_its_ceiling():
+    rng = np.random.default_rng(4)
+    spots = [rng.random((count, 2, 5, 5), "f4") for count in (2, 3)]
+    light = Light(spots, rng.random((2, 4, 3)), np.array([[0, 1, 1], [1, 3, 4]]), np.zeros((2, 3)))
+    pixels, mixing = np.ones((4, 3, 9, 9), "f4"), rng.random((4, 4))
+    unmixed = light.at(np.argwhere(pixels[0]))
+    light.add_to(pixels, mixing, np.float32(4))
+    np.testing.assert_allclose(pixels.reshape(4, -1), (1 + mixing @ unmixed.T).clip(0, 4), 1e-5)
+    assert pixels.max() == 4 and np.count_nonzero(unmixed.any(1)) == 2 * 50 - 3 * 2
+
+
+def test_the_logistic_fit_finds_the_mode_within_its_bounds():
+    rng = np.random.default_rng(5)
+    features, weight = np.c_[np.ones(400), rng.normal(size=(400, 3))], rng.random(400)
+    success = rng.random(400) < 0.9 * expit(features @ (2, -1, 1, -2))
+
+    def cost(weights):
+        chance = 0.9 * expit(features @ weights)
+        loss = -weight @ np.log(np.where(success, chance, 1 - chance))
+        return loss + 0.5 * weights**2 @ (0.25, 1, 1, 1)
+
+    best = minimize(cost, np.zeros(4), bounds=[(None, None), (0, None), (0, None), (None, None)])
+    fitted = fit_logistic(features, success, weight, 0.9, np.zeros(4), rising=(1, 2))
+    assert fitted == pytest.approx(best.x, abs=0.03) and fitted[1] == 0
 
 
 def test_without_spots_the_rate_is_not_measured():
