@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from io_folders import opened, plain, save
 from numpy.testing import assert_array_equal
 
+from napari_stx.io.formats import tiff
 from napari_stx.io.stack import Orientation
 from napari_stx.model.errors import InputError
 
@@ -53,6 +54,17 @@ def test_a_stack_is_small_and_leaves_no_file_open(stack):
     assert_array_equal(copy[1, ..., 5], PIXELS[1, ..., 5])
     assert_array_equal(copy[-1, 2:], PIXELS[-1, 2:])
     assert stack.planes[0].source.path not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_windows_side_by_side_decode_a_strip_once_and_a_new_file_anew(tmp_path, monkeypatch):
+    decode, strips = tiff._decode, []
+    monkeypatch.setattr(tiff, "_decode", lambda *of: strips.append(of[2]) or decode(*of))
+    for pixels in (PIXELS, PIXELS // 99):
+        stack = stack_of(save(tmp_path / "a.tif", pixels, **WAYS["strips"]))
+        strips.clear()
+        for columns in (slice(0, 30), slice(20, 53)):
+            assert_array_equal(stack[2, 15:25, columns], pixels[2, 15:25, columns])
+        assert strips == [3, 4]
 
 
 def test_the_token_follows_the_file_and_the_frames(tmp_path):

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -41,6 +42,25 @@ def test_any_window_equals_that_part_of_the_whole(warp, top, left, height, width
     np.testing.assert_allclose(
         part, whole[:, top + 30 :, left + 30 :][:, :height, :width], atol=0.02
     )
+
+
+@pytest.mark.parametrize(
+    "warp",
+    [
+        *WARPS[2:],
+        Warp(np.array([[0.8, 0.6, -20.2], [-0.6, 0.8, 25.13]])),
+        Warp(np.array([[-1.0, 0, 50.25], [0, -1, 90.25]])),
+        Warp(np.array([[0, 1.3, 0.12], [0.7, 0, 0.12]]), 0, BEND, 17.5),
+    ],
+)
+def test_any_turn_flip_or_bend_equals_bicubic_interpolation_up_to_the_rim(warp):
+    pixels = np.random.default_rng(0).random((2, 60, 80), "f4")
+    y, x = (at.astype("f4") for at in warp.to_raw(*np.indices((60, 80))))
+    seen = (np.abs(y - 29.5) < 30) & (np.abs(x - 39.5) < 40)
+    for found, plane in zip(tile(warp, pixels).read(IMAGE), pixels, strict=True):
+        expected = cv2.remap(plane, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
+        # OpenCV 4 rounds positions to a 32nd of a pixel.
+        np.testing.assert_allclose(found, np.where(seen, expected, np.nan), atol=0.04)
 
 
 def test_a_shift_by_whole_pixels_keeps_the_values_and_spreads_no_gap():

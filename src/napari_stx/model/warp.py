@@ -88,7 +88,7 @@ class Warp:
         """What `resampling.resample` asks for. Between the bend's nodes the map is bilinear."""
         step = 1024 if self.bend is None else self.bend_step
         down, across = (np.arange(s.start, s.stop) / step for s in window)
-        i, j = (np.arange(math.floor(at[0]), math.floor(at[-1]) + 2) for at in (down, across))
+        i, j = (np.arange(math.floor(at[0]), math.ceil(at[-1]) + 2) for at in (down, across))
         linear = np.zeros((3, 3, 1, 1))
         linear[0, :, 0, 0] = (*self.tilt, self.dz) if refocused else 0
         linear[1:, :, 0, 0] = self.matrix - ((1, 0, -corner[0]), (0, 1, -corner[1]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from napari_stx.io.formats.decoded import decoded
 from napari_stx.io.formats.header import Header, PixelSource, numbered, unsupported
 from napari_stx.model.warp import Window
 
@@ -29,8 +30,7 @@ def headers(path: Path) -> list[Header]:
     return [Header(source, axes, numbered([3] * len(axes)))]
 
 
-@lru_cache(maxsize=2)
-def _decoded(path: str, stamp: tuple[int, int]) -> np.ndarray:
+def _decode(path: str) -> np.ndarray:
     with Image.open(path) as picture:
         pixels = np.asarray(picture if picture.mode in _GREY else picture.convert("RGB"))
     return np.atleast_3d(pixels)
@@ -38,5 +38,6 @@ def _decoded(path: str, stamp: tuple[int, int]) -> np.ndarray:
 
 def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator[np.ndarray]:
     """Windows of planes."""
+    pixels = decoded(source, 0, partial(_decode, source.path))
     for frame in frames:
-        yield _decoded(source.path, source.stamp)[*window, frame]
+        yield pixels[*window, frame]

@@ -10,6 +10,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import numpy as np
 import tifffile
 
 from napari_stx.io.formats import metamorph, micromanager, ndtiff, ome
+from napari_stx.io.formats.decoded import decoded
 from napari_stx.io.formats.header import Header, PixelSource, micrometres, numbered, unsupported
 from napari_stx.io.formats.member import Member
 from napari_stx.model.warp import Window
@@ -151,10 +153,12 @@ def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator
         samples = int(source.detail or 1)
         for frame in frames:
             page = tiff.pages.get(frame // samples)
-            yield _window(tiff, page, frame % samples, *window)
+            yield _window(source, tiff, page, frame % samples, *window)
 
 
-def _window(tiff: Any, page: Any, sample: int, rows: slice, columns: slice) -> np.ndarray:
+def _window(
+    source: PixelSource, tiff: Any, page: Any, sample: int, rows: slice, columns: slice
+) -> np.ndarray:
     planar = page.planarconfig == 2
     if page.is_memmappable and page.dtype != bool:
         dtype = page.dtype.newbyteorder(tiff.byteorder)
@@ -170,11 +174,16 @@ def _window(tiff: Any, page: Any, sample: int, rows: slice, columns: slice) -> n
         index = (sample * planar * down + i) * across + j
         if not page.databytecounts[index]:
             continue
-        tiff.filehandle.seek(page.dataoffsets[index])
-        data = tiff.filehandle.read(page.databytecounts[index])
-        piece = page.decode(data, index, jpegtables=page.jpegtables)[0]
+        decode = partial(_decode, tiff.filehandle, page, index)
+        keep = width > out.shape[1] or height > out.shape[0]
+        piece = decoded(source, page.dataoffsets[index], decode, keep=keep)
         top, left = i * height - rows.start, j * width - columns.start
         target = out[max(top, 0) : top + height, max(left, 0) : left + width]
         piece = piece[0, max(-top, 0) :, max(-left, 0) :, sample * (not planar)]
         target[:] = piece[: target.shape[0], : target.shape[1]]
     return out
+
+
+def _decode(file: Any, page: Any, index: int) -> np.ndarray:
+    file.seek(page.dataoffsets[index])
+    return page.decode(file.read(page.databytecounts[index]), index, jpegtables=page.jpegtables)[0]

@@ -146,7 +146,7 @@ def read(source: PixelSource, frames: Sequence[int], window: Window) -> Iterator
         if source.detail:
             pixels = _composed(source, blocks.values(), blocks[number], window)
         else:
-            pixels = zeiss_subblocks.pixels(source.path, blocks[number])[window]
+            pixels = zeiss_subblocks.pixels(source, blocks[number])[window]
         # A grey channel beside a coloured one has the same pixels in each colour.
         yield from (np.array(pixels[..., frame % 3 % pixels.shape[2]]) for frame in colours)
 
@@ -167,5 +167,5 @@ def _composed(
             target, inside = (
                 tuple(map(slice, start - zero, stop - zero)) for zero in (low, corner)
             )
-            out[target] = zeiss_subblocks.pixels(source.path, block)[inside][..., :3]
+            out[target] = zeiss_subblocks.pixels(source, block)[inside][..., :3]
     return out

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ import czifile
 import imagecodecs
 import numpy as np
 
-from napari_stx.io.formats.header import unsupported
+from napari_stx.io.formats.decoded import decoded
+from napari_stx.io.formats.header import PixelSource, unsupported
 
 # czifile changed its interface in 2026, and Python 3.11 gets the older one.
 _OLD = not hasattr(czifile.CziFile, "scenes")
@@ -99,11 +100,16 @@ def locate(path: Path | str, block: Subblock) -> tuple[bytes, int, int]:
         return file.read(tags).rstrip(b"\0"), start + tags, length
 
 
-def pixels(path: str, block: Subblock) -> np.ndarray:
+def pixels(source: PixelSource, block: Subblock) -> np.ndarray:
     """A subblock as (y, x, colour), with red first. Raw pixels are mapped, and not read."""
+    if block.compression != _RAW:
+        return decoded(source, block.position, partial(_decode, source.path, block))
+    offset = locate(source.path, block)[1]
+    return _red_first(np.memmap(source.path, block.dtype, "r", offset, block.shape))
+
+
+def _decode(path: str, block: Subblock) -> np.ndarray:
     _, offset, length = locate(path, block)
-    if block.compression == _RAW:
-        return _red_first(np.memmap(path, block.dtype, "r", offset, block.shape))
     stored = np.fromfile(path, np.uint8, length, offset=offset).tobytes()
     if block.compression in (_JPEG, _JPEG_XR):
         decode = (

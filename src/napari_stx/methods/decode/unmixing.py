@@ -15,6 +15,8 @@ def unmix(stack: np.ndarray, matrix: np.ndarray) -> None:
 
     NaN counts as 0 for the other images, and stays where it is.
     """
+    if matrix.shape != (len(stack), len(stack)):
+        raise ValueError(f"A matrix of shape {matrix.shape} cannot unmix {len(stack)} images.")
     flat = np.ascontiguousarray(stack, np.float32)
     targets, sources = np.nonzero(np.abs(matrix) > _NEGLIGIBLE * np.abs(matrix).max(0))
     starts = np.searchsorted(targets, np.arange(len(matrix) + 1))

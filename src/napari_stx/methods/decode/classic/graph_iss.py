@@ -33,7 +33,7 @@ _HALF_SURE = 0.35  # the height, as a share of the typical molecule, of a spot a
 _UNIT = 1.25  # the network's unit, the 0.7 quantile of heights, over the typical molecule
 
 
-@method(version=2)
+@method(version=3)
 @in_parts
 def link_spots(
     images: Experiment | Array,

@@ -21,7 +21,7 @@ from napari_stx.numerics.windows import Window
 _BLOCK = 4096
 
 
-@method(version=2)
+@method(version=3)
 @in_parts
 def decode_pixels(
     images: Experiment | Array,

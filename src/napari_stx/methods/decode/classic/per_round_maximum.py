@@ -19,7 +19,7 @@ from napari_stx.model.tasks import Arrays
 from napari_stx.numerics.windows import Window
 
 
-@method(version=2)
+@method(version=3)
 @in_parts
 def per_round_maximum(
     images: Experiment | Array,
