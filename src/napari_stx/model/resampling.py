@@ -38,7 +38,7 @@ def resample(
     lines = np.zeros((*nodes.shape[:2], len(across) + _WIDTH), np.float32)
     share = (across - left).astype(np.float32)
     values = np.empty((len(raw), _WIDTH), np.float32)
-    raw = np.require(raw, np.float32, "CAW")
+    raw = np.require(raw, np.float32, ("C", "A", "W"))
     _resample(raw, nodes.astype(np.float32, order="C"), down, left, share, lines, values, out)
 
 

@@ -75,7 +75,8 @@ class Warp:
         if not raw.size or not out.size:
             out[:] = np.nan
         elif self.bend is None and not refocused and (self.matrix == np.c_[np.eye(2), steps]).all():
-            _shift(raw, *(corner + steps).astype(int), out)
+            top, left = (corner + steps).astype(int)
+            _shift(raw, top, left, out)
         else:
             from napari_stx.model.resampling import resample  # numba is slow to import
 

@@ -1,4 +1,4 @@
-"""Reading a window for decoding: mended, aligned once, and filtered. NaN always means missing."""
+"""Reading a window for decoding: mended, and aligned once. NaN always means missing."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.band_pass import band_pass
-from napari_stx.methods.decode.repair import hot_pixels, repair
+from napari_stx.methods.decode.repair import repair
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.work import check_cancelled
 from napari_stx.numerics.windows import Window
-
-__all__ = ["aligned_shape", "band_pass", "hot_pixels", "local_maxima", "read_aligned", "values_at"]
 
 _AROUND = np.ones((3, 3), np.uint8)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode import pixels
+from napari_stx.methods.decode.band_pass import band_pass as filter_stack
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Array, load
 
@@ -69,7 +69,7 @@ def band_pass(image: Array, narrow_px: float, wide_px: float) -> np.ndarray:
     if not 0 < narrow_px < wide_px:
         raise InputError(f"The sigmas cannot be {narrow_px} and {wide_px}: give 0 < narrow < wide.")
     out = _floats(image)
-    pixels.band_pass(out.reshape(-1, 1, *out.shape[-2:]), narrow_px, wide_px)
+    filter_stack(out.reshape(-1, 1, *out.shape[-2:]), narrow_px, wide_px)
     return out
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from napari_stx.methods.decode.pixels import band_pass
+from napari_stx.methods.decode.band_pass import band_pass
 from napari_stx.methods.decode.unmixing import unmix
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import record
