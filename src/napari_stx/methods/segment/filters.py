@@ -18,9 +18,11 @@ def clean(patch: np.ndarray) -> np.ndarray:
     image = np.asarray(patch, np.float32)
     known = np.isfinite(image)
     ring = np.array([[1, 1, 1], [1, 0, 1], [1, 1, 1]], np.uint8)
-    around = np.stack([cv2.dilate(p, ring) for p in planes(np.where(known, image, -np.inf))])
-    image = np.minimum(image, around.reshape(image.shape))
-    return np.where(known & np.isfinite(image), image, np.nan)
+    whole = known.all() and min(image.shape[-2:]) > 1
+    shown = image if whole else np.where(known, image, -np.inf)
+    around = np.stack([cv2.dilate(plane, ring) for plane in planes(shown)]).reshape(image.shape)
+    image = np.minimum(image, around, out=around)
+    return image if whole else np.where(known & np.isfinite(image), image, np.nan)
 
 
 def shrink(image: np.ndarray, factor: int) -> np.ndarray:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 
 import cv2
 import numpy as np
@@ -14,6 +15,8 @@ from napari_stx.methods.segment.tiling import scattered
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import progress
 from napari_stx.numerics.blur import gaussian_blur
+from napari_stx.numerics.side_by_side import side_by_side
+from napari_stx.numerics.windows import Window
 
 _SIDE = 1024
 _WINDOWS = 6
@@ -43,17 +46,18 @@ def sample_stain(stain: Raster) -> list[Sample]:
 def stained_windows(stain: Raster) -> list[Sample]:
     """A few windows from all over the slide that show more than noise."""
     samples: list[Sample] = []
-    for window in scattered(stain, _SIDE // (stain.data.ndim - 1)):
+    windows = scattered(stain, _SIDE // (stain.data.ndim - 1))
+    while some := list(islice(windows, _WINDOWS - len(samples))):
         progress("Measuring the stain", len(samples), _WINDOWS)
-        stack = planes(load(stain.data[..., *window]))
-        raw = max(stack, key=_contrast) if len(stack) > 1 else stack[0]
-        raw = _without_padding(raw)
-        noise, pixels = pixel_noise(raw), clean(raw)
-        if any(_blob_energy(pixels, noise)):
-            samples.append(Sample(pixels, noise))
-        if len(samples) == _WINDOWS:
-            break
+        samples += filter(None, side_by_side(partial(_sample, stain), some))
     return samples
+
+
+def _sample(stain: Raster, window: Window) -> Sample | None:
+    stack = planes(load(stain.data[..., *window]))
+    raw = _without_padding(max(stack, key=_contrast) if len(stack) > 1 else stack[0])
+    noise, pixels = pixel_noise(raw), clean(raw)
+    return Sample(pixels, noise) if any(_blob_energy(pixels, noise)) else None
 
 
 def blob_width(samples: list[Sample]) -> float:
@@ -64,16 +68,21 @@ def blob_width(samples: list[Sample]) -> float:
 
 def stained_level(signals: list[np.ndarray]) -> float:
     """The median of what stands out, in images whose background is zero."""
-    from skimage.filters import threshold_otsu
-
     values = np.hstack([signal.ravel() for signal in signals])
     # On square roots, a few very bright things do not pass for all that is stained.
     roots = np.sqrt(values.clip(0))
     above = roots[roots > 0]
     if not above.size:
         return 0.0
-    stained = above[above > threshold_otsu(roots)]
+    stained = above[above > _otsu_threshold(roots)]
     return float(np.median(stained if stained.size else above) ** 2)
+
+
+def _otsu_threshold(values: np.ndarray) -> float:
+    """On 256 bins, as in scikit-image, which is slow to import."""
+    low, span = float(values.min()), float(np.ptp(values))
+    bins = np.minimum((values - low) * (256 / (span or 1)), 255).astype(np.uint8)
+    return low + (cv2.threshold(bins, 0, 1, cv2.THRESH_OTSU)[0] + 0.5) * span / 256
 
 
 def grey_step(samples: list[Sample]) -> float:
@@ -110,6 +119,8 @@ def blurred_noise(noise: float, sigma: float) -> float:
 def _without_padding(plane: np.ndarray) -> np.ndarray:
     """NaN in place of zeros if they end in straight lines, as a dark background does not."""
     zero = plane == 0
+    if not zero.any():
+        return plane
     ends = [np.ascontiguousarray(z[1:] != z[:-1]).view(np.uint8) for z in (zero, zero.T)]
     line = np.ones((1, 33), np.uint8)
     straight = sum(cv2.morphologyEx(e, cv2.MORPH_OPEN, line).sum() for e in ends if e.size)

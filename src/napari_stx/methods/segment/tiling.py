@@ -15,8 +15,6 @@ from typing import Any
 import numpy as np
 import shapely
 from dask.tokenize import tokenize
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import crops, lazy, lazy_labels, occupied_windows, survey, window_at
@@ -24,6 +22,8 @@ from napari_stx.model.raster import Array, Raster, as_raster, load
 from napari_stx.model.results import counted
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 from napari_stx.model.work import not_measured, passed, record, track
+from napari_stx.numerics.components import components
+from napari_stx.numerics.side_by_side import side_by_side
 from napari_stx.numerics.windows import Chunk, Window, with_halo
 
 Backend = Callable[..., np.ndarray]
@@ -143,10 +143,10 @@ def scattered(raster: Raster, side: int) -> Iterator[Window]:
 def _pieces(raster: Raster) -> Iterator[tuple[Sequence[int], Raster]]:
     """The corner and footprint of each group of tiles that touch, in the order of the tiles."""
     boxes, piece = raster.boxes, np.zeros(1, int)
-    if boxes is not None and len(boxes):
+    if boxes is not None and len(boxes) > 1:
         shapes = shapely.box(*boxes.T)
         pairs = shapely.STRtree(shapes).query(shapes, "dwithin", _TOUCHING)
-        piece = connected_components(coo_matrix((np.ones(pairs.shape[1]), tuple(pairs))))[1]
+        piece = components(*pairs, len(boxes))
     if boxes is None or not piece.any():
         yield (0, 0), raster
         return
@@ -177,8 +177,22 @@ def _run(
     return side, run_tasks(task, jobs, label, task_bytes=per_column * (side + 2 * halo) ** 2)
 
 
+def _load(patch: Array) -> np.ndarray:
+    """A patch's pixels. Those of a dask array are read block by block, straight into place."""
+    if not hasattr(patch, "dask") or patch.numblocks[-2:] == (1, 1):
+        return load(patch)
+    out = np.empty(patch.shape, patch.dtype)
+
+    def fill(window: tuple[slice, ...]) -> None:
+        out[..., *window] = load(patch[..., *window])
+
+    edges = (itertools.pairwise(np.cumsum([0, *sizes]).tolist()) for sizes in patch.chunks[-2:])
+    side_by_side(fill, itertools.product(*(itertools.starmap(slice, one) for one in edges)))
+    return out
+
+
 def _own_objects(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays:
-    labels = backend(*map(load, patches))
+    labels = backend(*map(_load, patches))
     found = survey(labels)
     offset = np.array((0, *chunk.corner)[-labels.ndim :])
     pixels = found["pixels"][:, None]
@@ -192,7 +206,7 @@ def _own_objects(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays
 
 
 def _own_pixels(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays:
-    labels = backend(*map(load, patches))[..., *chunk.inner]
+    labels = backend(*map(_load, patches))[..., *chunk.inner]
     offset = np.array((0, *(side.start for side in chunk.core))[-labels.ndim :])
     return _pack(labels, survey(labels), offset)
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from napari_stx.model.errors import InputError
 from napari_stx.model.work import check_cancelled
-from napari_stx.numerics.windows import even_windows, with_halo
+from napari_stx.numerics.side_by_side import side_by_side
+from napari_stx.numerics.windows import Window, even_windows, with_halo
 
 _GPUS = ("CUDAExecutionProvider", "DmlExecutionProvider")
 _OPERATORS = {"Conv", "Relu", "MaxPool", "Resize", "Add", "DepthToSpace"}
@@ -45,9 +46,12 @@ class Network:
         """
         shape, period = image.shape[1:], self.period
         answer = np.empty((_session(self.content).get_outputs()[0].shape[1], *shape), np.float32)
-        for core in even_windows(shape, side):
+
+        def fill(core: Window) -> None:
             chunk = with_halo(core, halo, shape, period)
             answer[:, *core] = self.whole(image[planes, *chunk.window])[:, *chunk.inner]
+
+        side_by_side(fill, even_windows(shape, side))
         return answer
 
     def whole(self, image: np.ndarray) -> np.ndarray:

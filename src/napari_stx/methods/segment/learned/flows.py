@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from napari_stx.methods.segment.learned.inputs import WIDTH
+from napari_stx.numerics.components import components
 
 _STEP = 2.2  # pixels
 _PARTING = 0.5  # the flows of two nuclei differ by 2 or more where they touch
@@ -33,8 +34,6 @@ def follow_flows(inside: np.ndarray, flows: np.ndarray, depth: float) -> np.ndar
 
     The flow in z is the way to the centre in half widths, and planes lie `depth` pixels apart.
     """
-    from scipy import ndimage
-
     at = np.nonzero(inside)
     steps = WIDTH / 2 / depth, _STEP, _STEP
     target = tuple(
@@ -54,10 +53,22 @@ def follow_flows(inside: np.ndarray, flows: np.ndarray, depth: float) -> np.ndar
     sinks[tuple(axis[drawn] for axis in at)] = True
     sinks[:, 1:] |= sinks[:, :-1]
     sinks[:, :, 1:] |= sinks[:, :, :-1]
-    centres = ndimage.label(sinks, np.ones((3, 3, 3)))[0][at]
+    centres = _numbered(sinks)[at]
     labels[:] = 0
     labels[at] = centres[onward]
     return _joined(labels, flows) if len(labels) > 1 else labels
+
+
+def _numbered(marked: np.ndarray) -> np.ndarray:
+    """A number for each patch of a few (z, y, x) voxels, in which corners touch; 0 for the rest."""
+    padded = np.ascontiguousarray(np.pad(marked, 1))
+    at, numbers = np.flatnonzero(padded), np.zeros(padded.shape, np.int32)
+    own = numbers.ravel()[at] = np.arange(1, len(at) + 1)
+    onward = (np.indices((3, 3, 3)).reshape(3, -1).T[14:] - 1) @ padded.strides
+    beside = numbers.take(at[:, None] + onward)
+    pairs = np.nonzero(beside)
+    numbers.ravel()[at] = components(own[pairs[0]], beside[pairs], len(at) + 1)[1:]
+    return numbers[1:-1, 1:-1, 1:-1]
 
 
 def _joined(labels: np.ndarray, flows: np.ndarray) -> np.ndarray:
@@ -65,9 +76,6 @@ def _joined(labels: np.ndarray, flows: np.ndarray) -> np.ndarray:
 
     The middle of a tall nucleus looks the same in several planes, and may hold two centres.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     z, y, x = np.nonzero((labels[1:] != labels[:-1]) & (labels[1:] > 0) & (labels[:-1] > 0))
     count, below, above = labels.max() + 1, labels[z, y, x], labels[z + 1, y, x]
     keys = np.minimum(below, above).astype(np.int64) * count + np.maximum(below, above)
@@ -75,5 +83,4 @@ def _joined(labels: np.ndarray, flows: np.ndarray) -> np.ndarray:
     change = flows[:, z + 1, y, x] - flows[:, z, y, x]
     parting = np.bincount(which, change[0] + np.hypot(*change[1:])) / contact
     first, second = np.divmod(pairs[(parting < _PARTING) & (contact >= WIDTH)], count)
-    graph = coo_array((np.ones(len(first)), (first, second)), (count, count))
-    return connected_components(graph, directed=False)[1].astype(np.int32)[labels]
+    return components(first, second, count).astype(np.int32)[labels]

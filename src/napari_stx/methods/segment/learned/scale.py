@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -16,8 +17,9 @@ from napari_stx.methods.segment.learned.inputs import (
     zoomed,
 )
 from napari_stx.methods.segment.learned.segmenter import Segmenter
-from napari_stx.model.work import track
+from napari_stx.model.work import progress
 from napari_stx.numerics.networks.runtime import shipped
+from napari_stx.numerics.side_by_side import side_by_side
 
 _SHRINKINGS = range(-1, 5)
 _LOG_WIDTHS = np.arange(-2.2, 4.6, 0.05)  # log2 of the width over WIDTH
@@ -59,17 +61,9 @@ def measure_width(planes: list[np.ndarray]) -> float | None:
     look. Grains of chromatin and nests of nuclei get votes too, so if several widths stand out,
     nuclei are sought at each, and the one at which they are clearest is taken.
     """
-    from scipy.special import softmax
-
-    network, votes = shipped(_FOLDER, "scale"), np.zeros(len(_LOG_WIDTHS))
-    for octave in track(_SHRINKINGS, "Measuring nuclei"):
-        if octave > 0 and min(planes[0].shape) < 2**octave * WIDTH:
-            break
-        given = (compress(one) for one in stained_crops(planes[: 2 ** (octave + 2)], 2.0**-octave))
-        logits = [network.whole(one).reshape(len(OCTAVES) + 1, -1) for one in given]
-        # The first and last classes say only that the width is some other.
-        said = softmax(np.hstack(logits), 0)[1:-2].mean(1)
-        votes += said @ np.exp(-0.5 * ((OCTAVES[1:-1, None] + octave - _LOG_WIDTHS) / 0.35) ** 2)
+    progress("Measuring nuclei")
+    octaves = [one for one in _SHRINKINGS if one <= 0 or min(planes[0].shape) >= 2**one * WIDTH]
+    votes = np.sum(side_by_side(partial(_votes, planes), octaves), axis=0)
     # What is as wide as the image is a dome of uneven light.
     widths = WIDTH * 2**_LOG_WIDTHS
     votes[widths > max(min(planes[0].shape), WIDTH) / 1.3] = 0
@@ -81,8 +75,19 @@ def measure_width(planes: list[np.ndarray]) -> float | None:
     )
     if len(tops) > 1:
         tops = tops[np.argsort(-votes[tops])[:3]]
-        votes[tops] *= [_clarity(planes, widths[top]) ** 2 + 1e-6 for top in tops]
+        votes[tops] *= np.square(side_by_side(partial(_clarity, planes), widths[tops])) + 1e-6
     return float(widths[tops[votes[tops].argmax()]])
+
+
+def _votes(planes: list[np.ndarray], octave: int) -> np.ndarray:
+    """What the network says for each of `_LOG_WIDTHS`, of planes shrunk by an octave's factor."""
+    network = shipped(_FOLDER, "scale")
+    given = (compress(one) for one in stained_crops(planes[: 2 ** (octave + 2)], 2.0**-octave))
+    logits = np.hstack([network.whole(one).reshape(len(OCTAVES) + 1, -1) for one in given])
+    odds = np.exp(logits - logits.max(0))
+    # The first and last classes say only that the width is some other.
+    said = (odds / odds.sum(0))[1:-2].mean(1)
+    return said @ np.exp(-0.5 * ((OCTAVES[1:-1, None] + octave - _LOG_WIDTHS) / 0.35) ** 2)
 
 
 def _clarity(planes: list[np.ndarray], width: float) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import cv2
 import numpy as np
@@ -21,6 +22,7 @@ from napari_stx.methods.segment.learned.inputs import (
 )
 from napari_stx.numerics.blur import gaussian_blur
 from napari_stx.numerics.networks.runtime import Network
+from napari_stx.numerics.side_by_side import side_by_side
 
 # These were chosen with the labelled sets in view.
 _SMALLEST = 0.04  # of a usual nucleus's area
@@ -29,7 +31,7 @@ _END = 0.35  # of a nucleus's light; any more cuts into real nuclei (bbbc050)
 _CLEAR, _HAZE, _LIT = 0.1, 4.0, 0.75  # see _beyond_ends; from three simulators of widefield stacks
 _BRIGHTEST = 3.0  # times the usual stain
 _EDGE = -0.4  # log odds; the outline that overlaps the true one best lies outside even odds
-_SIDE, _HALO = 208, 24
+_SIDE, _HALO = 640, 24
 _NEAREST_PLANES = 2.0  # pixels; planes are averaged until they lie nearly this far apart
 
 
@@ -62,33 +64,55 @@ class Segmenter:
         return max(1, int(_NEAREST_PLANES / (self.depth * self.zoom)))
 
     def __call__(self, patch: np.ndarray) -> np.ndarray:
-        stack = planes(np.where(patch == 0, np.float32("nan"), patch) if self.padded else patch)
-        fine = np.concatenate([self._scaled(plane[None]) for plane in stack])
+        stack = planes(patch)
+        fine = np.array(side_by_side(self._scaled, stack))
         starts = range(0, len(stack), self.binning)
         small = np.array([fine[z : z + self.binning].mean(0) for z in starts])
         signal, depth = above_floor(small), self.depth * self.zoom * self.binning
         given = compress(_dimmed(signal / np.float32(self.level)))
-        answer = np.empty((FLOW.stop, *given.shape), np.float32)
-        for z in range(len(given)):
-            answer[:, z] = self.network(given, around(z, len(given), depth), _SIDE, _HALO)
+        shown = [around(z, len(given), depth) for z in range(len(given))]
+        answer = np.stack(
+            side_by_side(partial(self.network, given, side=_SIDE, halo=_HALO), shown), 1
+        )
         answer[LOGIT] -= _EDGE
         labels = follow_flows((answer[LOGIT] > 0) & ~np.isnan(small), answer[FLOW], depth)
         labels = self._credible(labels, answer, signal)
         labels, logit = self._in_each_plane(labels, answer[LOGIT], len(stack))
         if len(stack) > 1:
             _trim(labels, logit, fine - np.fmin.reduce(small - signal), self.binning > 1)
-        for plane in zip(labels, logit, strict=True):
-            _fill_holes(*plane)
+        side_by_side(lambda plane: _fill_holes(*plane), zip(labels, logit, strict=True))
         return self._full_size(labels, logit, stack).reshape(patch.shape)
 
-    def _scaled(self, some: np.ndarray) -> np.ndarray:
-        margins = [(0, 0), *((0, -side % self.block) for side in some.shape[1:])]
-        pixels = np.pad(np.asarray(some, np.float32), margins, constant_values=np.nan)
-        if self.zoom > 0.5:  # any finer, and a hot pixel is lost in the mean
-            mended = clean(pixels)
-            np.copyto(pixels, mended, where=pixels > mended + self.level)
-        pixels[np.isinf(pixels)] = np.nan
-        return zoomed(pixels, self.zoom)
+    def _imaged(self, pixels: np.ndarray) -> np.ndarray:
+        return np.isfinite(pixels) & (pixels != 0) if self.padded else np.isfinite(pixels)
+
+    def _scaled(self, plane: np.ndarray) -> np.ndarray:
+        """A plane on the network's grid, in whole periods; NaN where it was not imaged."""
+        if self.zoom <= 0.5:  # a hot pixel is then lost in the mean
+            return self._block_means(plane)
+        known = np.where(self._imaged(plane), plane, np.nan).astype(np.float32, copy=False)
+        margins = [(0, -side % self.block) for side in plane.shape]
+        pixels = np.pad(known, margins, constant_values=np.nan)
+        mended = clean(pixels)
+        np.copyto(pixels, mended, where=pixels > mended + self.level)
+        return zoomed(pixels[None], self.zoom)[0]
+
+    def _block_means(self, plane: np.ndarray) -> np.ndarray:
+        """Shrink a plane one row of blocks at a time, which stays in the cache."""
+        block, width = self.block, plane.shape[1]
+        rows, columns = (-(-side // block) for side in plane.shape)
+        shares = cv2.resize(
+            np.eye(block, dtype="f4"), (block, PERIOD), interpolation=cv2.INTER_AREA
+        )
+        sums = np.empty((2, rows, PERIOD * columns, PERIOD), np.float32)
+        for row in range(rows):
+            some = plane[row * block : (row + 1) * block]
+            strip, known = np.zeros((2, block, columns * block), np.float32), self._imaged(some)
+            np.copyto(strip[0, : len(some), :width], some, where=known)
+            strip[1, : len(some), :width] = known
+            np.matmul((shares @ strip).reshape(2, -1, block), shares.T, out=sums[:, row])
+        total, weight = sums.reshape(2, rows * PERIOD, columns * PERIOD)
+        return np.divide(total, weight, out=np.full_like(total, np.nan), where=weight > 0)
 
     def _credible(self, labels: np.ndarray, answer: np.ndarray, signal: np.ndarray) -> np.ndarray:
         """Without specks, and without objects of which the network is unsure."""
@@ -122,10 +146,15 @@ class Segmenter:
         out = np.zeros(stack.shape, np.min_scalar_type(labels.max()))
         size = [side // PERIOD * self.block for side in labels.shape[:0:-1]]
         y, x = (((np.arange(side) + 0.5) * self.zoom).astype(int) for side in stack.shape[1:])
-        for z, ids in enumerate(labels.astype(np.float32)):
+
+        def enlarge(z: int) -> None:
+            ids = labels[z].astype(np.float32)
             ids = np.where(ids > 0, ids, cv2.dilate(ids, np.ones((3, 3), np.uint8)))
             inside = cv2.resize(logit[z], size)[: len(y), : len(x)] > 0
-            out[z] = ids.astype(out.dtype)[y][:, x] * (inside & np.isfinite(stack[z]))
+            inside &= self._imaged(stack[z])
+            np.multiply(ids.astype(out.dtype).take(x, 1).take(y, 0), inside, out=out[z])
+
+        side_by_side(enlarge, np.flatnonzero(labels.any((1, 2))).tolist())
         return out
 
 
