@@ -29,6 +29,7 @@ from napari_stx.numerics.windows import Chunk, Window, with_halo
 Backend = Callable[..., np.ndarray]
 """Patches in, one label image out. It must pickle: a module's function, or a partial of one."""
 
+_PAINTED = 1024  # labels are read in squares of this side, and a chunk is painted whole for each
 _TOUCHING = 64  # pixels; a stage's error leaves such gaps between tiles that were meant to meet
 
 
@@ -259,7 +260,7 @@ def _duplicates(
 
 
 def _mosaic(like: Raster, side: int, outputs: Outputs, ids: list[np.ndarray], token: str) -> Raster:
-    shape = like.data.shape
+    shape, side = like.data.shape, min(side, _PAINTED)
     dtype = np.uint32 if max(part.max(initial=0) for part in ids) < 2**32 else np.int64
     sources: dict[tuple[int, ...], list[tuple[Outputs, np.ndarray]]] = {}
     for index, part in enumerate(outputs):
