@@ -25,7 +25,7 @@ from napari_stx.numerics.networks.runtime import Network, read_network, shipped
 _HALO = 4  # widths: half of the widest nucleus, and what the network sees around its edge
 
 
-@method(recommended=True, version=2)
+@method(recommended=True, version=3)
 def predict_nuclei(
     nuclear_stain: Raster,
     cell_stain: Raster | None = None,
