@@ -12,10 +12,12 @@ import pandas as pd
 from scipy.sparse import csr_matrix
 
 from napari_stx.model.jit import kernel
+from napari_stx.numerics.pieces import runs
 from napari_stx.model.work import check_cancelled, track
 from napari_stx.numerics.graphs import numbered_by_size
 
 _ITERATIONS = 2
+_RUN = 1024  # nodes
 _RANDOMNESS = 0.01  # the paper's theta
 
 Graph = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -66,7 +68,10 @@ def _iterate(
 
 
 def _shuffled(count: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.permutation(count).astype(np.uint32)
+    """A random order that stays within a run of nodes at a time, whose edges fit in the cache."""
+    pieces = runs(count, _RUN)
+    orders = (rng.permutation(np.r_[pieces[at]]) for at in rng.permutation(len(pieces)))
+    return np.concatenate([np.empty(0, int), *orders]).astype(np.uint32)
 
 
 def _renumbered(labels: np.ndarray) -> np.ndarray:

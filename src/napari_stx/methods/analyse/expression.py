@@ -18,8 +18,9 @@ from napari_stx.numerics.pca import pca
 def gene_moments(data: Prepared) -> tuple[np.ndarray, np.ndarray]:
     """Each gene's mean and standard deviation, which is exactly 0 for a constant."""
     mean, deviation = np.zeros((2, len(data.genes)))
-    for columns, block in data.blocks("Measuring genes"):
-        _moments(block, mean[columns], deviation[columns])
+    data.map_runs(
+        lambda run: _moments(data.dense(run), mean[run], deviation[run]), "Measuring genes"
+    )
     return mean, np.where(deviation > 8 * np.finfo(data.dtype).eps * abs(mean), deviation, 0)
 
 

@@ -31,7 +31,7 @@ from napari_stx.model.parameters import Names, as_names, label_columns
 from napari_stx.model.results import counted
 from napari_stx.model.work import current, not_measured, record, track
 from napari_stx.numerics.neighbours import far_outside
-from napari_stx.numerics.pieces import runs
+from napari_stx.numerics.pieces import on_threads, runs
 from napari_stx.numerics.sparse_columns import dense_columns
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ SMALL_PANEL = 10
 """With fewer genes than this, a cell's total is expression and says little about its size."""
 
 _CELLS_TESTED = 1_000_000  # over all the runs of `gene_by_gene`, if those are more than 16
+_BLOCK = 2**25  # values that are dense at a time
+_AT_ONCE = 2**20  # values that a task normalises
 _DOUBLE_UP_TO = 10_000_000  # cells x genes; larger matrices are held in single precision
 
 
@@ -79,15 +81,23 @@ class Prepared:
 
     @cached_property
     def values(self) -> csr_matrix:
-        """Normalised expression, as scanpy's ``normalize_total`` and ``log1p`` give it."""
-        counts = self.counts
-        data = counts.data.astype(self.dtype)
+        """Normalised expression, as scanpy's ``normalize_total`` and ``log1p`` give it.
+
+        It shares arrays with the user's X, so copy it for a library that may tidy it in place.
+        """
+        counts, size = self.counts, self.size.astype(self.dtype)
+        data = counts.data.astype(self.dtype, copy=self.normalise != "none")
+
+        def normalise(rows: slice) -> None:
+            ends = counts.indptr[rows.start : rows.stop + 1]
+            part = data[ends[0] : ends[-1]]
+            part /= np.repeat(size[rows], np.diff(ends))
+            if self.normalise == "log":
+                np.log1p(part, out=part)
+
         if self.normalise != "none":
-            data /= np.repeat(self.size.astype(self.dtype), np.diff(counts.indptr))
-        if self.normalise == "log":
-            np.log1p(data, out=data)
-        # Libraries tidy sparse matrices in place, so no part is shared with the user's X.
-        return type(counts)((data, counts.indices.copy(), counts.indptr.copy()), counts.shape)
+            on_threads(normalise, runs(len(self), _AT_ONCE * len(self) // max(counts.nnz, 1)))
+        return csr_matrix((data, counts.indices, counts.indptr), counts.shape)
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -118,13 +128,24 @@ class Prepared:
             block /= self.size.astype(self.dtype)[:, None]
         return np.log1p(block, out=block) if self.normalise == "log" else block
 
-    def blocks(self, label: str, entries: int = 2**25) -> Iterator[tuple[slice, np.ndarray]]:
+    def blocks(self, label: str, entries: int = _BLOCK) -> Iterator[tuple[slice, np.ndarray]]:
         """Runs of genes and their `dense` values, so that memory stays bounded; with progress."""
-        for run in track(self.runs(entries), label):
+        for run in track(self._runs(entries), label):
             yield run, self.dense(run)
 
-    def runs(self, entries: int = 2**25) -> list[slice]:
-        """The genes in runs of about so many values."""
+    def map_runs(
+        self, function: Callable[[slice], None], label: str, in_turn: bool = False
+    ) -> None:
+        """Call a function for the runs of genes that `blocks` gives: on all workers, or in turn."""
+        if in_turn:
+            for run in track(self._runs(_BLOCK), label):
+                function(run)
+            return
+        if not isinstance(self.raw, np.ndarray):
+            self.values.sum_duplicates()  # so that no two threads make it, or check its order
+        on_threads(function, self._runs(_BLOCK), label, task_bytes=16 * _BLOCK)
+
+    def _runs(self, entries: int) -> list[slice]:
         return runs(len(self.genes), entries // len(self)) if len(self) else []
 
     def require_positive(self, what: str) -> None:

@@ -78,13 +78,20 @@ def evaluate_form(
         return FormTest(*found)
     residuals = Residuals(data)
     form = QuadraticForm(matrix, data.samples, residuals.strata)
-    for columns, block, powers in residuals.blocks(label):
+
+    def test(columns: slice) -> None:
+        block, powers = residuals.of(residuals.source.dense(columns))
         found[:, columns] = list(vars(form.test(block, powers, permutations, seed)).values())
-        del block
-    for columns, block in data.blocks(label) if data.depth is not None else ():
-        squares = centre(block, data.samples)[0].sum(axis=0)
+
+    def describe(columns: slice) -> None:
+        squares = centre(block := data.dense(columns), data.samples)[0].sum(axis=0)
         value = form(np.arange(len(data)), block)
         found[:2, columns] = np.where(squares > 0, [value, squares], np.nan)
+
+    # Shuffles are tasks themselves, which a cluster may take.
+    residuals.source.map_runs(test, label, in_turn=permutations > 0)
+    if data.depth is not None:
+        data.map_runs(describe, label)
     return FormTest(*found)
 
 

@@ -69,6 +69,8 @@ class Residuals:
 
     def __init__(self, data: Prepared) -> None:
         self.data = data
+        self.source = data if data.depth is None else data.unscaled()
+        """What the residuals are made of."""
         self.strata = data.samples
         """Cells of one sample and of like depth share a number."""
         self.weight, self.exposure = np.ones((2, len(data)))
@@ -90,19 +92,21 @@ class Residuals:
         self, label: str, entries: int = 2**25
     ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
         """Runs of genes, their residuals (cells, genes), and `centre`'s powers by stratum."""
-        data = self.data if self.data.depth is None else self.data.unscaled()
-        for columns, block in data.blocks(label, entries):
-            if data.depth is not None:
-                self._weigh(block, slice(None))
-                # A gene that a sample has in one cell can show no pattern there.
-                for cells, lone in zip(
-                    data.members, _detected(block, data.samples) == 1, strict=True
-                ):
-                    block[np.ix_(cells, lone)] = 0
-            if data.depth is not None and data.depth.contacts is not None:
-                excess = self.centre_for_leakage(block)
-                block = leakage.without_leakage(block, excess, data.depth.contacts)
-            yield columns, block, centre(block, data.samples, self.strata, self.exposure)
+        for columns, block in self.source.blocks(label, entries):
+            yield columns, *self.of(block)
+
+    def of(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The residuals and their powers, for a block of `source`, which is used up."""
+        data = self.data
+        if data.depth is not None:
+            self._weigh(block, slice(None))
+            # A gene that a sample has in one cell can show no pattern there.
+            for cells, lone in zip(data.members, _detected(block, data.samples) == 1, strict=True):
+                block[np.ix_(cells, lone)] = 0
+        if data.depth is not None and data.depth.contacts is not None:
+            excess = self.centre_for_leakage(block)
+            block = leakage.without_leakage(block, excess, data.depth.contacts)
+        return block, centre(block, data.samples, self.strata, self.exposure)
 
     def centre_for_leakage(self, block: np.ndarray) -> np.ndarray:
         """Centre weighed counts in place. Gives each gene's share of variance beyond Poisson's."""
