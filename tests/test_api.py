@@ -35,8 +35,6 @@ def test_a_function_says_what_it_returns_and_has_an_example(name):
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, *CLASSES])
 def test_its_example_runs(name, tmp_path, monkeypatch):
-    if name == "umap":
-        pytest.skip("umap compiles for minutes on its first run")
     list(registry.all_methods())
     monkeypatch.setattr(registry, "_METHODS", dict(registry._METHODS))
     monkeypatch.chdir(tmp_path)

@@ -73,8 +73,6 @@ def required(method, values):
 def test_its_result_is_stored_drawn_and_exported(method, tissue, tmp_path):
     if method.install_hint:
         pytest.skip(f"{method.needs} is tested in an environment of its own")
-    if method.name == "umap":
-        pytest.skip("umap compiles for minutes on its first run")
     folder, values = tissue
     project = napari_stx.open_project(shutil.copytree(folder, tmp_path / "project"))
     name = "tried" if method.stage == "analyse" else method.stage

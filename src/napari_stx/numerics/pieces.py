@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.threads import thread_limit
-from napari_stx.model.work import current, progress
+from napari_stx.model.work import check_cancelled, current, track
 
 Piece, Answer = TypeVar("Piece"), TypeVar("Answer")
 
@@ -30,11 +30,11 @@ def on_threads(
     It must record nothing. With no `label` there is no progress.
     """
     jobs, answers = list(enumerate(pieces)), dict[int, Answer]()
-    if len(jobs) == 1:  # To start a thread would take longer than many a small piece does.
-        if label:
-            progress(label)
+    if len(jobs) == 1 or current().workers == 1:  # Threads take longer to start than a small piece.
         with thread_limit(1):
-            return [function(jobs[0][1])]
+            return [
+                _checked(function, piece) for _, piece in (track(jobs, label) if label else jobs)
+            ]
 
     def task(index: int, piece: Piece) -> Arrays:
         answers[index] = function(piece)
@@ -44,3 +44,8 @@ def on_threads(
     with replace(work, scheduler=None, on_progress=work.on_progress if label else None).active():
         run_tasks(task, jobs, label, task_bytes=task_bytes, checkpoint=False)
     return [answers[index] for index, _ in jobs]
+
+
+def _checked(function: Callable[[Piece], Answer], piece: Piece) -> Answer:
+    check_cancelled()
+    return function(piece)

@@ -14,7 +14,7 @@ METHODS = [
     one
     for one in methods_of("analyse")
     if one.function.__module__.split(".")[3] in ("celltypes", "genes", "patterns")
-    and one.name not in ("along_path", "rename_labels", "umap")
+    and one.name not in ("along_path", "rename_labels")
 ]
 RNG = np.random.default_rng(0)
 MATRICES = {

@@ -26,7 +26,6 @@ METHODS = [
     and one.function.__module__.split(".")[3] not in ("measure", "subcellular", "conditions")
     and one.function.__module__.split(".")[3] != "sections"  # a cell needs only its place
     and not one.inputs.get("molecules")
-    and one.name != "umap"  # it compiles for a minute, and prepares its cells as leiden does
     and not one.install_hint
 ]
 PLACES = ("spatial_neighbours", "neighbourhood_enrichment", "co_occurrence", "ripley", "lisaclust")

@@ -81,12 +81,9 @@ class Prepared:
 
     @cached_property
     def values(self) -> csr_matrix:
-        """Normalised expression, as scanpy's ``normalize_total`` and ``log1p`` give it.
-
-        It shares arrays with the user's X, so copy it for a library that may tidy it in place.
-        """
+        """Normalised expression, as scanpy's ``normalize_total`` and ``log1p`` give it."""
         counts, size = self.counts, self.size.astype(self.dtype)
-        data = counts.data.astype(self.dtype, copy=self.normalise != "none")
+        data = counts.data.astype(self.dtype)
 
         def normalise(rows: slice) -> None:
             ends = counts.indptr[rows.start : rows.stop + 1]
@@ -97,7 +94,13 @@ class Prepared:
 
         if self.normalise != "none":
             on_threads(normalise, runs(len(self), _AT_ONCE * len(self) // max(counts.nnz, 1)))
-        return csr_matrix((data, counts.indices, counts.indptr), counts.shape)
+        # Libraries tidy sparse matrices in place, so no part is shared with the user's X.
+        return csr_matrix((data, counts.indices.copy(), counts.indptr.copy()), counts.shape)
+
+    @property
+    def _readable(self) -> csr_matrix:
+        """`values`, or to spare a copy X itself if that is the same."""
+        return self.counts if self.normalise == "none" else self.values
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -122,7 +125,7 @@ class Prepared:
     def dense(self, columns: slice | np.ndarray = slice(None)) -> np.ndarray:
         """A new array of the normalised values of some genes."""
         if not isinstance(self.raw, np.ndarray):
-            return dense_columns(self.values, columns)
+            return dense_columns(self._readable, columns).astype(self.dtype, copy=False)
         block: np.ndarray = np.array(self.raw[:, columns], self.dtype, order="C")
         if self.normalise != "none":
             block /= self.size.astype(self.dtype)[:, None]
@@ -142,7 +145,7 @@ class Prepared:
                 function(run)
             return
         if not isinstance(self.raw, np.ndarray):
-            self.values.sum_duplicates()  # so that no two threads make it, or check its order
+            self._readable.sum_duplicates()  # so that no two threads make it, or check its order
         on_threads(function, self._runs(_BLOCK), label, task_bytes=16 * _BLOCK)
 
     def _runs(self, entries: int) -> list[slice]:

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial import KDTree
 
 import napari_stx as stx
-from napari_stx.methods.analyse.purity import spillover, surroundings
+from napari_stx.methods.analyse.purity import located, spillover, surroundings
 from napari_stx.methods.analyse.purity.pieces import cut_pieces
 
 TISSUE = stx.simulate.tissue(200, stray=0, molecules_per_cell=100, mixing=0.5)
@@ -73,6 +73,16 @@ def test_blocks_and_a_fit_on_some_cells_give_the_same_answer(monkeypatch):
     assert np.allclose(corrected(molecules)[0], whole, atol=1e-4)
     monkeypatch.setattr(spillover, "_FITTED_MOLECULES", 8000)
     assert corrected(molecules)[0].corr(whole) > 0.95
+
+
+def test_a_large_sample_is_corrected_region_by_region_with_one_model(monkeypatch):
+    molecules = misassigned()
+    whole, raw, counts = corrected(molecules)
+    monkeypatch.setattr(located, "_AT_ONCE", len(molecules) // 2 - 1)
+    monkeypatch.setattr(located, "_WINDOWS", 4)
+    score, _, by_region = corrected(molecules)
+    assert score.corr(whole) > 0.93 and score.mean() == pytest.approx(whole.mean(), rel=0.15)
+    assert abs(by_region - counts).sum() < 0.3 * (raw - counts).sum()
 
 
 def test_samples_are_corrected_apart_and_what_was_not_measured_stays_so():

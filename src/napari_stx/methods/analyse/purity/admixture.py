@@ -8,7 +8,7 @@ follows from where the piece lies, by a log-linear model.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from napari_stx.methods.analyse.purity.surroundings import Pieces, Types
 from napari_stx.methods.assign.multinomial_mixture import gene_prior
 from napari_stx.model.work import track
 from napari_stx.numerics.graphs import indicator_matrix
+from napari_stx.numerics.pieces import on_threads
 
 _ROUTES = 4
 _LEVELS = np.array([0.4, 1.0], np.float32)[:, None, None]
@@ -77,10 +78,10 @@ class Admixture:
         """The chance that each molecule is foreign, and that of (pieces, routes, levels)."""
         own, prior, ends = self._own_shares(pieces), self._prior(pieces.place), pieces.counts.indptr
         cuts = np.unique([*np.searchsorted(ends, range(0, ends[-1], _ENTRIES)), len(ends) - 1])
-        parts = [
-            self._weigh(pieces, slice(first, last), own[ends[first] : ends[last]], prior)
-            for first, last in pairwise(cuts)
-        ]
+        parts = on_threads(
+            lambda run: self._weigh(pieces, run, own[ends[run.start] : ends[run.stop]], prior),
+            starmap(slice, pairwise(cuts)),
+        )
         foreign, states = map(np.concatenate, zip(*parts, strict=True))
         return foreign.clip(0, 1), states
 

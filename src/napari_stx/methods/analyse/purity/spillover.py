@@ -12,24 +12,24 @@ from scipy.sparse import csr_matrix
 from napari_stx.methods.analyse.counts import ratio, samples_of
 from napari_stx.methods.analyse.prepare import Prepared, prepare
 from napari_stx.methods.analyse.purity.admixture import Admixture, contrast
+from napari_stx.methods.analyse.purity.located import Located, SampleMolecules, can_locate
 from napari_stx.methods.analyse.purity.pieces import (
     FEWEST_GENES,
     cut_pieces,
     entry_rows,
-    gene_points,
     means_by,
     normalised,
 )
 from napari_stx.methods.analyse.purity.surroundings import Surroundings, Types
 from napari_stx.methods.assign.multinomial_mixture import gene_prior
-from napari_stx.methods.assign.seeds import Points
 from napari_stx.methods.registry import method
 from napari_stx.model.cell_table import IDENTIFIERS, sample_columns
-from napari_stx.model.molecules import as_molecules
+from napari_stx.model.molecule_table import MoleculeTable, in_parts
 from napari_stx.model.parameters import Seed
 from napari_stx.model.results import CellCounts, CellValues
-from napari_stx.model.work import not_measured, record, track
+from napari_stx.model.work import not_measured, progress, record
 from napari_stx.numerics.neighbours import on_lattice
+from napari_stx.numerics.pieces import on_threads
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -40,13 +40,15 @@ _FEWEST_CELLS = 10
 _TYPED_CELLS, _FITTED_MOLECULES = 5000, 300_000
 _LEAST_DISTANCE, _LEAST_CONTRAST = 0.05, 10.0  # between the two most unlike types; in all
 _LEAST_LOCATED = 0.5  # the share of the counts that the molecules must account for
+_UNLOCATED = "the table of molecules does not say where most of the counts lie"
 
 
 class _Unmeasurable(Exception):
     """Why a sample's spillover cannot be told."""
 
 
-@method(recommended=True)
+@method(recommended=True, version=2)
+@in_parts
 def correct_spillover(cells: AnnData, molecules: pd.DataFrame, *, seed: Seed = 0) -> CellValues:
     """Score each cell's contamination by its neighbours and neuropil, and correct its counts.
 
@@ -86,36 +88,33 @@ def correct_spillover(cells: AnnData, molecules: pd.DataFrame, *, seed: Seed = 0
     True
     """
     data = prepare(cells, "none", needs="each gene")
-    raw, samples = data.counts.astype(np.float32), samples_of(cells.obs)[data.rows]
-    known = csr_matrix((np.nan_to_num(raw.data), raw.indices, raw.indptr), raw.shape)
-    shares, ends = np.full((2, raw.nnz), np.nan, np.float32), np.diff(raw.indptr)
-    located, types = dict(_located(data, molecules)), {}
+    raw, samples = data.counts.astype(np.float32, copy=False), samples_of(cells.obs)[data.rows]
+    own, (score, total) = np.full(raw.nnz, np.nan, np.float32), np.full((2, len(data)), np.nan)
+    before, types, table = 0.0, {}, MoleculeTable.of(molecules)
     for name in samples.categories:
         chosen = np.asarray(samples == name)
         try:
-            _check(data, known[chosen], chosen)
-            rng = np.random.default_rng(seed)
-            found, types[name] = _foreign_shares(
-                data, known, chosen, _of_sample(located, name, chosen), rng
-            )
-            shares[:, np.repeat(chosen, ends)] = found
+            _check(data, table, chosen)
+            sample, rng = SampleMolecules(data, table, name, chosen), np.random.default_rng(seed)
+            for rows, shares, count in _foreign_shares(raw, sample, rng):
+                counts, types[name] = _known(raw, rows), count
+                row, sums = entry_rows(counts), np.ravel(counts.sum(1, dtype=float))
+                at = np.arange(counts.nnz) + (raw.indptr[rows] - counts.indptr[:-1])[row]
+                own[at] = raw.data[at] - np.rint(shares[1] * raw.data[at])
+                score[rows] = ratio(np.bincount(row, shares[0] * counts.data, len(rows)), sums)
+                total[rows] = np.bincount(row, np.nan_to_num(own[at]), len(rows))
+                before += sums.sum()
         except _Unmeasurable as reason:
             where = f" in {name}" * (len(samples.categories) > 1)
             not_measured("spillover", f"Contamination is not measured{where}: {reason}.")
     record(types=types.get("", types))
-    measured, row = np.asarray(samples.isin(list(types))), entry_rows(raw)
-    removed = np.bincount(row, shares[0] * known.data, len(data))
-    score = ratio(removed, np.where(measured, np.bincount(row, known.data, len(data)), 0))
-    own = raw.data - np.rint(shares[1] * raw.data)
-    total = np.where(measured, np.bincount(row, np.nan_to_num(own), len(data)), np.nan)
-    table = data.per_cell({"contamination": score, "corrected_total": total})
+    values = data.per_cell({"contamination": score, "corrected_total": total})
     if not np.isfinite(score).any():
-        return CellValues(table, label="Contamination", summary="Not measured")
-    corrected = _as_cells(data, csr_matrix((own, raw.indices, raw.indptr), raw.shape), measured)
-    kept = np.nansum(own) / known[measured].sum()
+        return CellValues(values, label="Contamination", summary="Not measured")
+    corrected, kept = _as_cells(data, own, np.isfinite(total)), np.nansum(total) / before
     label, summary = "Counts corrected for spillover", f"{kept:.0%} of the counts are kept"
     return CellValues(
-        table,
+        values,
         label="Contamination",
         summary=f"A median of {np.nanmedian(score):.0%} of a cell's molecules are not its own; "
         f"the corrected counts keep {kept:.0%}",
@@ -123,41 +122,15 @@ def correct_spillover(cells: AnnData, molecules: pd.DataFrame, *, seed: Seed = 0
     )
 
 
-_Located = tuple[Points, np.ndarray, np.ndarray]
-"""Molecules with the columns of the counts as genes; each one's row or -1; and its doubt."""
+def _known(raw: csr_matrix, rows: np.ndarray) -> csr_matrix:
+    """The counts of some cells, with a stored 0 for each that was not measured."""
+    counts = raw[rows]
+    np.nan_to_num(counts.data, copy=False)
+    return counts
 
 
-def _located(data: Prepared, molecules: pd.DataFrame) -> Iterator[tuple[str, _Located]]:
-    obs = data.cells.obs
-    if "cell_id" not in molecules or "cell_id" not in obs:
-        return
-    molecules, ids = as_molecules(molecules), pd.Index(obs["cell_id"].iloc[data.rows])
-    if not (ids.is_unique and data.genes.is_unique):
-        return
-    if "sample" not in obs:
-        molecules = molecules.drop(columns="sample", errors="ignore")
-    for name, points in gene_points(molecules):
-        column = data.genes.get_indexer(points.genes).astype(np.int32)[points.gene]
-        points = Points(points.rows, points.zyx, column, data.genes)
-        points = points if (column >= 0).all() else points[column >= 0]
-        doubt = np.zeros(len(points), np.float32)
-        if "cell_probability" in molecules:
-            doubt = 1 - molecules["cell_probability"].to_numpy(np.float32)[points.rows]
-        row = ids.get_indexer(molecules["cell_id"].to_numpy()[points.rows])
-        yield name, (points, row, np.nan_to_num(doubt).clip(0, 1))
-
-
-def _of_sample(located: dict[str, _Located], name: str, chosen: np.ndarray) -> _Located | None:
-    """Without the molecules of other tissues' cells: a study's table may not part those."""
-    for key in (name, name.partition("/")[0], ""):
-        if key in located:
-            points, row, doubt = located[key]
-            kept = np.append(chosen, True)[row]
-            return located[key] if kept.all() else (points[kept], row[kept], doubt[kept])
-    return None
-
-
-def _check(data: Prepared, counts: csr_matrix, chosen: np.ndarray) -> None:
+def _check(data: Prepared, table: MoleculeTable, chosen: np.ndarray) -> None:
+    counts = _known(data.counts, np.flatnonzero(chosen))
     genes, filled = (np.count_nonzero(counts.sum(axis)) for axis in (0, 1))
     if not data.is_counts:
         raise _Unmeasurable("X holds no whole numbers of molecules")
@@ -167,38 +140,68 @@ def _check(data: Prepared, counts: csr_matrix, chosen: np.ndarray) -> None:
         raise _Unmeasurable(f"it takes {FEWEST_GENES} genes to tell cells apart, not {genes}")
     if on_lattice(data.positions[chosen]):
         raise _Unmeasurable("these are bins or spots on a grid, and not cells")
+    if not can_locate(data, table):
+        raise _Unmeasurable(_UNLOCATED)
 
 
 def _foreign_shares(
-    data: Prepared,
-    counts: csr_matrix,
-    chosen: np.ndarray,
-    located: _Located | None,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, int]:
-    """Of each stored count of the chosen cells, the share that is expected to be foreign and the
-    share that probably is; and the number of types."""
-    wanted = counts[chosen]
-    if located is None or _accounted_for(counts, located) < _LEAST_LOCATED * wanted.sum():
-        raise _Unmeasurable("the table of molecules does not say where most of the counts lie")
-    points, row, doubt = located
-    tissue, order = _in_pieces(points, row)
-    held = order[row[order] >= 0]
+    raw: csr_matrix, sample: SampleMolecules, rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """For each region of a sample: its cells, their `_shares`, and the number of types."""
+    located = sample.for_fitting(_TYPED_CELLS, rng)
+    wanted, held = _known(raw, located.cells), np.flatnonzero(located.row >= 0)
+    seen = _sums(located, held, np.ones(len(held), np.float32), wanted)
+    if (
+        np.minimum(seen, wanted.data).sum(dtype=float) < _LEAST_LOCATED * wanted.sum()
+        or not seen.any()
+    ):
+        raise _Unmeasurable(_UNLOCATED)
+    tissue, held = _in_pieces(located)
     try:
-        chance, types = _posterior(tissue, rng)
+        model, types = _fit(tissue, located.cells, rng)
     except _Unmeasurable:
-        if not doubt[held].any():
+        if not located.doubt[held].any():
             raise
-        chance, types = np.zeros(len(held), np.float32), 1
-    chance, at = _with_doubt(chance, doubt[held]), (row[held], points.gene[held])
-    entries = np.flatnonzero(chosen)[entry_rows(wanted)], wanted.indices
+        model = None
+    count = len(types.shares) if model else 1
+    if sample.region_count == 1:
+        yield located.cells, _shares(located, held, _posterior(model, tissue), wanted), count
+        return
+    for done, located in enumerate(sample.regions()):
+        progress("Correcting region by region", done, sample.region_count)
+        wanted = _known(raw, located.cells)
+        if not (located.row >= 0).any():
+            yield located.cells, np.zeros((2, wanted.nnz)), count
+            continue
+        tissue, held = _in_pieces(located)
+        if model:
+            tissue.classify(types)
+        yield located.cells, _shares(located, held, _posterior(model, tissue), wanted), count
+
+
+def _shares(
+    located: Located, held: np.ndarray, chance: np.ndarray, wanted: csr_matrix
+) -> np.ndarray:
+    """Of each stored count, the share that is expected to be foreign and that which probably is.
+
+    `chance` is that of being foreign, for the molecules that are `held` by any cell.
+    """
+    chance = _with_doubt(chance, located.doubt[held])
     seen, expected, probable = (
-        np.ravel(csr_matrix((values, at), counts.shape, np.float32)[entries])
+        _sums(located, held, values, wanted)
         for values in (np.ones_like(chance), chance, chance > 0.5)
     )
-    usual = means_by(at[0], chance[:, None], len(chosen))[entries[0], 0]
-    expected = np.where(seen > 0, expected / seen.clip(1), usual)
-    return np.array([expected, probable / seen.clip(1)]), types
+    usual = means_by(located.row[held], chance[:, None], located.cells[-1] + 1)[located.cells, 0]
+    expected = np.where(seen > 0, expected / seen.clip(1), usual[entry_rows(wanted)])
+    return np.array([expected, probable / seen.clip(1)], np.float32)
+
+
+def _sums(located: Located, held: np.ndarray, values: np.ndarray, wanted: csr_matrix) -> np.ndarray:
+    """For each stored count of the cells, the sum of its molecules' values."""
+    at = located.row[held], located.points.gene[held]
+    shape = max(located.cells[-1], at[0].max(initial=0)) + 1, wanted.shape[1]
+    entries = located.cells[entry_rows(wanted)], wanted.indices
+    return np.ravel(csr_matrix((values, at), shape, np.float32)[entries])
 
 
 def _with_doubt(chance: np.ndarray, doubt: np.ndarray) -> np.ndarray:
@@ -210,18 +213,9 @@ def _with_doubt(chance: np.ndarray, doubt: np.ndarray) -> np.ndarray:
     return doubt + say * (chance - doubt).clip(0)
 
 
-def _accounted_for(counts: csr_matrix, located: _Located) -> float:
-    """How many of the counts have a molecule of that gene in that cell."""
-    points, row, _ = located
-    held = row >= 0
-    seen = csr_matrix(
-        (np.ones(held.sum(), np.float32), (row[held], points.gene[held])), counts.shape
-    )
-    return float(seen.minimum(counts).sum(dtype=float))
-
-
-def _in_pieces(points: Points, row: np.ndarray) -> tuple[Surroundings, np.ndarray]:
-    """The pieces, with a stored count for each molecule; and the molecules in that order."""
+def _in_pieces(located: Located) -> tuple[Surroundings, np.ndarray]:
+    """The pieces, with a stored count for each molecule; and the cells' molecules in that order."""
+    points, row = located.points, located.row
     piece = cut_pieces(points.zyx, row, _PIECE)
     cell = np.empty(piece.max() + 1, np.intp)
     cell[piece] = row
@@ -231,13 +225,15 @@ def _in_pieces(points: Points, row: np.ndarray) -> tuple[Surroundings, np.ndarra
     order, ends = np.argsort(piece, kind="stable"), np.r_[0, np.bincount(piece).cumsum()]
     stored = np.ones(len(order), np.float32), points.gene[order], ends
     counts = csr_matrix(stored, (len(cell), len(points.genes)))
-    return Surroundings(counts, cell[by_cell], means_by(piece, points.zyx)), order
+    return Surroundings(counts, cell[by_cell], means_by(piece, points.zyx)), order[row[order] >= 0]
 
 
-def _posterior(tissue: Surroundings, rng: np.random.Generator) -> tuple[np.ndarray, int]:
-    """Fit the model on a sample of the cells, and give it all of them."""
+def _fit(
+    tissue: Surroundings, whole: np.ndarray, rng: np.random.Generator
+) -> tuple[Admixture, Types]:
+    """The model of a sample of the cells that are `whole`, and the types that classify them."""
     counts, held = tissue.counts, tissue.held
-    cells = rng.permutation(np.unique(tissue.cell[held]))[:_TYPED_CELLS]
+    cells = rng.permutation(np.intersect1d(tissue.cell[held], whole))[:_TYPED_CELLS]
     rows = np.flatnonzero(np.isin(tissue.cell, cells))
     types = Types.learn(*tissue.numbered(rows))
     tissue.classify(types)
@@ -248,14 +244,20 @@ def _posterior(tissue: Surroundings, rng: np.random.Generator) -> tuple[np.ndarr
         raise _Unmeasurable("the cells are too much alike to tell their molecules apart")
     prior = gene_prior(np.asarray(pieces.counts.sum(0)))
     background = normalised(np.ravel(counts[: held.start].sum(0)) + prior)
-    model = Admixture.fit(pieces, types, background)
-    blocks = track(tissue.blocks(), "Correcting for spillover")
-    chance = np.concatenate([model.posterior(tissue.pieces(rows))[0] for rows in blocks])
-    return chance, len(types.shares)
+    return Admixture.fit(pieces, types, background), types
 
 
-def _as_cells(data: Prepared, own: csr_matrix, measured: np.ndarray) -> AnnData:
-    """All the cells and genes with these counts. Controls keep theirs, and other cells get NaN."""
+def _posterior(model: Admixture | None, tissue: Surroundings) -> np.ndarray:
+    """The chance that each molecule of a cell is foreign, which is 0 with no model."""
+    if model is None:
+        return np.zeros(tissue.counts[tissue.held].nnz, np.float32)
+    label = "Correcting for spillover"
+    parts = on_threads(lambda rows: model.posterior(tissue.pieces(rows))[0], tissue.blocks(), label)
+    return np.concatenate(parts)
+
+
+def _as_cells(data: Prepared, own: np.ndarray, measured: np.ndarray) -> AnnData:
+    """All cells and genes, with these stored counts. Controls keep theirs; other cells get NaN."""
     from anndata import AnnData
 
     cells, lacking = data.cells, np.ones(data.cells.n_obs, bool)
@@ -263,7 +265,8 @@ def _as_cells(data: Prepared, own: csr_matrix, measured: np.ndarray) -> AnnData:
     raw = csr_matrix(cells.X, dtype=np.float32, copy=True)
     raw.sum_duplicates()
     real = np.isin(cells.var_names.astype(str), data.genes)
-    raw.data[real[raw.indices] & np.isin(entry_rows(raw), data.rows)] = own.data
+    used = np.isin(np.arange(cells.n_obs), data.rows)
+    raw.data[real[raw.indices] & np.repeat(used, np.diff(raw.indptr))] = own
     if lacking.any():
         gaps = csr_matrix(lacking[:, None], dtype=np.float32)
         raw = raw + gaps @ csr_matrix(np.full((1, cells.n_vars), np.nan, np.float32))
