@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ import psutil
 from yardstick.phantom import SCENARIOS, write_phantom
 from yardstick.score import score
 
-__all__ = ["OURS", "YARDSTICK", "phantom", "public_data", "score", "section", "watch"]
+__all__ = ["OURS", "YARDSTICK", "measure", "phantom", "public_data", "score", "section", "watch"]
 
 YARDSTICK = Path(__file__).with_name("yardstick")
 PHANTOMS = Path(os.environ.get("NAPARI_STX_PHANTOMS", Path(tempfile.gettempdir()) / "phantoms"))
@@ -50,6 +51,21 @@ def section(scenario, seed=0, **changes):
             [sys.executable, YARDSTICK / "section.py", scenario, folder, *flags], check=True
         )
     return folder
+
+
+def measure(function):
+    """Its result, its seconds and CPU seconds, and the peak gigabytes of the whole process."""
+    peak, done = [0], threading.Event()
+
+    def sample():
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], psutil.Process().memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    start, cpu = time.perf_counter(), time.process_time()
+    result = function()
+    done.set()
+    return result, time.perf_counter() - start, time.process_time() - cpu, peak[0] / 1e9
 
 
 def watch(*command, source=None):

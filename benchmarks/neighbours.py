@@ -1,6 +1,5 @@
-"""Speed, memory and power of the analyses of neighbours, beside Squidpy and spicyR.
+"""Power and speed of the analyses of neighbours, beside Squidpy and spicyR.
 
-    python benchmarks/neighbours.py scale [--cells 100000] [METHOD ...]
     python benchmarks/neighbours.py planted [--tissues 10]
     python benchmarks/neighbours.py spicyr
     python benchmarks/neighbours.py squidpy --python PEER [--workers 1]
@@ -13,13 +12,11 @@ import json
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import public_data
-from genes import measure
+from common import measure, public_data
 
 import napari_stx
 
@@ -44,14 +41,6 @@ def call(name, cells, pairs, **options):
         cells.obs["sample"], cells.obs["condition"] = sample.astype(str), (sample % 2).astype(str)
     data = (cells, pairs) if name == "ligand_receptor" else (cells,)
     return getattr(napari_stx, name)(*data, **options)
-
-
-def scale(given):
-    small, large = inputs(1000), inputs(given.cells)
-    for name in given.methods or METHODS:
-        call(name, *small)  # imports and compiles
-        _, wall, cpu, peak = measure(partial(call, name, *large))
-        print(f"{name:26} {wall:7.1f} s {cpu:7.1f} CPU s {peak:5.1f} GB", flush=True)
 
 
 def planted_tests(seed):
@@ -127,7 +116,7 @@ def squidpy(given):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("task", choices=["scale", "planted", "spicyr", "squidpy"])
+    parser.add_argument("task", choices=["planted", "spicyr", "squidpy"])
     parser.add_argument("methods", nargs="*")
     parser.add_argument("--cells", type=int, default=100_000)
     parser.add_argument("--tissues", type=int, default=10)

@@ -4,9 +4,7 @@ Usage: python benchmarks/purity.py [spillover] [overlap] [merscope] [speed] [--s
 """
 
 import argparse
-import resource
 import sys
-import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -141,23 +139,8 @@ def _coexpression_rate(cells):
     return (both / either)[np.triu_indices(len(both), 1)].mean()
 
 
-def speed(seeds):
-    """CPU seconds, and the peak memory of the process with the tissue in it."""
-    for cells in (10_000, 100_000):
-        tissue = stx.simulate.tissue(cells, genes=300, types=15, molecules_per_cell=100, depth_um=8)
-        counts = tissue.to_anndata()
-        for method in (stx.correct_spillover, stx.depth_overlap):
-            start = time.process_time()
-            method(counts, tissue.molecules)
-            yield {
-                "run": f"{method.__name__}, {cells:,} cells, {len(tissue.molecules):,} molecules",
-                "seconds": time.process_time() - start,
-                "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
-            }
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (spillover, overlap, merscope, speed)}
+    parts = {part.__name__: part for part in (spillover, overlap, merscope)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

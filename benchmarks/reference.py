@@ -2,10 +2,9 @@
 
     python benchmarks/reference.py TASK [--seeds 5] [--first-seed 0]
     python benchmarks/reference.py transfer [PAIR ...] [--labels fine,broad,three]
-    python benchmarks/reference.py scale [--cells 100000] [--reference 20000] [METHOD ...]
 
 The other tasks are labels, unknown, mixtures, bins, doublets, markers, genes and averages.
-All but `scale` read the public data in NAPARI_STX_DATA.
+All read the public data in NAPARI_STX_DATA.
 """
 
 import argparse
@@ -21,12 +20,10 @@ import anndata
 import numpy as np
 import pandas as pd
 from common import public_data
-from genes import measure, tissue
 from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
 import napari_stx
-from napari_stx import simulate
 from napari_stx.model.work import Work
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -386,33 +383,14 @@ def averages(given):
         print(name + ", halves" * halved, table.round(3).to_string(), sep="\n")
 
 
-def scale(given):
-    both = simulate.tissue(
-        given.cells + given.reference, genes=300, types=20, molecules_per_cell=130
-    ).to_anndata()
-    both = both[np.random.default_rng(0).permutation(both.n_obs)]
-    cells, reference = both[given.reference :].copy(), both[: given.reference].copy()
-    # The reference has 2,000 genes beyond the panel.
-    more = tissue(reference.n_obs, 2000)
-    more.obs_names, more.var_names = reference.obs_names, "more_" + more.var_names
-    reference = anndata.concat([reference, more], axis=1, merge="first")
-    print(f"{cells.n_obs:,} cells of {cells.n_vars} genes; reference {reference.shape}")
-    for name in given.methods or METHODS:
-        inputs = (cells,) if name == "stdeconvolve" else (cells, reference)
-        _, wall, cpu, peak = measure(partial(getattr(napari_stx, name), *inputs))
-        print(f"{name:18} {wall:7.1f} s {cpu:7.1f} CPU s {peak:5.1f} GB", flush=True)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    tasks = labels, unknown, transfer, mixtures, bins, doublets, markers, genes, averages, scale
+    tasks = labels, unknown, transfer, mixtures, bins, doublets, markers, genes, averages
     parser.add_argument("task", choices=[task.__name__ for task in tasks])
     parser.add_argument("--labels", default="fine,broad,three")
     parser.add_argument("methods", nargs="*")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--cells", type=int, default=100_000)
-    parser.add_argument("--reference", type=int, default=20_000)
     given = parser.parse_intermixed_args()
     warnings.filterwarnings("ignore", ".*(reference|no scores)")
     globals()[given.task](given)

@@ -14,8 +14,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import tifffile
-from common import public_data
-from genes import measure
+from common import measure, public_data
 from PIL import Image
 
 import napari_stx as stx

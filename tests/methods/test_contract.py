@@ -2,15 +2,13 @@
 
 import shutil
 
-import numpy as np
 import pytest
-import tifffile
+from method_arguments import for_cells, for_images, required
 
 import napari_stx
-from napari_stx import Raster, Recipe, Step, simulate
+from napari_stx import Recipe, Step, simulate
 from napari_stx.io.export import write_h5ad
 from napari_stx.methods.registry import REQUIRED, all_methods
-from napari_stx.model.parameters import Hint
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.steps import all_parameters
 from napari_stx.report.figures.results import result_figure
@@ -40,33 +38,9 @@ def tissue(tmp_path_factory):
     )
     made.write(folder / "raw")
     project = napari_stx.run(folder / "raw", folder / "project")
-    reference = made.tissue.to_anndata()
-    reference.obs["cell_type"] = reference.obs["type"]
-    write_h5ad(reference, folder / "reference.h5ad")
-    genes = list(project.cells.var_names)
-    (folder / "pairs.csv").write_text(
-        f"ligand,receptor\n{genes[0]},{genes[1]}\n{genes[2]},{genes[3]}\n"
-    )
-    values = {"reference": folder / "reference.h5ad", "pairs": folder / "pairs.csv", "names": "1=A"}
-    values |= {Hint.GENE: genes[0], Hint.LABELS: "leiden", Hint.PATH: [(5, 5), (95, 95)]}
-    values[Hint.RESULT] = "pca"
-    images = made.images
-    stain = Raster(images.tiles[0].raw(images.with_role("nuclei")[0])[0], images.pixel_um)
-    strokes = 1 + (np.array(napari_stx.find_nuclei(stain)) > 0)
-    values["model"] = napari_stx.teach_pixels(stain, None, strokes, folder / "pixels.npz")
-    values["image"], values["gene_sets"] = folder / "later.tif", folder / "sets.csv"
-    tifffile.imwrite(values["image"], np.array(stain))
-    values["gene_sets"].write_text(f"gene,type\n{genes[0]},A\n{genes[1]},B\n")
+    values = for_cells(made.tissue.to_anndata(), folder) | for_images(made.images, folder)
     project.apply("pca")
     return project.folder, values
-
-
-def required(method, values):
-    given = {name: values[name] for name in values if method.inputs.get(name)}
-    for name, parameter in method.parameters.items():
-        if parameter.default is REQUIRED:
-            given[name] = next(values[key] for key in (name, *parameter.hints) if key in values)
-    return given
 
 
 @every_method

@@ -32,4 +32,6 @@ def as_png(figure: Figure) -> bytes:
     margin = round(_MARGIN * _DPI)
     rows = slice(max(top - margin, 0), top + height + margin)
     columns = slice(max(left - margin, 0), left + width + margin)
-    return cv2.imencode(".png", cv2.cvtColor(pixels[rows, columns], cv2.COLOR_RGBA2BGR))[1].tobytes()
+    return cv2.imencode(".png", cv2.cvtColor(pixels[rows, columns], cv2.COLOR_RGBA2BGR))[
+        1
+    ].tobytes()
