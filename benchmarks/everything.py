@@ -141,9 +141,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
     parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument(
-        "--only", nargs="+", metavar="NAME", help="methods, commands or dock's data"
-    )
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="methods, commands, or data")
     parser.add_argument("--seed", type=int, default=1900)
     parser.add_argument("--repeats", type=int, default=1, help="the best of so many counts")
     PHANTOMS.mkdir(exist_ok=True)

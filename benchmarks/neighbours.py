@@ -24,9 +24,6 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from calibration.neighbours import islets
 from typed_tissues import Tissue, attracted
 
-METHODS = ["neighbourhood_enrichment", "co_occurrence", "ripley", "ligand_receptor"]
-METHODS += ["neighbour_genes", "variance_views", "changing_correlation", "compare_neighbourhoods"]
-
 
 def inputs(cells):
     """Cells of 20 types in bands, with 300 genes, and 300 pairs of those."""
@@ -35,17 +32,13 @@ def inputs(cells):
 
 
 def call(name, cells, pairs, **options):
-    if name == "compare_neighbourhoods":
-        sample = np.argsort(np.argsort(cells.obsm["spatial"][:, 1])) * 6 // cells.n_obs
-        cells = cells.copy()
-        cells.obs["sample"], cells.obs["condition"] = sample.astype(str), (sample % 2).astype(str)
     data = (cells, pairs) if name == "ligand_receptor" else (cells,)
     return getattr(napari_stx, name)(*data, **options)
 
 
 def planted_tests(seed):
     """Whether each planted effect has q < 0.05, and how many other tests have."""
-    for name in METHODS[:3]:
+    for name in ("neighbourhood_enrichment", "co_occurrence", "ripley"):
         result = call(name, attracted(seed=seed), None)
         table = result.extras.get("pairs", result).table
         row = table.query("first == 'A' and second == 'B'").iloc[0]
@@ -117,7 +110,6 @@ def squidpy(given):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("task", choices=["planted", "spicyr", "squidpy"])
-    parser.add_argument("methods", nargs="*")
     parser.add_argument("--cells", type=int, default=100_000)
     parser.add_argument("--tissues", type=int, default=10)
     parser.add_argument("--python", default=sys.executable)

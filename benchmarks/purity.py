@@ -1,6 +1,6 @@
 """Contamination scores, corrected counts, overlap in depth and marker purity.
 
-Usage: python benchmarks/purity.py [spillover] [overlap] [merscope] [speed] [--seeds 0 1 2]
+Usage: python benchmarks/purity.py [spillover] [overlap] [merscope] [--seeds 0 1 2]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Accuracy, speed and memory of the methods that use a reference.
+"""Accuracy of the methods that use a reference.
 
     python benchmarks/reference.py TASK [--seeds 5] [--first-seed 0]
     python benchmarks/reference.py transfer [PAIR ...] [--labels fine,broad,three]
@@ -42,7 +42,6 @@ from reference_pairs import (
 )
 
 GENES = ["impute_spage", "impute_harmony", "place_by_transport", "tangram"]
-METHODS = ["transfer_labels", *GENES, "rctd", "spatial_dwls", "stdeconvolve"]
 
 
 def splits(given):

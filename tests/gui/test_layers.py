@@ -1,14 +1,19 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 import shapely
 
+import napari_stx
 from napari_stx import simulate
+from napari_stx.gui import snapshot
 from napari_stx.gui.layers.cell_shapes import CellShapes
 from napari_stx.gui.layers.molecule_index import MoleculeIndex
 from napari_stx.gui.layers.pictures import mosaic_picture
 from napari_stx.gui.layers.pyramid import Pyramid
 from napari_stx.gui.layers.rendered import Patch
+from napari_stx.io.stack import Stack
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.mosaic import mosaic
 from napari_stx.model.tile_overviews import TileOverviews
@@ -103,3 +108,29 @@ def test_a_view_of_a_deep_stack_fits_in_the_cache(monkeypatch):
     for key in pyramid.wanted[0]:
         pyramid.fetch(key)
     assert (pyramid.window(0, 0, spans, wait=False) == 41).all() and not pyramid.wanted[0]
+
+
+def test_a_registered_slide_is_shown_whole_without_reading_it(tmp_path, monkeypatch):
+    made = simulate.experiment(128, code="smfish", genes=1, tiles=(2, 6))
+    project = napari_stx.run(made.write(tmp_path / "raw"), tmp_path / "project", until="register")
+    project, reads, read = napari_stx.open_project(project.folder), [], Stack.__getitem__
+    images = project.images
+    monkeypatch.setattr(Stack, "__getitem__", lambda s, key: reads.append(s) or read(s, key))
+
+    def whole_slide():
+        reads.clear()
+        pictures = snapshot.of_project(project, snapshot.Snapshot()).pictures
+        return [np.asarray(one.options["data"][-1]) for one in pictures], pictures
+
+    views, pictures = whole_slide()
+    assert len(views) == 2 and not reads
+    truth = np.asarray(mosaic(images, images.with_role("nuclei")[0], level=1))
+    shown = views[0][: truth.shape[0], : truth.shape[1]]
+    assert np.nanmedian(np.abs(shown / truth - 1)) < 0.05
+    reads.clear()
+    assert pictures[0].options["data"][0][20:60, 20:60].any() and len(set(reads)) <= 10
+
+    shutil.rmtree(project.folder / "overviews")
+    np.testing.assert_array_equal(whole_slide()[0], views)
+    assert len(set(reads)) == 24
+    assert whole_slide() and not reads
