@@ -123,7 +123,7 @@ def test_a_registered_slide_is_shown_whole_without_reading_it(tmp_path, monkeypa
         return [np.asarray(one.options["data"][-1]) for one in pictures], pictures
 
     views, pictures = whole_slide()
-    assert len(views) == 2 and not reads
+    assert all(map(np.any, views[:2])) and not reads
     truth = np.asarray(mosaic(images, images.with_role("nuclei")[0], level=1))
     shown = views[0][: truth.shape[0], : truth.shape[1]]
     assert np.nanmedian(np.abs(shown / truth - 1)) < 0.05
@@ -132,5 +132,5 @@ def test_a_registered_slide_is_shown_whole_without_reading_it(tmp_path, monkeypa
 
     shutil.rmtree(project.folder / "overviews")
     np.testing.assert_array_equal(whole_slide()[0], views)
-    assert len(set(reads)) == 24
+    assert len(set(reads)) == len(images.images) * 12
     assert whole_slide() and not reads

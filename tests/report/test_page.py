@@ -63,7 +63,7 @@ def test_the_seam_plot_shows_lost_calls(small_project):
     images, rng = small_project.images, np.random.default_rng(0)
     width = (images.tiles[1].origin[1] + 256) * 0.2
     calls = pd.DataFrame({"x": rng.uniform(0, width, 50_000), "y": rng.uniform(0, 51.2, 50_000)})
-    calls = calls[abs(calls.x - width / 2) > 1.5].assign(rejected="", is_control=False)
+    calls = calls[abs(calls.x - width / 2) > 1.5].assign(gene="A")
     density = seams_figure(calls, images).axes[0].lines[0].get_ydata()
     assert density[0] < 0.5 * density[-1]
     assert abs(density[-1] * width * 51.2 / 50_000 - 1) < 0.15

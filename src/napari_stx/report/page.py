@@ -6,12 +6,13 @@ import base64
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import pandas as pd
@@ -22,20 +23,22 @@ from napari_stx.methods.decode.planting.detection import detection_map
 from napari_stx.model.atomic import replacing
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
-from napari_stx.model.molecules import passing
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.results import CellValues, Comparison, Curves, FittedModel, Table, families
+from napari_stx.model.tile_overviews import OVERVIEWS, TileOverviews
 from napari_stx.model.work import progress
+from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.opening import absent
 from napari_stx.pipeline.overview import as_table, overview
 from napari_stx.pipeline.plan import Planned
 from napari_stx.pipeline.project import Project
 from napari_stx.pipeline.spots import is_spot
-from napari_stx.pipeline.store import INDEX, plain_disk_errors
+from napari_stx.pipeline.store import INDEX, Store, plain_disk_errors
 from napari_stx.pipeline.summaries import error_rate_text, quality_text
 from napari_stx.report.figures import quality
 from napari_stx.report.figures.canvas import number
 from napari_stx.report.figures.measurements import is_measurement, measurements_figure
-from napari_stx.report.figures.overview import overview_figure
+from napari_stx.report.figures.overview import MOST_OUTLINES, overview_figure
 from napari_stx.report.figures.png import as_png
 from napari_stx.report.figures.results import result_figure
 from napari_stx.report.glossary import measured_label, result_title, step_title
@@ -43,6 +46,9 @@ from napari_stx.report.headings import headings
 from napari_stx.report.missing import worth_showing
 from napari_stx.report.plot_files import MOST_PLOTS
 from napari_stx.report.summary import by_sample, state_of
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "numba", "dask", "scikit-image", "anndata", "scanpy")
 _ROWS = 12
@@ -165,13 +171,22 @@ def _sections(project: Project, stale: list[str], notes: list[str]) -> list[Sect
             raise InputError(f"{absent(steps[0].files)}.")
         images = project.images
     progress("Drawing")
-    for part in (_tissue(project, images), _quality(project, images), _cells(project)):
+    # Each is read once, and within whichever part first needs it.
+    contents = Contents(Store(project.folder))
+    calls = cache(partial(contents.edited, "molecules", lazily=True))
+    cells = cache(lambda: project.cells)
+    for part in (
+        _tissue(project, images, calls, cells),
+        _registration(project, images),
+        _molecules(project, images, calls),
+        _cells(project, cells),
+    ):
         with noting("Some results"):
             sections.extend(part)
     with noting("Some results"):
         # A study is made for its comparisons, and each sample's own page has its images.
         at = 0 if project.samples else len(sections)
-        sections[at:at] = _analyses(project, steps)
+        sections[at:at] = _analyses(project, cells(), steps)
         notes.extend(
             f"The correction '{edit}' now finds nothing. It is kept; check that place."
             for edit in project.unmatched_edits
@@ -179,62 +194,83 @@ def _sections(project: Project, stale: list[str], notes: list[str]) -> list[Sect
     return sections
 
 
-def _tissue(project: Project, images: Experiment | None) -> Iterator[Section]:
-    calls = project.calls
-    if (images or calls is not None) and not project.samples:
-        figure = overview_figure(images, calls, project.outlines, project.unit)
+def _tissue(
+    project: Project,
+    images: Experiment | None,
+    calls: Callable[[], MoleculeTable | None],
+    cells: Callable[[], AnnData | None],
+) -> Iterator[Section]:
+    if not project.samples and (images or calls() is not None):
+        outlines = project.outlines if getattr(cells(), "n_obs", 0) <= MOST_OUTLINES else None
+        overviews = TileOverviews(project.folder / OVERVIEWS)
+        figure = overview_figure(images, overviews, calls(), outlines, project.unit)
         yield Section("Tissue", figures={"": figure})
 
 
-def _quality(project: Project, images: Experiment | None) -> Iterator[Section]:
+def _registration(project: Project, images: Experiment | None) -> Iterator[Section]:
     if images and (record := project.status("register").record):
         caption = "What remains after alignment. Under half a pixel is good."
         yield Section("Registration", record.summary, {caption: quality.residuals_figure(images)})
-    if (calls := project.calls) is not None:
-        figures = {}
-        if not is_spot(calls):
-            figures["Calls by gene. Controls should trail."] = quality.gene_counts_figure(calls)
-        record = project.status("decode").record
-        if record and "error_rate" in record.parameters:
-            curve = quality.error_curve_figure(calls, record.parameters["error_rate"])
-            figures["Calls against error rate. The dashed line is the target."] = curve
-            figures["Calibration."] = quality.calibration_figure(record.measured, images)
-        # Fields of different samples have nothing in common but their names.
-        if len(calls["tile"].cat.categories) > 1 and not project.samples:
-            figures["Molecules by field."] = quality.tile_counts_figure(calls)
-        if images and len(images.tiles) > 1:
-            caption = "A dip or a peak near 0 would mean calls lost or doubled at seams."
-            figures[caption] = quality.seams_figure(calls, images)
-        reasons = calls["rejected"].value_counts().rename(index={"": "passed"})
-        table = reasons[reasons > 0].rename_axis("verdict").reset_index(name="calls")
-        counts = passing(calls)["gene"].value_counts().reset_index(name="calls")
-        if is_spot(calls):
-            verdicts = calls["rejected"].astype(str).replace("", "counted")
-            table = pd.crosstab(calls["gene"], verdicts).reset_index()
-        text = ""
-        if record and (text := error_rate_text(record.measured)):
-            text = ". ".join(filter(None, (text, quality_text(calls, record.measured))))
-        yield Section("Molecules", text, figures, table, {"Calls of each gene": counts})
-        if record and (found := detection_map(calls, record.measured)):
-            figures = {
-                "By gene.": quality.detection_figure(calls, record.measured),
-                "Over the tissue.": result_figure(found, unit=project.unit),
-            }
-            text = f"{found.summary}. Molecules that no probe bound are not counted."
-            rates = found.extras["genes"]
-            genes = {"Detection rate of each gene": rates.table.rename(columns=headings(rates))}
-            yield Section("Detection rate", text, figures, None, genes)
 
 
-def _cells(project: Project) -> Iterator[Section]:
-    if (cells := project.cells) is not None:
+def _molecules(
+    project: Project, images: Experiment | None, read: Callable[[], MoleculeTable | None]
+) -> Iterator[Section]:
+    if (calls := read()) is None:
+        return
+    figures = {}
+    if not is_spot(calls.empty):
+        figures["Calls by gene. Controls should trail."] = quality.gene_counts_figure(calls)
+    record = project.status("decode").record
+    if record and "error_rate" in record.parameters:
+        curve = quality.error_curve_figure(calls, record.parameters["error_rate"])
+        figures["Calls against error rate. The dashed line is the target."] = curve
+        figures["Calibration."] = quality.calibration_figure(record.measured, images)
+    # Fields of different samples have nothing in common but their names.
+    if not project.samples and len(calls.count("tile")) > 1:
+        figures["Molecules by field."] = quality.tile_counts_figure(calls)
+    if images and len(images.tiles) > 1:
+        caption = "A dip or a peak near 0 would mean calls lost or doubled at seams."
+        figures[caption] = quality.seams_figure(calls, images)
+    counts, text = quality.passing_counts(calls).reset_index(name="calls"), ""
+    if record and (text := error_rate_text(record.measured)):
+        text = ". ".join(filter(None, (text, quality_text(calls, record.measured))))
+    yield Section("Molecules", text, figures, _verdicts(calls), {"Calls of each gene": counts})
+    if record and (found := detection_map(calls, record.measured)):
+        figures = {
+            "By gene.": quality.detection_figure(calls, record.measured),
+            "Over the tissue.": result_figure(found, unit=project.unit),
+        }
+        text = f"{found.summary}. Molecules that no probe bound are not counted."
+        rates = found.extras["genes"]
+        genes = {"Detection rate of each gene": rates.table.rename(columns=headings(rates))}
+        yield Section("Detection rate", text, figures, None, genes)
+
+
+def _verdicts(calls: MoleculeTable) -> pd.DataFrame:
+    """How many calls passed, and were rejected for each reason; of spots, for each gene."""
+    if is_spot(calls.empty):
+        parts = (part.value_counts() for part in calls.parts(["gene", "rejected"]))
+        counts = pd.concat(parts).rename(index={"": "counted"}, level="rejected")
+        by_gene = counts[counts > 0].groupby(["gene", "rejected"], observed=True).sum()
+        return (
+            by_gene.unstack(fill_value=0)
+            .sort_index(axis=1, key=lambda k: k.astype(str))
+            .reset_index()
+        )
+    reasons = calls.count("rejected").sort_values(ascending=False).rename(index={"": "passed"})
+    return reasons[reasons > 0].rename_axis("verdict").reset_index(name="calls")
+
+
+def _cells(project: Project, read: Callable[[], AnnData | None]) -> Iterator[Section]:
+    if (cells := read()) is not None:
         text = f"{cells.n_obs:,} cells and {cells.n_vars:,} genes."
         text += f" Corrections by the user: {len(project.edits)}." if project.edits else ""
         yield Section("Cells", text, {"": quality.cell_histograms(cells, project.unit)})
 
 
-def _analyses(project: Project, steps: list[Planned]) -> Iterator[Section]:
-    cells, results = project.cells, worth_showing(project.results)
+def _analyses(project: Project, cells: AnnData | None, steps: list[Planned]) -> Iterator[Section]:
+    results = worth_showing(project.results)
     records = {step.name: step.record for step in steps if step.stage == "analyse"}
     listed = families(results).items()
     for head, names in sorted(listed, key=lambda one: not isinstance(results[one[0]], Comparison)):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.colors import to_rgba_array
-from skimage.color import deltaE_ciede2000, rgb2lab
 
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.colours import DISTINCT
@@ -107,11 +106,15 @@ def _tints(colour: Any) -> np.ndarray:
 
 def _seen(rgba: np.ndarray) -> np.ndarray:
     """(vision, colour, 3) CIELAB."""
+    from skimage.color import rgb2lab
+
     linear = rgba[:, :3] ** 2.2 @ _CONES.transpose(0, 2, 1)
     return rgb2lab(linear.clip(0, 1) ** (1 / 2.2))
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    from skimage.color import deltaE_ciede2000
+
     return deltaE_ciede2000(*np.broadcast_arrays(first, second))
 
 

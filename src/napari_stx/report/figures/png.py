@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 _DPI = 150
 _SPARE, _MARGIN = 1.6, 0.1  # inches: beyond the figure's edges, for the longest names; around ink
+_GROWTH = 1.12  # which makes a plot about as large as a layout would
 
 
 def as_png(figure: Figure) -> bytes:
@@ -22,7 +23,9 @@ def as_png(figure: Figure) -> bytes:
     canvas, layout = FigureCanvasAgg(figure), figure.get_layout_engine()
     # The labels of a lone plot can run into nothing, so it needs no layout.
     plots = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
-    if layout and (len(plots) > 1 or figure.legends or figure.texts):
+    if len(plots) == 1 and not (figure.legends or figure.texts):
+        figure.set_size_inches(*figure.get_size_inches() * _GROWTH)
+    elif layout:
         layout.execute(figure)
     figure.set_layout_engine(None)
     paper = figure.bbox_inches.padded(_SPARE)
@@ -32,6 +35,5 @@ def as_png(figure: Figure) -> bytes:
     margin = round(_MARGIN * _DPI)
     rows = slice(max(top - margin, 0), top + height + margin)
     columns = slice(max(left - margin, 0), left + width + margin)
-    return cv2.imencode(".png", cv2.cvtColor(pixels[rows, columns], cv2.COLOR_RGBA2BGR))[
-        1
-    ].tobytes()
+    cropped = cv2.cvtColor(pixels[rows, columns], cv2.COLOR_RGBA2BGR)
+    return cv2.imencode(".png", cropped)[1].tobytes()

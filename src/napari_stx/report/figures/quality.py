@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,8 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from napari_stx.methods.decode.error_rate import error_curve
 from napari_stx.methods.decode.planting.detection import DETECTION, gene_rates
 from napari_stx.model.experiment import Experiment
-from napari_stx.model.molecules import gene_names, passing
+from napari_stx.model.molecule_table import MoleculeTable
+from napari_stx.model.molecules import is_counted
 from napari_stx.model.mosaic import boxes, owner
 from napari_stx.report.figures import canvas
 from napari_stx.report.figures.canvas import MAIN, MUTED, SECOND, figure, message, new_axes
@@ -22,6 +23,15 @@ from napari_stx.report.palette import SEQUENTIAL
 
 if TYPE_CHECKING:
     from anndata import AnnData
+
+Calls: TypeAlias = pd.DataFrame | MoleculeTable
+_COUNTED = ["rejected", "is_control"]
+
+
+def passing_counts(calls: Calls) -> pd.Series:
+    """The calls that pass, of each gene and each control, most first."""
+    counts = MoleculeTable.of(calls).count("gene", lambda p: p["rejected"] == "", ["rejected"])
+    return counts.sort_values(ascending=False, kind="stable").rename_axis("gene")
 
 
 @figure
@@ -73,7 +83,7 @@ def calibration_figure(measured: Mapping[str, Any], images: Experiment | None = 
 
 
 @figure
-def error_curve_figure(calls: pd.DataFrame, target: float | None = None) -> Figure:
+def error_curve_figure(calls: Calls, target: float | None = None) -> Figure:
     """How many gene calls each error rate admits."""
     curve = error_curve(calls)
     if curve.empty or curve["error_rate"].isna().all():
@@ -93,12 +103,12 @@ def error_curve_figure(calls: pd.DataFrame, target: float | None = None) -> Figu
 
 
 @figure
-def gene_counts_figure(calls: pd.DataFrame) -> Figure:
+def gene_counts_figure(calls: Calls) -> Figure:
     """The calls of each gene and each control, most first."""
-    counts = passing(calls)["gene"].value_counts()
+    counts = passing_counts(calls)
     if not counts.sum():
         return message("There are no calls.")
-    colour = np.where(counts.index.isin(gene_names(calls)), MAIN, SECOND)
+    colour = np.where(counts.index.isin(MoleculeTable.of(calls).gene_names()), MAIN, SECOND)
     fig, (axes,) = new_axes(height=2.6)
     axes.scatter(np.arange(len(counts)) + 1, counts.to_numpy(), c=colour, s=10, lw=0)
     axes.set_yscale("symlog", linthresh=1, linscale=0.3)
@@ -110,7 +120,7 @@ def gene_counts_figure(calls: pd.DataFrame) -> Figure:
 
 
 @figure
-def detection_figure(calls: pd.DataFrame, measured: Mapping[str, Any]) -> Figure:
+def detection_figure(calls: Calls, measured: Mapping[str, Any]) -> Figure:
     """Each gene's detection rate with its interval, lowest first. `measured` is the decoder's."""
     table = gene_rates(calls, measured).dropna()
     fig, (axes,) = new_axes(height=2.6)
@@ -124,14 +134,10 @@ def detection_figure(calls: pd.DataFrame, measured: Mapping[str, Any]) -> Figure
     return fig
 
 
-def _genes(calls: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
-    return calls.loc[(calls["rejected"] == "") & ~calls["is_control"], columns]
-
-
 @figure
-def tile_counts_figure(calls: pd.DataFrame) -> Figure:
+def tile_counts_figure(calls: Calls) -> Figure:
     """The molecules of each tile."""
-    counts = _genes(calls, ["tile"])["tile"].value_counts(sort=False)
+    counts = MoleculeTable.of(calls).count("tile", is_counted, _COUNTED)
     fig, (axes,) = new_axes(height=2.6)
     if len(counts) <= 16:
         canvas.bars(axes, counts.index, counts.to_numpy(), "molecules")
@@ -143,7 +149,7 @@ def tile_counts_figure(calls: pd.DataFrame) -> Figure:
 
 
 @figure
-def seams_figure(calls: pd.DataFrame, images: Experiment) -> Figure:
+def seams_figure(calls: Calls, images: Experiment) -> Figure:
     """Density by distance to a seam. A dip or a peak at 0 means lost or doubled calls."""
     from scipy.spatial import KDTree
 
@@ -165,15 +171,18 @@ def seams_figure(calls: pd.DataFrame, images: Experiment) -> Figure:
         seams.append(np.argwhere(differ) + np.divide(shift, 2))
     if not len(np.concatenate(seams)):
         return message("The tiles do not touch, so there are no seams.")
-    places = _genes(calls, ["y", "x"]).to_numpy() / images.pixel_um
-    cell_edges = [np.r_[axis - step / 2, axis[-1] + step / 2] for axis in (y, x)]
-    found = np.histogram2d(places[:, 0], places[:, 1], bins=cell_edges)[0][owners >= 0]
+    found = np.zeros(owners.size)
+    for part in MoleculeTable.of(calls).parts(["y", "x", *_COUNTED]):
+        places = part[["y", "x"]].to_numpy()[is_counted(part)] / images.pixel_um
+        at = np.floor((places + 0.5 - low) / step).astype(int)
+        at = at[((at >= 0) & (at < owners.shape)).all(1)]
+        found += np.bincount(at @ (len(x), 1), minlength=owners.size)
     reach = min(images.tiles[0].shape) / 4 / step
     tree = KDTree(np.concatenate(seams))
     distance = tree.query(np.argwhere(owners >= 0), distance_upper_bound=reach)[0]
     bins = np.linspace(0, reach, int(np.clip(reach, 2, 13)))
     area = np.histogram(distance, bins)[0] * (step * images.pixel_um) ** 2
-    count = np.histogram(distance, bins, weights=found)[0]
+    count = np.histogram(distance, bins, weights=found[owners.ravel() >= 0])[0]
     middle, area = (bins[1:] + bins[:-1]) / 2 * step * images.pixel_um, np.where(area, area, np.nan)
     fig, (axes,) = new_axes(height=2.6)
     axes.errorbar(middle, count / area, np.sqrt(count) / area, color=MAIN, marker="o", ms=3)
