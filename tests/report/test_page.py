@@ -2,16 +2,21 @@ import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
 
 import napari_stx
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.results import Curves, FittedModel, GeneTable, Graph, PairMatrix, Roles, Table
-from napari_stx.report.figures.quality import seams_figure
+from napari_stx.report.figures import dots
+from napari_stx.report.figures.canvas import new_axes
+from napari_stx.report.figures.png import as_png
+from napari_stx.report.figures.quality import passing_counts, seams_figure
 from napari_stx.report.figures.results import result_figure
-from napari_stx.report.page import write_report
+from napari_stx.report.page import _verdicts, write_report
 from napari_stx.report.palette import DISTINCT, colours, gene_colours
 
 
@@ -136,3 +141,31 @@ def test_colours_are_stable_and_stay_apart_without_red_or_green_cones():
         )
         lab = rgb2lab(seen)
         assert deltaE_cie76(lab[:, None], lab[None])[np.triu_indices(len(lab), 1)].min() > 10
+
+
+@pytest.mark.parametrize("area", [0.6, 12])
+def test_many_dots_look_as_matplotlib_would_draw_them(area, monkeypatch):
+    rng = np.random.default_rng(0)
+    places = rng.normal(size=(3000, 2))
+
+    def drawn():
+        figure, (axes,) = new_axes()
+        dots.scatter(axes, places, area, array=places[:, 1])
+        axes.invert_yaxis()
+        pixels = cv2.imdecode(np.frombuffer(as_png(figure), np.uint8), cv2.IMREAD_COLOR)
+        return 255 - cv2.GaussianBlur(pixels.astype(float), (0, 0), 2)
+
+    ours = drawn()
+    monkeypatch.setattr(dots, "_FEW", np.inf)
+    assert np.abs(ours - (theirs := drawn())).sum() < 0.12 * theirs.sum()
+
+
+def test_molecules_are_counted_over_all_parts(small_project, monkeypatch):
+    monkeypatch.setattr("napari_stx.model.molecule_table.PART_ROWS", 100)
+    calls = MoleculeTable.of(small_project.calls)
+    assert _verdicts(calls)["calls"].sum() == len(calls) > 200
+    wanted = small_project.molecules["gene"].value_counts().to_dict()
+    assert passing_counts(calls).to_dict() == wanted
+    spots = small_project.calls.assign(intensity=1.0, snr=1.0, cluster_size=1)
+    counted = _verdicts(MoleculeTable.of(spots)).set_index("gene")["counted"]
+    assert counted[counted > 0].to_dict() == {gene: n for gene, n in wanted.items() if n}

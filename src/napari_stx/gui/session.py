@@ -399,7 +399,7 @@ class Session:
         stepped, loaded = report(self._on_step), report(self._on_snapshot)
         work = self._work = Work(self.limits.workers, self.limits.memory, self.limits.scheduler)
         work.on_progress, heard = throttled(report(self._on_progress)), report(self._on_sample)
-        work.on_wait = report(lambda reason: self.progressed.emit(reason.rstrip("."), 0, 0))
+        work.on_wait = report(lambda reason: self.progressed.emit(reason.split(",")[0], 0, 0))
 
         def on_step(step: Planned) -> None:
             stepped(step)

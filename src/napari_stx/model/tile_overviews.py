@@ -134,7 +134,8 @@ def _make(stack: Array, planes: Sequence[np.ndarray] | np.ndarray | None = None)
         for top in range(min(step // 2, height - 1), height, rows)
     ]
     small = np.concatenate(strips, axis=1)
-    middle = read(*(slice(max((n - _SIDE) // 2, 0), (n + _SIDE) // 2) for n in (height, width)))
+    side = min(_SIDE, max(height, width) // 2 + 1)
+    middle = read(*(slice(max((n - side) // 2, 0), (n + side) // 2) for n in (height, width)))
     return {
         "planes": np.rint(small).astype(np.uint16) if stack.dtype == np.uint16 else small,
         "samples": np.array([middle[depth // 2], *middle[depth:]]),

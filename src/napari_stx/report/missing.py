@@ -44,9 +44,9 @@ def class_colours(result: Map) -> np.ndarray:
 
 def split(counts: Any) -> tuple[Any, Any]:
     """Counts with 0 for NaN, and where the NaN were. Sparse counts give sparse matrices."""
+    if not isinstance(counts, np.ndarray) and not np.isnan(counts.data).any():
+        return counts, type(counts)(counts.shape, dtype=bool)
     missing = counts != counts
-    if not missing.sum():
-        return counts, missing
     if isinstance(counts, np.ndarray):
         return np.where(missing, 0, counts), missing
     counts = counts.copy()

@@ -250,14 +250,11 @@ def _molecules(
 def _verdicts(calls: MoleculeTable) -> pd.DataFrame:
     """How many calls passed, and were rejected for each reason; of spots, for each gene."""
     if is_spot(calls.empty):
-        parts = (part.value_counts() for part in calls.parts(["gene", "rejected"]))
-        counts = pd.concat(parts).rename(index={"": "counted"}, level="rejected")
-        by_gene = counts[counts > 0].groupby(["gene", "rejected"], observed=True).sum()
-        return (
-            by_gene.unstack(fill_value=0)
-            .sort_index(axis=1, key=lambda k: k.astype(str))
-            .reset_index()
-        )
+        parts = [part.value_counts().reset_index() for part in calls.parts(["gene", "rejected"])]
+        counts = pd.concat(parts, ignore_index=True).query("count > 0")
+        verdicts = counts["rejected"].astype(str).replace("", "counted")
+        table = counts["count"].groupby([counts["gene"], verdicts], observed=True).sum()
+        return table.unstack(fill_value=0).reset_index()
     reasons = calls.count("rejected").sort_values(ascending=False).rename(index={"": "passed"})
     return reasons[reasons > 0].rename_axis("verdict").reset_index(name="calls")
 

@@ -10,7 +10,6 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from scipy.special import stdtrit
 
 from napari_stx.model.cell_table import in_words
 from napari_stx.model.results import Comparison, counted
@@ -103,6 +102,8 @@ def _panel(axes: Axes, result: Comparison, value: str, places: pd.DataFrame, roo
         if len(means) > 1:
             axes.plot([x - 0.27, x + 0.27], [mean] * 2, lw=1.4, **ink)
         if _has_interval(result, len(means)):
+            from scipy.special import stdtrit
+
             ends = mean + np.array([-1, 1]) * stdtrit(len(means) - 1, 0.975) * means.sem()
             ends = ends.clip(0 if bounded else -np.inf, 1 if is_share else np.inf)
             low, high = min(low, ends[0]), max(high, ends[1])

@@ -44,8 +44,9 @@ def cell_values_figure(result: CellValues, cells: AnnData | None, unit: str) -> 
     fig, panels = new_axes(down, across, height=3.6 if len(columns) == 1 else 1.6 * down)
     rows, (places, spread) = thinned(cells.n_obs), _places(cells)
     places = places[rows]
+    shown = table[columns].reindex(cells.obs_names).iloc[rows]
     for axes, column in zip(panels, columns, strict=False):
-        values = table[column].reindex(cells.obs_names).iloc[rows]
+        values = shown[column]
         label = result.label if len(columns) == 1 else ""
         _scatter(axes, places, values, label, result.diverging, _dot_area(len(places)) / across**2)
         if len(columns) > 1 or spread:
