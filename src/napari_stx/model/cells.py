@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from napari_stx.model.buckets import Buckets
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.molecules import gene_names
 from napari_stx.model.raster import Masks
 from napari_stx.model.results import Result
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from anndata import AnnData
 
 PROTEIN = "protein_"
+_BLOCK = 2**15  # cells that are counted at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +35,8 @@ class Assignment:
     """What the assign stage gives."""
 
     cells: AnnData
-    molecules: pd.DataFrame | None = None
-    """The molecules that were given, in order, with ``cell_id``."""
+    molecules: pd.DataFrame | MoleculeTable | None = None
+    """The molecules that were given, in order, with ``cell_id``; a DataFrame if they were one."""
     masks: Masks | None = None
     outlines: pd.Series | None = None
     """Shapely polygons in (x, y), indexed by cell id."""
@@ -50,7 +53,7 @@ def is_whole(obs: pd.DataFrame) -> np.ndarray:
     return ~obs["at_edge"].isin([True, "True", "true", "TRUE"]).to_numpy(bool)
 
 
-def count_cells(molecules: pd.DataFrame, cells: pd.DataFrame) -> AnnData:
+def count_cells(molecules: pd.DataFrame | MoleculeTable, cells: pd.DataFrame) -> AnnData:
     """The count matrix of molecules that have a ``cell_id``.
 
     `cells` is indexed by cell id, with columns x, y and perhaps z; its other columns go to ``obs``.
@@ -73,21 +76,31 @@ def count_cells(molecules: pd.DataFrame, cells: pd.DataFrame) -> AnnData:
     from anndata import AnnData
     from scipy import sparse
 
-    genes = pd.Index(gene_names(molecules), dtype=object)
-    row = cells.index.get_indexer(molecules["cell_id"])
-    codes = molecules["gene"].cat.codes.to_numpy()
-    column = np.append(genes.get_indexer(molecules["gene"].cat.categories), -1)[codes]
-    inside = (row >= 0) & (codes >= 0) & (molecules["rejected"] == "").to_numpy()
-    counted = inside & (column >= 0)
-    counts = sparse.csr_matrix(
-        (np.ones(counted.sum(), np.int32), (row[counted], column[counted])),
-        shape=(len(cells), len(genes)),
-    )
+    if isinstance(molecules, MoleculeTable):
+        names, parts = molecules.gene_names(), molecules.parts(["cell_id", "gene", "rejected"])
+    else:
+        names, parts = gene_names(molecules), iter([molecules])
+    genes, controls, dealt = pd.Index(names, dtype=object), np.zeros(len(cells), int), Buckets()
+    for part in parts:
+        row, codes = cells.index.get_indexer(part["cell_id"]), part["gene"].cat.codes.to_numpy()
+        column = np.append(genes.get_indexer(part["gene"].cat.categories), -1)[codes]
+        inside = (row >= 0) & (codes >= 0) & (part["rejected"] == "").to_numpy()
+        controls += np.bincount(row[inside & (column < 0)], minlength=len(cells))
+        block = np.where(inside & (column >= 0), row // _BLOCK, -1)
+        dealt.add(block, row=row.astype(np.int32), column=column.astype(np.int32))
+    blocks = []
+    for start in range(0, max(len(cells), 1), _BLOCK):
+        none = np.zeros(0, np.int32)
+        own = dealt.read([start // _BLOCK])[0] or {"row": none, "column": none}
+        entries = np.ones_like(own["row"]), (own["row"] - start, own["column"])
+        shape = min(_BLOCK, len(cells) - start), len(genes)
+        blocks.append(sparse.csr_matrix(entries, shape).copy())  # without the room of duplicates
+    counts = sparse.vstack(blocks, "csr")
     axes = [axis for axis in "xyz" if axis in cells]
     obs = cells.drop(columns=axes).assign(
         cell_id=cells.index.to_numpy(np.int64),
-        total_counts=np.bincount(row[counted], minlength=len(cells)),
-        control_counts=np.bincount(row[inside & ~counted], minlength=len(cells)),
+        total_counts=(counts @ np.ones(len(genes), np.int32)).astype(int),
+        control_counts=controls,
     )
     obs.index = pd.Index([str(cell) for cell in cells.index], dtype=object)
     spatial = cells[axes].to_numpy(float)

@@ -13,7 +13,10 @@ import pandas as pd
 import shapely
 from dask.tokenize import tokenize
 
+from napari_stx.model.buckets import Buckets, RowValues
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Array, Raster, load
+from napari_stx.model.runs import encode
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 from napari_stx.model.work import stop
 
@@ -109,24 +112,7 @@ def map_chunks(function: Callable[..., Arrays], labels: Raster, label: str) -> O
 
 def survey(labels: np.ndarray) -> dict[str, np.ndarray]:
     """Each positive id with its box, pixel count and summed positions, by run-length encoding."""
-    flat = labels.ravel()
-    begins = np.ones(flat.size, bool)
-    begins[1:] = flat[1:] != flat[:-1]
-    begins[:: max(1, labels.shape[-1])] = True
-    first = np.flatnonzero(begins)
-    length = np.diff(first, append=flat.size)
-    runs = np.flatnonzero(flat[first] > 0)
-    runs = runs[np.argsort(flat[first[runs]], kind="stable")]
-    first, length = first[runs], length[runs]
-    ids, at = np.unique(flat[first], return_index=True)
-    low, last = np.stack(np.unravel_index([first, first + length - 1], labels.shape), axis=-1)
-    return {
-        "id": ids.astype(np.int64),
-        "low": np.minimum.reduceat(low, at),
-        "high": np.maximum.reduceat(last, at) + 1,
-        "pixels": np.add.reduceat(length, at),
-        "sums": np.add.reduceat((low + last) * length[:, None] // 2, at),
-    }
+    return encode(labels).survey()
 
 
 def crops(labels: np.ndarray, found: Arrays) -> Iterator[np.ndarray]:
@@ -167,14 +153,17 @@ def flatten(labels: np.ndarray) -> np.ndarray:
     return best
 
 
-def pixel_positions(raster: Raster, molecules: pd.DataFrame) -> np.ndarray:
+def pixel_positions(
+    raster: Raster, molecules: pd.DataFrame, deep: bool | None = None
+) -> np.ndarray:
     """The index of the pixel under each molecule, as rows of (z,) y, x; -1 outside the raster.
 
-    Molecules whose z is absent or 0 throughout get only y and x.
+    Unless `deep` says otherwise, molecules whose z is absent or 0 throughout get only y and x.
     """
-    deep = raster.data.ndim == 3 and "z" in molecules and molecules["z"].any()
+    if deep is None:
+        deep = raster.data.ndim == 3 and "z" in molecules and molecules["z"].any()
     axes = "zyx" if deep else "yx"
-    out = np.empty((len(molecules), len(axes)), np.int32)
+    out = np.empty((len(molecules), len(axes)), np.int32, "F")
     outside = np.zeros(len(molecules), bool)
     for axis in range(-len(axes), 0):
         position = molecules[axes[axis]].to_numpy(float)
@@ -191,23 +180,40 @@ def labels_at(labels: Raster, molecules: pd.DataFrame) -> np.ndarray:
 
     A flat mask holds for every z. Molecules without z see a volume from above.
     """
-    side, index = _side(labels), pixel_positions(labels, molecules)
-    shape, across = labels.data.shape, -(-labels.data.shape[-1] // side)
-    chunk = index[:, -2] // side * across + index[:, -1] // side
-    order = np.argsort(chunk, kind="stable")
-    edges = np.searchsorted(chunk[order], np.arange(chunk.max(initial=0) + 2))
-    rows = {i: order[edges[i] : edges[i + 1]] for i in np.flatnonzero(np.diff(edges))}
-    index[:, -2:] %= side
-    data = lazy(labels)
-    jobs = [
-        (data[..., *window_at(divmod(i, across), shape, side)], index[inside])
-        for i, inside in rows.items()
-    ]
-    found = run_tasks(_look_up, jobs, "Placing molecules", checkpoint=False)
     out = np.zeros(len(molecules), np.int64)
-    for inside, result in zip(rows.values(), found, strict=True):
-        out[inside] = result["id"]
+    for rows, ids in _looked_up(labels, [pixel_positions(labels, molecules)]):
+        out[rows] = ids
     return out
+
+
+def labels_under(labels: Raster, molecules: MoleculeTable) -> RowValues:
+    """As `labels_at`, for a table in parts. The column is ``id``."""
+    deep = labels.data.ndim == 3 and any(part["z"].any() for part in molecules.parts(["z"]))
+    parts = molecules.parts(list("zyx" if deep else "yx"))
+    found = RowValues(molecules, id=np.int64(0))
+    for rows, ids in _looked_up(labels, (pixel_positions(labels, part, deep) for part in parts)):
+        found.put(rows, id=ids)
+    return found
+
+
+def _looked_up(labels: Raster, parts: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
+    """From `pixel_positions` in parts: chunk by chunk, the rows that have a label, and theirs."""
+    side, shape, data, dealt, start = _side(labels), labels.data.shape, lazy(labels), Buckets(), 0
+    across = -(-shape[-1] // side)
+    for index in parts:
+        (top, y), (left, x) = (np.divmod(index[:, axis], side) for axis in (-2, -1))
+        places = {"y": y.astype(np.uint16), "x": x.astype(np.uint16)}
+        places = {"z": index[:, 0].copy(), **places} if index.shape[1] == 3 else places
+        dealt.add(top * across + left, row=np.arange(start, start + len(index)), **places)
+        start += len(index)
+
+    def job(chunk: int, own: Arrays) -> tuple[Any, ...]:
+        index = [own[axis] for axis in "zyx" if axis in own]
+        return data[..., *window_at(divmod(chunk, across), shape, side)], index
+
+    for _, own, result in dealt.map(_look_up, job, "Placing molecules", checkpoint=False):
+        held = np.flatnonzero(result["id"])
+        yield own["row"][held], result["id"][held]
 
 
 def measure_labels(labels: Raster) -> pd.DataFrame:
@@ -277,17 +283,15 @@ def _side(labels: Raster) -> int:
     return chunk_side(16 * int(np.prod(labels.data.shape[:-2])))
 
 
-def _look_up(block: Array, index: np.ndarray) -> Arrays:
-    found = load(block)[..., *index.T]
+def _look_up(block: Array, index: list[np.ndarray]) -> Arrays:
+    found = load(block)[..., *index]
     return {"id": (flatten(found) if found.ndim == 2 else found).clip(0)}
 
 
 def _measure(block: Array, corner: tuple[int, int]) -> Arrays:
     labels = load(block)
-    found = survey(labels)
-    projection = pixels = found["pixels"]
-    if labels.ndim == 3:
-        projection = np.array([crop.any(0).sum() for crop in crops(labels, found)], np.int64)
+    found, flat = (runs := encode(labels)).survey(), runs.projected()
+    pixels, projection = found["pixels"], np.add.reduceat(flat.length, flat.starts)
     sums = found["sums"] + pixels[:, None] * (0, *corner)[-labels.ndim :]
     return {"table": np.column_stack([found["id"], pixels, projection, sums])}
 

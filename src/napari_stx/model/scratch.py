@@ -41,12 +41,17 @@ class ScratchFile:
         return column.array.copy().copy  # Objects stay in memory, as nothing is pickled.
 
     def _keep_array(self, values: np.ndarray) -> Callable[[], np.ndarray]:
+        return partial(self.read, self.append(values), len(values), values.dtype)
+
+    def append(self, values: np.ndarray) -> int:
+        """Write numbers, and give the byte at which they start."""
         with self._lock:
             start = self._file.seek(0, 2)
             self._file.write(np.ascontiguousarray(values).data)
-        return partial(self._read, start, len(values), values.dtype)
+        return start
 
-    def _read(self, start: int, length: int, dtype: np.dtype) -> np.ndarray:
+    def read(self, start: int, length: int, dtype: np.dtype) -> np.ndarray:
+        """So many numbers, from this byte on."""
         values = np.empty(length, dtype)
         with self._lock:
             self._file.seek(start)

@@ -12,12 +12,13 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
+import cv2
 import numpy as np
 import pandas as pd
 import shapely
-from scipy import ndimage, signal
 
 from napari_stx.model.labels import lazy, map_chunks
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.molecules import passing
 from napari_stx.model.raster import Array, Raster, load
 from napari_stx.model.tasks import Arrays
@@ -27,6 +28,7 @@ from napari_stx.numerics.windows import central_window
 _CHECK = "mask_placement"
 _SIDE = 512  # of the coarse copy
 _WINDOW = 4096  # pixels; a larger mask is read whole only if its middle does not fit
+_MOST_MOLECULES = 2_000_000
 _FEWEST_MOLECULES, _FEWEST_OBJECTS, _MANY_OBJECTS = 300, 8, 100
 # In standard deviations of the correlation over all offsets. The best of a million is about 5.
 _SEEN, _SURE = 4.0, 6.5
@@ -40,6 +42,8 @@ _ELSEWHERE = (
     "but not where the masks have them, in any orientation: check that the masks are this "
     "tissue's, and give their scale with --mask-pixel-um."
 )
+
+Points = np.ndarray | pd.DataFrame | MoleculeTable
 
 
 @dataclass(frozen=True)
@@ -86,12 +90,14 @@ class Move:
         return " and ".join(steps)
 
 
-def misplacement(labels: Raster, molecules: pd.DataFrame, span: float | None = None) -> Move | None:
+def misplacement(
+    labels: Raster, molecules: pd.DataFrame | MoleculeTable, span: float | None = None
+) -> Move | None:
     """The move that lays masks on their molecules, if they need one. Stops if none does.
 
     `span` is how many times as far as the masks the molecules reach, if that is suspect.
     """
-    overlay, own, score, move = _search(labels, _places(molecules))
+    overlay, own, score, move = _search(labels, molecules)
     # There are only seven other orientations, but a million offsets.
     turned = move is not None and move.only_turns
     if move and score > max(_TURNED if turned else _SURE, 2 * own):
@@ -143,7 +149,7 @@ def check_foreign(
             stop(_CHECK, f"The stain shows nuclei, {_ELSEWHERE}")
             return None
     if molecules is not None:
-        overlay, own, score, move = _search(labels, _places(molecules))
+        overlay, own, score, move = _search(labels, molecules)
         if own > _SEEN or (move and score > max(_SEEN if move.only_turns else _SURE, 2 * own)):
             return None
         if overlay.refutes(_GATHERED_OBJECTS):
@@ -158,8 +164,14 @@ def check_foreign(
     return None
 
 
-def _places(molecules: pd.DataFrame) -> np.ndarray:
-    return passing(molecules)[["y", "x"]].dropna().to_numpy()
+def _places(points: Points, box: list[float] | None = None) -> np.ndarray:
+    """(y, x). Of a large table they are a sample, which is drawn within any `box`."""
+    if isinstance(points, np.ndarray):
+        return points
+    if isinstance(points, MoleculeTable):
+        points = points.within(box) if box and len(points) > _MOST_MOLECULES else points
+        points = points.sample(_MOST_MOLECULES, ["y", "x", "rejected"])
+    return passing(points)[["y", "x"]].dropna().to_numpy()
 
 
 def _is_drift(move: Move) -> bool:
@@ -197,13 +209,14 @@ def _middle(labels: Raster, side: int) -> np.ndarray:
     return (corners * labels.pixel_um + labels.origin_um).ravel()
 
 
-def _search(labels: Raster, yx: np.ndarray) -> tuple[_Overlay, float, float, Move | None]:
+def _search(labels: Raster, points: Points) -> tuple[_Overlay, float, float, Move | None]:
     """The overlay, the masks' fit to the points as they lie, and their best fit with its move."""
     if max(labels.data.shape[-2:]) > _WINDOW:
-        overlay = _Overlay(labels.cropped(_middle(labels, _WINDOW).tolist()), yx)
+        box = _middle(labels, _WINDOW).tolist()
+        overlay = _Overlay(labels.cropped(box), _places(points, box))
         if (own := overlay.in_place()) > _SURE:
             return overlay, own, own, None
-    overlay = _Overlay(labels, yx)
+    overlay = _Overlay(labels, _places(points))
     own = overlay.in_place()
     score, move = overlay.best(own)
     if overlay.usable and max(own, score) < _SURE:
@@ -236,6 +249,23 @@ def _fits(score: float) -> None:
 def _oriented(data: Array, flips: tuple[bool, ...], transposed: bool) -> Array:
     data = data[..., :: -1 if flips[0] else 1, :: -1 if flips[1] else 1]
     return data.swapaxes(-1, -2) if transposed else data
+
+
+def _blurred(image: np.ndarray, sigma: float) -> np.ndarray:
+    size = (2 * int(4 * sigma + 0.5) + 1,) * 2
+    return cv2.GaussianBlur(image.astype(np.float32), size, sigma, borderType=cv2.BORDER_REFLECT)
+
+
+def _correlation(image: np.ndarray, template: np.ndarray) -> np.ndarray:
+    """At every offset at which the two overlap, by FFT."""
+    height, width = np.add(image.shape, template.shape) - 1
+    shape, spectra = (cv2.getOptimalDFTSize(height), cv2.getOptimalDFTSize(width)), []
+    for one in (image, template[::-1, ::-1]):
+        padded = np.zeros(shape, np.float32)
+        padded[: len(one), : one.shape[1]] = one
+        spectra.append(cv2.dft(padded, padded, nonzeroRows=len(one)))
+    product = cv2.mulSpectrums(spectra[0], spectra[1], 0)
+    return cv2.idft(product, product, cv2.DFT_REAL_OUTPUT | cv2.DFT_SCALE)[:height, :width]
 
 
 def _vertex(scores: np.ndarray, peak: np.ndarray) -> np.ndarray:
@@ -287,19 +317,20 @@ class _Overlay:
         self.mask, self.density = self._band(self.covered), self._band(self.counts, root=True)
 
     def _band(self, image: np.ndarray, root: bool = False) -> np.ndarray:
-        fine = ndimage.gaussian_filter(image.astype(np.float32), self.radius / 3)
+        fine = _blurred(image, self.radius / 3)
         fine = np.sqrt(fine) if root else fine  # so that a few crowded cells do not decide
-        return fine - ndimage.gaussian_filter(fine, 1.5 * self.radius)
+        return fine - _blurred(fine, 1.5 * self.radius)
 
     def _scores(self, flips: tuple[bool, ...], transposed: bool) -> tuple[np.ndarray, np.ndarray]:
         """The correlation at each offset in standard deviations, and the index of no offset."""
         mask = _oriented(self.mask, flips, transposed)
-        products = signal.correlate(self.density, mask, method="fft")
-        power = signal.correlate(self.density**2, mask**2, method="fft")
-        power = ndimage.uniform_filter(power, int(12 * self.radius))  # as at the offsets around
+        products, power = _correlation(self.density, mask), _correlation(self.density**2, mask**2)
+        around = (int(12 * self.radius),) * 2
+        power = cv2.blur(power, around, borderType=cv2.BORDER_REFLECT)  # as at the offsets around
         # Where the two barely overlap, one cell on another would seem a perfect fit.
         scores = products / np.sqrt(power.clip(power.max() / 4 + 1e-30))
-        spread = 1.4826 * np.median(abs(scores[power >= power.max() / 4])) + 1e-30
+        usual = scores[power >= power.max() / 4]
+        spread = 1.4826 * np.median(abs(usual[:: len(usual) // 50_000 | 1])) + 1e-30
         return scores / spread, np.array(mask.shape) - 1 - self.low
 
     def _near(self, scores: np.ndarray, zero: np.ndarray, radii: float) -> np.ndarray:
@@ -384,7 +415,7 @@ class _Overlay:
             return False
         at = self.inside - self.low
         at = at[((at >= 0) & (at < self.counts.shape)).all(1)]
-        tissue = ndimage.maximum_filter(self.counts > 0, int(4 * self.radius))
+        tissue = cv2.dilate((self.counts > 0).view(np.uint8), np.ones((int(4 * self.radius),) * 2))
         under = int(tissue[*at.T].sum())
         # Whole cells that fill the tissue show no pattern that could fit.
         if 2 * under > tissue.sum() or (ratio := self._gathering()) < 1.25:
@@ -397,6 +428,6 @@ class _Overlay:
 
     def _gathering(self) -> float:
         """The variance of the density at the objects' scale, over that of scattered points."""
-        smooth = ndimage.gaussian_filter(self.counts.astype(float), 1.5 * self.radius)
+        smooth = _blurred(self.counts, 1.5 * self.radius)
         chance = self._band(np.random.default_rng(0).poisson(smooth))
         return float(self._band(self.counts).var() / chance.var())

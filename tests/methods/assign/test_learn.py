@@ -4,9 +4,8 @@ import pytest
 from assignments import check, discs, share_right, uneven_tissue
 
 from napari_stx import simulate
-from napari_stx.methods.assign import learn
 from napari_stx.methods.assign.expand import expand
-from napari_stx.methods.assign.learn import learn_cells
+from napari_stx.methods.assign.learn import learn_cells, slide
 from napari_stx.model.labels import labels_at
 from napari_stx.model.raster import Masks
 from napari_stx.model.work import Work
@@ -88,7 +87,7 @@ def test_patches_and_workers_leave_the_cells_alone(monkeypatch):
     tissue = simulate.tissue(900, molecules_per_cell=15)
     masks = Masks(tissue.masks(1.0).nuclei)
     whole = learn_cells(tissue.molecules, masks).molecules
-    monkeypatch.setattr(learn, "_PATCH_MOLECULES", 5000)
+    monkeypatch.setattr(slide, "_PATCH_MOLECULES", 5000)
     parts, jobs = [], []
     for workers in (1, 2):
         listen = lambda label, done, total: label == "Learning cells" and jobs.append(total)  # noqa: E731

@@ -11,7 +11,7 @@ from cell_stains import culture, tissue
 from scipy.spatial import KDTree
 
 import napari_stx as stx
-from napari_stx.methods.assign import learn
+from napari_stx.methods.assign.learn import slide
 from napari_stx.model.labels import flatten
 
 DEPTH, PIXEL, PLANE, TYPES, GENES = 9, 0.5, 1.5, 6, 60
@@ -118,7 +118,7 @@ def test_a_cell_with_no_nucleus_is_not_doubled_on_a_seam(monkeypatch):
     labels = np.dstack([(fewer.data + 1000 * i) * (fewer.data > 0) for i in range(4)])
     nuclei = replace(fewer, data=labels)
     whole = stx.learn_cells(molecules, nuclei)
-    monkeypatch.setattr(learn, "_PATCH_MOLECULES", len(molecules) // 2)
+    monkeypatch.setattr(slide, "_PATCH_MOLECULES", len(molecules) // 2)
     results = []
     for workers in (1, 2):
         with stx.Work(workers=workers).active():

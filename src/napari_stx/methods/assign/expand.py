@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import pandas as pd
 from pydantic import NonNegativeFloat
-from scipy import ndimage
 
-from napari_stx.methods.assign.samples import within_samples
+from napari_stx.methods.assign.samples import within_samples_in_parts
 from napari_stx.methods.assign.seeds import checked_masks
 from napari_stx.methods.registry import method
-from napari_stx.methods.segment.tiling import grow_slide, scattered
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.labels import (
     flatten,
-    labels_at,
+    labels_under,
     measure_labels,
     pixel_positions,
     trace_outlines,
 )
-from napari_stx.model.molecules import passing
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Masks, Raster, load
 from napari_stx.model.work import progress, record
-from napari_stx.numerics.windows import with_halo
+from napari_stx.numerics.windows import Chunk, with_halo
 
 _FARTHEST = 5  # nuclear radii; molecules beyond are taken as the stray background
-_SAMPLE_WINDOWS = 6
+_SAMPLE_WINDOWS, _SAMPLE_MOLECULES = 6, 1_000_000
 
 
 @method
-@within_samples
+@within_samples_in_parts
 def expand(
-    molecules: pd.DataFrame, masks: Masks, *, distance_um: NonNegativeFloat | None = None
+    molecules: MoleculeTable, masks: Masks, *, distance_um: NonNegativeFloat | None = None
 ) -> Assignment:
     """Nucleus expansion: grow each by a fixed distance, and give it the molecules that it covers.
 
@@ -62,20 +61,26 @@ def expand(
     >>> stx.expand(tissue.molecules, tissue.masks().nuclei, distance_um=3).cells.shape
     (20, 40)
     """
+    from napari_stx.methods.segment.tiling import grow_slide
+
     masks = checked_masks(molecules, masks)
     cells = masks.widest
     if masks.cells is None or distance_um is not None:
         cells = masks.nuclei or cells
         if distance_um is None:
-            distance_um = _estimate_distance(passing(molecules), cells)
+            distance_um = _estimate_distance(molecules.passing(), cells)
         record(distance_um=distance_um)
         grow = partial(_expand_labels, distance=distance_um, scale=cells.scale)
         halo = int(distance_um / cells.pixel_um) + 1
         cells = grow_slide(grow, [cells], "Expanding nuclei", halo=halo, bytes_per_pixel=80)
-    counted = (molecules["rejected"] == "").to_numpy() & molecules["gene"].notna().to_numpy()
-    molecules = molecules.assign(
-        cell_id=labels_at(cells, molecules) * counted, cell_probability=counted.astype(np.float32)
-    )
+    under = labels_under(cells, molecules)
+
+    def columns(part: pd.DataFrame) -> dict[str, np.ndarray]:
+        counted = (part["rejected"] == "").to_numpy() & part["gene"].notna().to_numpy()
+        ids = under.at(part)["id"] * counted
+        return {"cell_id": ids, "cell_probability": counted.astype(np.float32)}
+
+    molecules = molecules.map(columns, ["rejected", "gene"])
     counts = count_cells(molecules, measure_labels(cells))
     return Assignment(counts, molecules, Masks(masks.nuclei, cells), trace_outlines(cells))
 
@@ -87,7 +92,7 @@ def _expand_labels(labels: np.ndarray, distance: float, scale: tuple[float, ...]
     return expand_labels(labels, distance, scale) if labels.any() else labels
 
 
-def _estimate_distance(molecules: pd.DataFrame, nuclei: Raster) -> float:
+def _estimate_distance(molecules: MoleculeTable, nuclei: Raster) -> float:
     """The distance up to which a molecule is more likely a cell's than a stray one."""
     areas = measure_labels(nuclei)["area"]
     if areas.empty:
@@ -111,29 +116,44 @@ def _imaged(nuclei: Raster, rows: slice, columns: slice) -> np.ndarray:
     return out
 
 
-def _distance_histogram(molecules: pd.DataFrame, nuclei: Raster, farthest: int) -> np.ndarray:
+def _distance_histogram(molecules: MoleculeTable, nuclei: Raster, farthest: int) -> np.ndarray:
     """Molecules and pixels of a sample, by pixels from a nucleus; the last bin is all beyond."""
-    y, x = pixel_positions(nuclei, molecules[["y", "x"]]).T
+    out, rings = np.zeros((2, farthest + 2)), []
+    for chunk, ring in _rings(molecules.sample(_SAMPLE_MOLECULES, ["y", "x"]), nuclei, farthest):
+        progress("Measuring how far cells reach", len(rings), _SAMPLE_WINDOWS)
+        out[1] += np.bincount(ring[_imaged(nuclei, *chunk.core)], minlength=farthest + 2)
+        rings.append((chunk, ring))
+        if len(rings) == _SAMPLE_WINDOWS:
+            break
+    for part in molecules.parts(["y", "x"]):
+        y, x = pixel_positions(nuclei, part).T
+        for chunk, ring in rings:
+            here, (rows, columns) = chunk.holds(y, x), chunk.core
+            hit = ring[y[here] - rows.start, x[here] - columns.start]
+            out[0] += np.bincount(hit, minlength=farthest + 2)
+    return out
+
+
+def _rings(
+    molecules: pd.DataFrame, nuclei: Raster, farthest: int
+) -> Iterator[tuple[Chunk, np.ndarray]]:
+    """Scattered chunks that have molecules and nuclei, with each pixel's distance from these."""
+    from scipy import ndimage
+
+    from napari_stx.methods.segment.tiling import scattered
+
+    y, x = pixel_positions(nuclei, molecules).T
     side, shape = 512, nuclei.data.shape
-    out, used = np.zeros((2, farthest + 2)), 0
     occupied = np.zeros([n // side + 2 for n in shape[-2:]], bool)
     occupied[y // side, x // side] = True
     for rows, columns in scattered(nuclei, side):
         chunk = with_halo((rows, columns), farthest, shape)
         near = (slice(s.start // side, (s.stop - 1) // side + 1) for s in (rows, columns))
-        if not occupied[*near].any() or not (here := chunk.holds(y, x)).any():
+        if not occupied[*near].any() or not chunk.holds(y, x).any():
             continue
-        progress("Measuring how far cells reach", used, _SAMPLE_WINDOWS)
         labels = load(nuclei.data[..., *chunk.window])
         free = (flatten(labels) if labels.ndim == 3 else labels) == 0
         if free.all():
             continue
         ring = np.ceil(ndimage.distance_transform_edt(free)).astype(int).clip(0, farthest + 1)
-        core = ring[chunk.inner]
-        hit = core[y[here] - rows.start, x[here] - columns.start]
-        core = core[_imaged(nuclei, rows, columns)]
-        out += [np.bincount(values.ravel(), minlength=farthest + 2) for values in (hit, core)]
-        used += 1
-        if used == _SAMPLE_WINDOWS:
-            break
-    return out
+        yield chunk, ring[chunk.inner]

@@ -7,6 +7,7 @@ that it lies deeper in. Such a shape is valid for any number of molecules.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,17 +15,18 @@ import numpy as np
 import pandas as pd
 import shapely
 from dask.tokenize import tokenize
-from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.seeds import ANGLES, RAYS, Points, Seeds
 from napari_stx.model.cells import Assignment, count_cells
-from napari_stx.model.labels import Window, boxes_of, lazy_labels, windows_touching
+from napari_stx.model.labels import Window, boxes_of, lazy, lazy_labels, windows_touching
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Array, Masks, Raster, load
 from napari_stx.model.tasks import chunk_side
 from napari_stx.model.work import progress, track
 
-_BATCH = 4096
+_BATCH = 2**14  # cells
 _NEIGHBOURS = 6
+_RAYS = RAYS.T.astype(np.float32, order="C")
 
 
 def with_cells(
@@ -51,147 +53,164 @@ def draw_cells(
     cell: np.ndarray,
     probability: np.ndarray,
     masks: Masks | Raster,
-    reach: Array = 0.0,
     **columns: Any,
 ) -> Assignment:
-    """The counts, outlines and masks of the cells that `cell` indexes in `seeds`.
-
-    The cells are painted around the objects of `masks`, or on an empty grid given in their place.
-    Each extends at least `reach` beyond its seed. `columns` go to `with_cells`.
-    """
-    progress("Drawing cells")
-    deep = bool(seeds.half_depth.any())
-    support, depths = _hulls(points.zyx, np.where(probability > 0.5, cell, -1), seeds)
-    if np.any(reach):
-        spare = np.reshape(reach, (-1, 1))
-        support, depths = np.maximum(support, seeds.support + spare), depths + spare * (-1, 1)
-    radii = _radial(support)
-    if not deep:
-        radii = np.maximum(_resolve_overlaps(seeds.centre[:, 1:], radii), _radial(seeds.support))
-        depths[:] = -1e9, 1e9
-    index = pd.Index(seeds.id, np.int64, name="cell_id")
-    corners = seeds.centre[:, None, 1:] + radii[..., None] * RAYS
-    outlines = pd.Series(shapely.polygons(corners[..., ::-1]), index, object)
-    table = cell_table(seeds, outlines)
+    """`draw_hulls` for points whose `cell` indexes `seeds`. `columns` go to `with_cells`."""
     columns = {"cell_probability": probability.clip(0, 1), **columns}
     molecules = with_cells(molecules, points, seeds.id, cell, **columns)
-    polygons = np.column_stack([seeds.centre[:, 1:], depths, radii]).astype(float)
-    grid, given = (masks.widest, masks) if isinstance(masks, Masks) else (masks, None)
-    painted = _lazy_mask(polygons, seeds.id, outlines.to_numpy(), grid, keep=given is not None)
-    masks = Masks(given.nuclei if given else None, painted)
-    return Assignment(count_cells(molecules, table), molecules, masks, outlines)
+    return replace(draw_hulls(MoleculeTable.of(molecules), seeds, masks), molecules=molecules)
 
 
-def cell_table(seeds: Seeds, outlines: pd.Series) -> pd.DataFrame:
-    """Each cell's position, which is its seed's, and the area of its outline."""
-    table = pd.DataFrame(seeds.centre[:, ::-1], outlines.index, list("xyz"))
-    table = table.iloc[:, : 2 + bool(seeds.half_depth.any())]
-    return table.assign(area=shapely.area(outlines.to_numpy()))
+def draw_hulls(molecules: MoleculeTable, seeds: Seeds, masks: Masks | Raster) -> Assignment:
+    """The counts, outlines and masks of the `seeds`, whose ids the molecules have as ``cell_id``.
+
+    The cells are painted around the objects of `masks`, or on an empty grid given in their place.
+    """
+    # Counted first, as the outlines of many cells leave the least room.
+    cells = count_cells(molecules, cell_table(seeds))
+    radii, depths = _shapes(molecules, seeds)
+    painted = _lazy_mask(seeds, radii, depths, masks)
+    shapes = np.empty(len(seeds), object)
+    for rows in _batches(len(seeds)):
+        corners = seeds.centre[rows, None, 1:] + radii[rows, :, None] * RAYS
+        shapes[rows] = shapely.polygons(corners[..., ::-1])
+    cells.obs.insert(0, "area", shapely.area(shapes))
+    outlines = pd.Series(shapes, pd.Index(seeds.id, np.int64, name="cell_id"), object)
+    nuclei = masks.nuclei if isinstance(masks, Masks) else None
+    return Assignment(cells, molecules, Masks(nuclei, painted), outlines)
 
 
-def _hulls(zyx: np.ndarray, cell: np.ndarray, seeds: Seeds) -> tuple[np.ndarray, np.ndarray]:
-    """The support function (cells, rays) of each convex hull, and its range of z (cells, 2)."""
-    directions = np.vstack([np.pad(RAYS, ((0, 0), (1, 0))), [(-1, 0, 0), (1, 0, 0)]])
-    reach = np.zeros((len(directions), len(seeds)), np.float32)
-    for start in range(0, len(cell), 2**17):
-        rows = start + np.flatnonzero(cell[start : start + 2**17] >= 0)
-        own = cell[rows].astype(np.intp)
-        along = (directions @ (zyx[rows] - seeds.centre[own]).T).astype(np.float32)
-        for farthest, values in zip(reach, along, strict=True):
-            np.maximum.at(farthest, own, values)
+def painted_hulls(
+    molecules: MoleculeTable, seeds: Seeds, masks: Masks, reach: np.ndarray, shaped: np.ndarray
+) -> Raster:
+    """Only the mask. Cells extend at least `reach` beyond their seeds, and the `shaped` farther."""
+    return _lazy_mask(seeds, *_shapes(molecules, seeds, reach, shaped), masks)
+
+
+def cell_table(seeds: Seeds) -> pd.DataFrame:
+    """Each cell's position, which is its seed's."""
+    index = pd.Index(seeds.id, np.int64, name="cell_id")
+    table = pd.DataFrame(seeds.centre[:, ::-1], index, list("xyz"))
+    return table.iloc[:, : 2 + bool(seeds.half_depth.any())]
+
+
+def _batches(count: int) -> list[slice]:
+    return [slice(start, start + _BATCH) for start in range(0, count, _BATCH)]
+
+
+def _shapes(
+    molecules: MoleculeTable, seeds: Seeds, spare: Array = 0.0, shaped: Array = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """The radii (cells, rays) of each convex hull, and its range of z (cells, 2)."""
+    reach, count = _extents(molecules, seeds)
+    reach *= np.reshape(shaped, (-1, 1))
     # A hull of n points falls short of the shape that they came from by about 1 / sqrt(n).
-    count = np.bincount(cell[cell >= 0], minlength=len(seeds))
-    margin = (reach[:-2].mean(0) / np.sqrt(count + 8))[:, None]
-    support = np.maximum(reach[:-2].T + margin, seeds.support)
-    spare = np.maximum(reach[-2:] * (1 + 1 / np.sqrt(count + 8)), seeds.half_depth).T
-    return support, seeds.centre[:, :1] + spare * (-1, 1)
+    short, spare = 1 / np.sqrt(count + 8)[:, None], np.broadcast_to(spare, len(seeds))[:, None]
+    radii = np.empty(seeds.support.shape, np.float32)
+    for rows in _batches(len(seeds)):
+        support = reach[rows, :-2] + reach[rows, :-2].mean(1, keepdims=True) * short[rows]
+        radii[rows] = _radial(np.maximum(support, seeds.support[rows] + spare[rows]))
+    if seeds.half_depth.any():
+        half = np.maximum(reach[:, -2:] * (1 + short), seeds.half_depth[:, None]) + spare
+        return radii, seeds.centre[:, :1] + half * (-1, 1)
+    radii = _resolve_overlaps(seeds.centre[:, 1:].copy(), radii)
+    for rows in _batches(len(seeds)):
+        np.maximum(radii[rows], _radial(seeds.support[rows]), out=radii[rows])
+    return radii, np.broadcast_to([-1e9, 1e9], (len(seeds), 2))
+
+
+def _extents(molecules: MoleculeTable, seeds: Seeds) -> tuple[np.ndarray, np.ndarray]:
+    """How far each cell's likely molecules lie along each ray, down and up; and their number."""
+    from napari_stx.methods.assign.star_shapes import extend
+
+    index, centre = pd.Index(seeds.id), np.array(seeds.centre, float, order="C")
+    reach, count = np.zeros((len(seeds), len(RAYS) + 2), np.float32), np.zeros(len(seeds), int)
+    axes = "zyx" if seeds.half_depth.any() else "yx"
+    for done, part in enumerate(molecules.parts([*axes, "cell_id", "cell_probability"])):
+        progress("Drawing cells", done, len(molecules.sources))
+        cell = index.get_indexer(part["cell_id"])
+        rows = np.flatnonzero((cell >= 0) & (part["cell_probability"].to_numpy() > 0.5))
+        zyx, cell = np.zeros((3, len(rows))), cell[rows]
+        zyx[-len(axes) :] = [part[axis].to_numpy()[rows] for axis in axes]
+        extend(np.nan_to_num(zyx, copy=False), cell, centre, _RAYS, reach)
+        count += np.bincount(cell, minlength=len(seeds))
+    return reach, count
 
 
 def _radial(support: np.ndarray) -> np.ndarray:
     """The radius along each ray of the convex shape with these tangents."""
-    radii = support.copy()
+    radii = support.T.astype(np.float32, order="C")
+    around = np.tile(radii, (3, 1))
     for offset in range(1, len(RAYS) // 4):
-        for side in (offset, -offset):
-            np.minimum(radii, np.roll(support, side, 1) / np.cos(ANGLES[offset]), out=radii)
-    return radii
-
-
-def _radius_towards(radii: np.ndarray, row: Array, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """The radius of shape `row` in the direction of (y, x)."""
-    angle = np.arctan2(y, x) / np.float32(ANGLES[1]) + len(RAYS)
-    ray = angle.astype(np.int32)
-    part = angle - ray
-    return radii[row, ray % len(RAYS)] * (1 - part) + radii[row, (ray + 1) % len(RAYS)] * part
+        sides = (around[len(RAYS) + side :][: len(RAYS)] for side in (offset, -offset))
+        np.minimum(radii, np.minimum(*sides) / float(np.cos(ANGLES[offset])), out=radii)
+    return radii.T
 
 
 def _resolve_overlaps(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
     """Draw each corner back to where it lies as deep in its own cell as in any other."""
+    from scipy.spatial import KDTree
+
+    from napari_stx.methods.assign.star_shapes import draw_back
+
     if len(centre) < 2:
         return radii
-    ranks = range(2, min(_NEIGHBOURS + 1, len(centre)) + 1)
-    distance, neighbour = KDTree(centre).query(centre, ranks)
-    widest, kept = radii.max(1), np.ones(radii.shape)
-    cells, rank = np.nonzero(distance < widest[:, None] + widest[neighbour])
-    neighbours = neighbour[cells, rank]
-    for start in track(range(0, len(cells), _BATCH), "Drawing cells"):
-        a, b = cells[start : start + _BATCH], neighbours[start : start + _BATCH]
-        apart = centre[a] - centre[b]
-        tips = np.linalg.norm(apart[:, None] + radii[a, :, None] * RAYS, axis=2)
-        pair, ray = np.nonzero(tips < widest[b, None])
-        a, b, apart, share = a[pair], b[pair], apart[pair], np.ones(len(pair))
-        own = radii[a, ray]
-        for _ in range(4):
-            y, x = (apart + (share * own)[:, None] * RAYS[ray]).T
-            other = _radius_towards(radii, b, y, x)
-            share = (share + (np.hypot(y, x) - share * other) / (other + own)).clip(0.2, 1)
-        np.minimum.at(kept, (a, ray), share)
-    return radii * kept
+    ranks, tree = range(2, min(_NEIGHBOURS + 1, len(centre)) + 1), KDTree(centre)
+    widest, out = radii.max(1), radii.copy()
+    for rows in track(_batches(len(centre)), "Drawing cells"):
+        distance, neighbour = tree.query(centre[rows], ranks)
+        cells, rank = np.nonzero(distance < widest[rows, None] + widest[neighbour])
+        draw_back(centre, radii, widest, _RAYS, cells + rows.start, neighbour[cells, rank], out)
+    return out
 
 
 def _lazy_mask(
-    polygons: np.ndarray, ids: np.ndarray, outlines: np.ndarray, grid: Raster, keep: bool
+    seeds: Seeds, radii: np.ndarray, depths: np.ndarray, masks: Masks | Raster
 ) -> Raster:
+    keep, grid = (True, masks.widest) if isinstance(masks, Masks) else (False, masks)
     shape, step = grid.data.shape, grid.pixel_um
-    side, tree = chunk_side(16 * int(np.prod(shape[:-2]))), shapely.STRtree(outlines)
-    ids = ids.astype(np.uint32 if ids.max(initial=0) < 2**32 else np.int64)
-    polygons[:, :4] -= (*grid.origin_um, grid.floor_um, grid.floor_um)
-    polygons /= [step, step, grid.plane_um, grid.plane_um, *[step] * len(RAYS)]
-    blocks, (top, left) = {}, grid.origin_um
-    boxes = np.nan_to_num((shapely.bounds(outlines)[:, [1, 0, 3, 2]] - (top, left) * 2) / step)
+    side = chunk_side(16 * int(np.prod(shape[:-2])))
+    ids = seeds.id.astype(np.uint32 if seeds.id.max(initial=0) < 2**32 else np.int64)
+    yx, z = (seeds.centre[:, 1:] - grid.origin_um) / step, (depths - grid.floor_um) / grid.plane_um
+    far = radii.max(1, keepdims=True, initial=0) / step
+    hulls, boxes = _Hulls(ids, np.c_[yx, z], radii, step), np.nan_to_num(np.c_[yx - far, yx + far])
+    tree = shapely.STRtree(shapely.box(*boxes.T))
     if keep:
         boxes = np.r_[boxes, [(0, 0, *shape[-2:])] if grid.boxes is None else grid.boxes]
+    blocks, seen = {}, lazy(grid) if keep else None
     for y, x in windows_touching(boxes, shape, side):
-        box = np.array([x.start, y.start, x.stop, y.stop]) * step + (left, top, left, top)
-        near = np.sort(tree.query(shapely.box(*box)))
-        seen = grid.data[..., y, x] if keep else None
-        blocks[y.start, x.start] = partial(
-            _paint, polygons[near], ids[near], shape[:-2], (y, x), seen
-        )
-    data = lazy_labels(blocks, shape, side, tokenize(polygons, ids, shape, side), ids.dtype)
+        near = np.sort(tree.query(shapely.box(y.start, x.start, y.stop, x.stop)))
+        blocks[y.start, x.start] = partial(hulls.paint, near, shape[:-2], (y, x), seen)
+    token = tokenize(hulls.places, radii, ids, step, shape, side)
+    data = lazy_labels(blocks, shape, side, token, ids.dtype)
     raster = Raster(data, step, grid.plane_um, grid.origin_um, floor_um=grid.floor_um)
     return raster.within(boxes_of(blocks, side))
 
 
-def _paint(
-    polygons: np.ndarray, ids: np.ndarray, planes: tuple[int, ...], window: Window, nuclei: Array
-) -> np.ndarray:
-    """Rows of `polygons` are y, x, the lowest and highest z, and the radii, all in pixels."""
-    axes = [np.arange(planes[0] if planes else 1), *(np.arange(s.start, s.stop) for s in window)]
-    out = np.zeros([len(axis) for axis in axes], ids.dtype)
-    best, radii = np.full(out.shape, np.inf, np.float32), polygons[:, 4:].astype(np.float32)
-    for i, (cy, cx, low, high) in enumerate(polygons[:, :4]):
-        far = radii[i].max()
-        limits = (low, high), (cy - far, cy + far), (cx - far, cx + far)
-        box = tuple(slice(*np.searchsorted(a, ends)) for a, ends in zip(axes, limits, strict=True))
-        y = (axes[1][box[1], None] - cy).astype(np.float32)
-        x = (axes[2][box[2]] - cx).astype(np.float32)
-        ratio = np.sqrt(y * y + x * x) / _radius_towards(radii, i, y, x)
-        z = (2 * axes[0][box[0], None, None] - low - high) / (high - low)
-        depth = (ratio**2 + z**2).astype(np.float32)
-        wins = (ratio <= 1) & (depth < best[box])
-        out[box][wins], best[box][wins] = ids[i], depth[wins]
-    out = out if planes else out[0]
-    if nuclei is not None:
-        labels = load(nuclei)
-        out[labels > 0] = labels[labels > 0]
-    return out
+@dataclass(frozen=True, eq=False)
+class _Hulls:
+    ids: np.ndarray
+    places: np.ndarray
+    """y, x, and the lowest and highest z, in pixels."""
+    radii: np.ndarray
+    pixel_um: float
+
+    def paint(
+        self, rows: np.ndarray, planes: tuple[int, ...], window: Window, nuclei: Array
+    ) -> np.ndarray:
+        """These cells in one window, under any labels in the `nuclei` of the whole slide."""
+        from napari_stx.methods.assign.star_shapes import paint
+
+        shape = (*(planes or [1]), *(side.stop - side.start for side in window))
+        places = self.places[rows] - (window[0].start, window[1].start, 0, 0)
+        radii = self.radii[rows] / np.float32(self.pixel_um)
+        far = radii.max(1, keepdims=True, initial=0)
+        ends = [np.c_[places[:, 2 + end], places[:, :2] + (2 * end - 1) * far] for end in (0, 1)]
+        boxes = np.ceil(np.stack(ends, 1)).clip(0, shape).astype(np.int64, order="C")
+        found = np.zeros(shape, np.int32)
+        paint(np.ascontiguousarray(places), radii, boxes, np.full(shape, 1e30, np.float32), found)
+        out = np.insert(self.ids[rows], 0, 0).take(found if planes else found[0])
+        if nuclei is not None:
+            labels = load(nuclei[..., *window])
+            np.copyto(out, labels, "unsafe", labels > 0)
+        return out

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 
 from napari_stx.model.tasks import Arrays, Outputs
 
@@ -24,11 +23,46 @@ class Patch:
 
     def holds(self, zyx: np.ndarray) -> np.ndarray:
         """Which positions lie in the rectangle itself. Each position has exactly one patch."""
-        return np.all((zyx[:, 1:] >= self.low) & (zyx[:, 1:] < self.high), axis=1)
+        (_, y, x), (top, left), (bottom, right) = zyx.T, self.low, self.high
+        return (y >= top) & (y < bottom) & (x >= left) & (x < right)
 
     def local(self, cell: np.ndarray) -> np.ndarray:
         """For the patch's points, their `cell` on the slide as an index into `cells`, or -1."""
         return pd.Index(self.cells).get_indexer(cell[self.points])
+
+    def on_slide(self, cell: np.ndarray, first_new: int) -> tuple[np.ndarray, int]:
+        """The reverse, with new cells numbered from `first_new`; and how many those are."""
+        new = max(int(cell.max()) + 1 - len(self.cells), 0)
+        return np.concatenate([self.cells, first_new + np.arange(new), [-1]])[cell], new
+
+
+class Overlaps:
+    """What each patch's new cells hold beyond the patch, against what the owner there made of it.
+
+    Of `count` cells, the first `priors` are not new.
+    """
+
+    def __init__(self, count: int, priors: int) -> None:
+        self.count, self.priors, self._shared = count, priors, Counter[int]()
+
+    def add(self, cell: np.ndarray, owner: np.ndarray) -> None:
+        """Points in a margin, by the new cell that each has there and by its own cell."""
+        pairs = (cell.astype(np.int64) * self.count + owner)[owner >= self.priors]
+        pairs, shared = np.unique(pairs, return_counts=True)
+        self._shared.update(dict(zip(pairs.tolist(), shared.tolist(), strict=True)))
+
+    def join(self, size: np.ndarray, min_molecules: int) -> np.ndarray:
+        """Each cell's new number, or -1. New cells that share most molecules are the same."""
+        pairs, shared = np.array([*self._shared.items()], np.int64).reshape(-1, 2).T
+        cell, owner = np.divmod(pairs, max(self.count, 1))
+        same, group = (2 * shared > size[owner]) & (size[cell] > 0), np.arange(self.count)
+        if same.any():
+            from scipy.sparse import coo_matrix, csgraph
+
+            links = coo_matrix((shared[same], (cell[same], owner[same])), (self.count,) * 2)
+            group = csgraph.connected_components(links, directed=False)[1]
+        kept = (np.bincount(group, size) >= min_molecules) | (np.unique(group) < self.priors)
+        return np.where(kept, np.cumsum(kept) - 1, -1)[group]
 
 
 def cut_patches(
@@ -60,31 +94,23 @@ def cut_patches(
 def stitch(
     points: np.ndarray, patches: list[Patch], results: Outputs, priors: int, min_molecules: int = 1
 ) -> Arrays:
-    """Patches' arrays for their points as one. New cells that share most molecules are the same.
+    """Patches' arrays for their points as one.
 
     A patch's "cell" indexes its `cells` and then the new ones. The slide's first `priors` cells
     keep their numbers.
     """
     out = {name: np.zeros(len(points), values.dtype) for name, values in results[0].items()}
     out["cell"] = np.full(len(points), -1)
-    overlaps, count = [np.zeros((0, 2), int)], priors
+    margins, count = [np.zeros((0, 2), int)], priors
     for patch, result in zip(patches, results, strict=True):
-        new = max(int(result["cell"].max()) + 1 - len(patch.cells), 0)
-        cell = np.concatenate([patch.cells, count + np.arange(new), [-1]])[result["cell"]]
+        cell, new = patch.on_slide(result["cell"], count)
         count += new
         owned = patch.holds(points[patch.points])
         for name, values in {**result, "cell": cell}.items():
             out[name][patch.points[owned]] = values[owned]
-        overlaps.append(np.column_stack([patch.points, cell])[~owned & (cell >= priors)])
-    # What a patch's cell holds beyond the patch, against what the owner there made of it.
-    rows, in_margin = np.concatenate(overlaps).T
-    owner = out["cell"][rows]
+        margins.append(np.column_stack([patch.points, cell])[~owned & (cell >= priors)])
+    (rows, in_margin), overlaps = np.concatenate(margins).T, Overlaps(count, priors)
+    overlaps.add(in_margin, out["cell"][rows])
     size = np.bincount(out["cell"] + 1, minlength=count + 1)[1:]
-    pairs = np.stack([in_margin, owner])[:, owner >= priors]
-    pairs, shared = np.unique(pairs, axis=1, return_counts=True)
-    same = pairs[:, (2 * shared > size[pairs[1]]) & (size[pairs[0]] > 0)]
-    links = coo_matrix((np.ones(same.shape[1]), tuple(same)), (count, count))
-    group = connected_components(links, directed=False)[1]
-    kept = (np.bincount(group, size) >= min_molecules) | (np.unique(group) < priors)
-    out["cell"] = np.append(np.where(kept, np.cumsum(kept) - 1, -1)[group], -1)[out["cell"]]
+    out["cell"] = np.append(overlaps.join(size, min_molecules), -1)[out["cell"]]
     return out

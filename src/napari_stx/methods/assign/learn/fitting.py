@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
+from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.learn.births import give_birth, lay_scan
 from napari_stx.methods.assign.learn.deaths import cull
 from napari_stx.methods.assign.learn.ellipsoid_mixture import EllipsoidMixture
 from napari_stx.methods.assign.learn.ground import lay_ground
 from napari_stx.methods.assign.learn.stain import Stain
-from napari_stx.methods.assign.seeds import Points, Seeds
+from napari_stx.methods.assign.seeds import Points, Seeds, centroids
 from napari_stx.model.raster import Raster
 from napari_stx.model.tasks import Arrays
 
@@ -31,13 +34,16 @@ def fit_patch(
     nucleus: np.ndarray,
     seeds: Seeds,
     max_reach: float,
+    strictly: bool,
     births: bool,
     stain: Raster | None,
 ) -> Arrays:
-    """Each molecule's likeliest cell (-1 for none), its probability, and whether it has one.
+    """Each molecule's likeliest cell (-1 for none), and its probability.
 
-    Cells with no nucleus are numbered after the seeds.
+    Cells with no nucleus are numbered after the seeds. A cell reaches `max_reach` from its own
+    centre, and if `strictly` no farther from any nucleus.
     """
+    points, seeds = _with_depth(points, seeds, nucleus)
     cell, probability = nucleus.copy(), np.ones(len(points), np.float32)
     ground = lay_ground(points, nucleus, seeds) if len(seeds) else None
     if ground is not None and ground.molecules:
@@ -46,7 +52,25 @@ def fit_patch(
         _fit(model, births)
         cell[ground.source], posterior = _decide(model)
         probability[ground.source] = posterior * _trust(model, cell[ground.source], births)
-    return {"cell": cell, "probability": probability, "held": cell >= 0}
+        if strictly:
+            far = (KDTree(seeds.centre).query(points.zyx)[0] >= max_reach) & (nucleus < 0)
+            cell[far], probability[far] = -1, 1
+    return {"cell": cell, "probability": probability}
+
+
+def _with_depth(points: Points, seeds: Seeds, nucleus: np.ndarray) -> tuple[Points, Seeds]:
+    """Use z over a flat mask too. Each nucleus then starts at the depth of the molecules on it."""
+    if seeds.half_depth.any():
+        return points, seeds
+    zyx, centre = points.zyx.copy("F"), seeds.centre.copy()
+    z, known = zyx[:, 0], np.isfinite(zyx[:, 0])
+    if known.any() and np.ptp(z[known]):
+        z[~known] = middle = np.median(z[known])
+        depth, size = centroids(zyx[:, :1], nucleus, len(seeds))
+        centre[:, 0] = np.where(size > 0, depth[:, 0], middle)
+    else:
+        z[:] = 0
+    return replace(points, zyx=zyx), replace(seeds, centre=centre)
 
 
 def _fit(model: EllipsoidMixture, births: bool) -> None:

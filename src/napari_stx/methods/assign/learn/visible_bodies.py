@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import shapely
 
-from napari_stx.methods.assign.hulls import cell_table, draw_cells, with_cells
-from napari_stx.methods.assign.seeds import RAYS, Points, Seeds
+from napari_stx.methods.assign.hulls import cell_table, painted_hulls
+from napari_stx.methods.assign.seeds import RAYS, Seeds
 from napari_stx.methods.segment.bodies import FEW_GENES
 from napari_stx.model.cells import Assignment, count_cells
-from napari_stx.model.labels import labels_at, measure_labels, trace_outlines
-from napari_stx.model.molecules import gene_names
+from napari_stx.model.labels import labels_under, measure_labels, trace_outlines
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Masks, Raster
 from napari_stx.model.work import record
 
@@ -24,45 +25,44 @@ _DEFAULT_REACH = 1.2  # nuclear radii, or some 5 um
 _FEWEST, _PROBES = 20, 100_000  # molecules
 
 
-def draw_with_bodies(
-    molecules: pd.DataFrame,
-    points: Points,
-    seeds: Seeds,
-    cell: np.ndarray,
-    probability: np.ndarray,
-    masks: Masks,
-) -> Assignment:
-    """As `draw_cells`, but a molecule in a body goes to that cell. The others keep their `cell`.
+def draw_with_bodies(molecules: MoleculeTable, seeds: Seeds, masks: Masks) -> Assignment:
+    """As `draw_hulls`, but a molecule in a body goes to that cell. The others keep their cells.
 
     A body that holds nearly all of its cell's molecules is its outline. Any other grows by their
     hull; but with a few genes, by the usual reach, lest a cell's size follow their expression.
     """
     assert masks.bodies is not None
     index = pd.Index(seeds.id, np.int64, name="cell_id")
-    body = index.get_indexer(labels_at(masks.bodies, molecules)[points.rows])
-    cell, probability = np.where(body < 0, cell, body), np.where(body < 0, probability, 1)
-    held, beyond = (
-        np.bincount(one + 1, minlength=len(seeds) + 1) for one in (cell, cell[body < 0])
-    )
-    grows = beyond > _MOST_BEYOND * held
-    shaping, grows = np.where(grows[cell + 1], cell, -1), grows[1:]
+    under = labels_under(masks.bodies, molecules)
+
+    def in_body(part: pd.DataFrame) -> dict[str, np.ndarray]:
+        body, own = under.at(part)["id"], part["cell_id"].to_numpy()
+        inside = index.get_indexer(body) >= 0
+        inside &= (part["rejected"] == "").to_numpy() & part["gene"].notna().to_numpy()
+        probability = np.where(inside, 1, part["cell_probability"].to_numpy())
+        return {"cell_id": np.where(inside, body, own), "cell_probability": probability}
+
+    molecules = molecules.map(in_body, ["cell_id", "cell_probability", "rejected", "gene"])
+    held, beyond = np.zeros((2, len(seeds)), int)
+    for part in molecules.parts(["cell_id"]):
+        cell, outside = index.get_indexer(part["cell_id"]), under.at(part)["id"] != part["cell_id"]
+        held += np.bincount(cell + 1, minlength=len(seeds) + 1)[1:]
+        beyond += np.bincount(cell[outside] + 1, minlength=len(seeds) + 1)[1:]
+    shaped = grows = beyond > _MOST_BEYOND * held
     reach: np.ndarray = np.zeros(len(seeds))
-    if len(gene_names(molecules)) <= FEW_GENES and len(seeds):
+    if len(molecules.gene_names()) <= FEW_GENES and len(seeds):
         area = measure_labels(masks.bodies)["area"].reindex(index).to_numpy()
-        grows = _too_small(area, seeds, beyond[1:], held[1:])
-        shaping, reach = np.full(len(cell), -1), _usual_reach(points, seeds, cell) * grows
+        grows, shaped = _too_small(area, seeds, beyond, held), np.zeros(len(seeds), bool)
+        reach = _usual_reach(molecules, seeds) * grows
     record(bodies_grown=int(grows.sum()))
-    kept = Masks(masks.nuclei, masks.bodies)
-    drawn = draw_cells(molecules, points, seeds, shaping, probability, kept, reach).masks
-    assert drawn is not None
-    drawn = Masks(drawn.nuclei, _within_tiles(drawn.widest, masks.widest.boxes))
-    outlines = trace_outlines(drawn.widest).reindex(index)
-    molecules = with_cells(
-        molecules, points, seeds.id, cell, cell_probability=probability.clip(0, 1)
+    drawn = painted_hulls(molecules, seeds, Masks(masks.nuclei, masks.bodies), reach, shaped)
+    cells = _within_tiles(drawn, masks.widest.boxes)
+    counts, outlines = (
+        count_cells(molecules, cell_table(seeds)),
+        trace_outlines(cells).reindex(index),
     )
-    return Assignment(
-        count_cells(molecules, cell_table(seeds, outlines)), molecules, drawn, outlines
-    )
+    counts.obs.insert(0, "area", shapely.area(outlines.to_numpy()))
+    return Assignment(counts, molecules, Masks(masks.nuclei, cells), outlines)
 
 
 def _too_small(area: np.ndarray, seeds: Seeds, beyond: np.ndarray, held: np.ndarray) -> np.ndarray:
@@ -72,12 +72,11 @@ def _too_small(area: np.ndarray, seeds: Seeds, beyond: np.ndarray, held: np.ndar
     return small | (missed - 2 * np.sqrt(missed) > _MOST_MISSED * held[~small].sum())
 
 
-def _usual_reach(points: Points, seeds: Seeds, cell: np.ndarray) -> float:
+def _usual_reach(molecules: MoleculeTable, seeds: Seeds) -> float:
     """How far cells reach beyond their nuclei, from the molecules of all of them together."""
-    rows = np.flatnonzero(cell >= 0)
-    rows = rows[:: len(rows) // _PROBES + 1]
-    offsets = points.zyx[rows, 1:] - seeds.centre[cell[rows], 1:]
-    outside = (offsets @ RAYS.T - seeds.support[cell[rows]]).max(1)
+    some = molecules.sample(_PROBES, ["y", "x", "cell_id"]).query("cell_id > 0")
+    own = seeds[pd.Index(seeds.id).get_indexer(some["cell_id"])]
+    outside = ((some[["y", "x"]].to_numpy() - own.centre[:, 1:]) @ RAYS.T - own.support).max(1)
     outside = outside[outside > 0]
     radius = seeds.usual_radius
     reach = _DEFAULT_REACH * radius
