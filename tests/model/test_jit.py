@@ -10,16 +10,24 @@ from napari_stx.model import jit
 
 SCRIPT = """
 import sys
-import numba
 import jit
 from jit import kernel
 
-jit.import_compiling('__main__')
+@kernel(inline="always")
+def two():
+    return 2
+
+@kernel
+def times(x, y):
+    return x * y
 
 @kernel(fastmath=True)
 def double(x):
-    return 2 * x
+    return times(two(), x)
 
+assert "numba" not in sys.modules
+numba = jit.import_compiling("numba")
+jit.import_compiling("__main__")
 twice = double(21)
 has_compiler = "numba.np.linalg" in sys.modules
 
@@ -27,7 +35,7 @@ has_compiler = "numba.np.linalg" in sys.modules
 def halve(x):
     return x // 2
 
-print(halve(twice), sum(double.stats.cache_hits.values()), has_compiler)
+print(halve(twice), sum(double.dispatcher.stats.cache_hits.values()), has_compiler)
 """
 
 

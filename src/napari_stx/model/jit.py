@@ -8,6 +8,7 @@ import importlib
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,19 +19,42 @@ _NOTICE = "Compiling for this computer, as on any first use. It may take a minut
 _NOTICE_SECONDS = 60
 _packages = {"napari_stx"}
 """Whose compiling is told of."""
+_making = threading.Lock()
 
 
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """``numba.njit(cache=True, nogil=True, **options)``, as ``@kernel`` or ``@kernel(...)``."""
     if function is None:
         return functools.partial(kernel, **options)
-    _set_up()
-    import numba
+    return _Kernel(function, options)
 
-    compiled: Any = numba.njit(nogil=True, **options)(function)
-    if not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        compiled._cache = _quick_cache()(function)
-    return compiled
+
+class _Kernel:
+    """Stands for numba's dispatcher, in Python and in other kernels, and makes it on first use.
+
+    So a method can be listed or planned without importing numba.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.py_func, self.targetoptions = function, options
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.dispatcher(*arguments, **keywords)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self.dispatcher._numba_type_
+
+    @functools.cached_property
+    def dispatcher(self) -> Any:
+        with _making:
+            _set_up()
+            import numba
+
+            made: Any = numba.njit(nogil=True, **self.targetoptions)(self.py_func)
+            made._cache = _quick_cache()(self.py_func)
+            return vars(self).setdefault("dispatcher", made)  # another thread may have been first
 
 
 def import_compiling(name: str) -> Any:

@@ -161,8 +161,9 @@ def _run_one(
 
 
 def _on_threads(calls: dict[int, Call], workers: int, work: Work, finished: Finished) -> None:
-    # Tasks hear of cancellation, but show no progress, and any tasks of their own run in turn.
-    inner = replace(work, workers=1, checkpoints=None, on_progress=None)
+    # Tasks hear of cancellation, but show no progress. Only a lone one has workers of its own.
+    each = work.workers if len(calls) == 1 else 1
+    inner = replace(work, workers=each, checkpoints=None, on_progress=None)
     lock = threading.Lock()
 
     def task(index: int) -> None:
@@ -174,7 +175,7 @@ def _on_threads(calls: dict[int, Call], workers: int, work: Work, finished: Fini
 
     graph = {f"task-{index:09d}": (partial(task, index),) for index in calls}
     # Leaving the block waits for running tasks, so none writes after an error or a cancel.
-    with thread_limit(1), ThreadPoolExecutor(workers) as pool:
+    with thread_limit(each), ThreadPoolExecutor(workers) as pool:
         # No callbacks: napari's are process-wide, and its cache would skip tasks of the same name.
         dask.threaded.get(graph, list(graph), pool=pool, chunksize=1, callbacks=())
 
