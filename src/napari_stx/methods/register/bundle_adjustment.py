@@ -23,6 +23,7 @@ from napari_stx.model.experiment import Image
 from napari_stx.model.work import check_cancelled
 
 _PAIRS = 120_000
+_LEADING = 1000  # spots of an image that lead the fit until it has settled; all then refine it
 _INNER, _OUTER = 2.5, 4.5  # in spreads: where matches lie, and the ring that measures chance
 _ENOUGH = 300  # pairs of signal, which fix a round to a twentieth of a pixel
 _GLASS = 0.003  # the weight that beads keep beside those: enough to tie what nothing else does
@@ -58,6 +59,7 @@ class BundleAdjustment:
         self.raw, self.depth, self.strength = table[:, :2].copy(), table[:, 2], table[:, 3]
         self.image = np.concatenate([np.full(len(part), index) for index, part in groups])
         self.rank = np.concatenate([np.arange(len(p)) / max(len(p), 1) for _, p in groups])
+        self._index = np.concatenate([np.arange(len(part)) for _, part in groups])[: self.spots]
         stops = np.cumsum([len(part) for _, part in groups])
         self._parts = [(i, slice(e - len(p), e)) for (i, p), e in zip(groups, stops, strict=True)]
         self.round = model.round_of[self.image]
@@ -87,11 +89,16 @@ class BundleAdjustment:
         deforming, settled, held = any(field.length for field in self.deformations), 0, 0
         for iteration in range(40):
             check_cancelled()
-            pairs = self.match(self.spread, codes if settled else None)
+            pairs = (
+                self.match(self.spread, codes)
+                if settled
+                else self.match(self.spread, most=_LEADING)
+            )
             before = self.placed
             if settled:
                 self._tighten_prior()
-            self.step(pairs, deform, tune=iteration % 2 == 0, spread=self.spread)
+            tune = iteration % 2 == 0 or bool(settled and not deforming)
+            self.step(pairs, deform, tune, self.spread)
             if not deforming and any(field.length for field in self.deformations):
                 # Parts of the field may lie further out than the search has looked.
                 deforming, settled, self.spread = True, 0, max(self.spread, 2.5 * self.unit)
@@ -118,11 +125,18 @@ class BundleAdjustment:
         """The steps from points `a` to points `b`, as they now lie."""
         return self.placed.take(b, axis=0) - self.placed.take(a, axis=0)
 
-    def candidates(self, spread: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Near spots of comparable images, and their squared distances in spreads."""
+    def candidates(
+        self, spread: float, most: float = np.inf
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Near spots of comparable images, and their squared distances in spreads.
+
+        Only the first `most` of each image count.
+        """
         radius = _OUTER * spread
         crowding = (self.spots * radius) ** 2 * 4 / np.prod(self.model.shape)
-        some = np.flatnonzero(self.rank[: self.spots] ** 2 * crowding <= _PAIRS)
+        some = np.flatnonzero(
+            (self.rank[: self.spots] ** 2 * crowding <= _PAIRS) & (self._index < most)
+        )
         a, b = (some.take(one) for one in pairs_within(self.placed.take(some, axis=0), radius))
         squares = squared(self.gaps(a, b))
         kept = np.flatnonzero(self.allowed.take(self.image_pair(a, b)) & (squares < radius**2))
@@ -141,9 +155,9 @@ class BundleAdjustment:
         )
         return close, ring * _INNER**2 / (_OUTER**2 - _INNER**2)
 
-    def match(self, spread: float, codes: np.ndarray | None = None) -> Pairs:
+    def match(self, spread: float, codes: np.ndarray | None = None, most: float = np.inf) -> Pairs:
         """The likely pairs of spots, followed by the landmarks."""
-        a, b, squares = self.candidates(spread)
+        a, b, squares = self.candidates(spread, most)
         count = len(self.model.images)
         key = self.image_pair(a, b)
         close, expected = self.tally(key, squares, count**2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from operator import call
 
 import numpy as np
@@ -191,11 +192,16 @@ class CoarseSearch:
         """Tie the other channels to the signal where the same structures show in both."""
         colours = self.start.colours
         tied = [i for i in self._images(round=seed, role="signal") if i.channel in colours]
-        for image in self._images(round=seed):
-            for other in () if image.channel in colours else tied[:4]:
-                pair = self._normalised([image]), self._normalised([other])
-                if found := landmarks(*pair, self.factor, np.zeros(2), 0.7, min_count=8):
-                    self.start.landmarks.append((image, other, found))
+        loose = [image for image in self._images(round=seed) if image.channel not in colours]
+
+        def follow(pair: tuple[Image, Image]) -> Landmarks | None:
+            moving, fixed = (self._normalised([image]) for image in pair)
+            return landmarks(moving, fixed, self.factor, np.zeros(2), 0.7, min_count=8)
+
+        pairs = list(product(loose, tied[:4]))
+        for pair, found in zip(pairs, side_by_side(follow, pairs), strict=True):
+            if found:
+                self.start.landmarks.append((*pair, found))
 
     def _add_round(self, name: str) -> None:
         start = self.start

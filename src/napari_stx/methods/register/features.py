@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from napari_stx.methods.register.spots import brightest, clear_widths, depths, find_peaks, scales
-from napari_stx.model.experiment import Experiment, Image, Tile
+from napari_stx.model.experiment import Experiment, Image, Role, Tile
 from napari_stx.model.raster import Array, load
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
 from napari_stx.model.tile_overviews import keep_overview
@@ -99,7 +99,7 @@ def extract_features(tile: Tile, sigma: float) -> dict[Image, Features]:
     spotted = sum(image.role in ("signal", "anchor") for image in tile.stacks)  # beads are few
     most = int(max(600, min(prod(tile.shape) / 700, 3000, 50_000 / max(spotted, 1))))
     jobs = [
-        (stack, chunk, sigma, factor, most * (image.role in SPOTTED))
+        (stack, chunk, sigma, factor, image.role, most)
         for image, stack in tile.stacks.items()
         for chunk in chunks
     ]
@@ -113,7 +113,7 @@ def extract_features(tile: Tile, sigma: float) -> dict[Image, Features]:
         spots, small, focus = ([part[k] for part in parts] for k in ("spots", "thumbnail", "focus"))
         rows = [small[i : i + across] for i in range(0, len(small), across)]
         thumbnail = np.block(rows) if len(small) > 1 else small[0]
-        kept = brightest(np.concatenate(spots), most)
+        kept = brightest(np.concatenate(spots), most) if len(spots) > 1 else spots[0]
         widths = np.concatenate([part["widths"] for part in parts])
         width = float(quantile(widths, 0.3)) if len(widths) >= 25 else np.nan
         found[image] = Features(kept, thumbnail, np.sum(focus, axis=0), width)
@@ -143,19 +143,20 @@ def _bytes_per_pixel(tile: Tile) -> int:
     return 32 + 2 * max(s.shape[0] * np.dtype(s.dtype).itemsize for s in tile.stacks.values())
 
 
-def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, most: int) -> Arrays:
+def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, role: Role, most: int) -> Arrays:
     planes = load(stack[(slice(None), *chunk.window)])
     keep_overview(stack, planes, chunk.window)
     flat = _project(planes)
     filled = _filled(flat)
     spots, widths = np.zeros((0, 4)), np.zeros(0)
-    if most:
+    if role in SPOTTED:
         spots = find_peaks(flat[filled], sigma)
         spots[:, :2] += [side.start for side in filled]
         spots = brightest(spots[chunk.holds(*(np.rint(spots[:, :2]) + chunk.corner).T)], most)
         spots[:_WITH_DEPTH, 2] = depths(planes, spots[:_WITH_DEPTH], sigma)
         spots[_WITH_DEPTH:, 2] = np.nan
-        widths = clear_widths(flat, spots, sigma)
+        if role == "signal":
+            widths = clear_widths(flat, spots, sigma)
         spots[:, :2] += chunk.corner
     focus = _contrast(planes, chunk.window, stack.shape[1:])
     thumbnail = _shrink(flat, chunk.inner, filled, factor)
@@ -164,7 +165,7 @@ def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, most: int) -> A
 
 def _contrast(planes: Sequence[np.ndarray], window: Window, shape: tuple[int, ...]) -> np.ndarray:
     """The sums of squares about the mean, of some pixels in each block of each plane."""
-    step = max(4, min(shape) // 256)
+    step = max(4, min(shape) // 128)
     down, across = (
         (np.arange(part.start, part.stop, step) * FOCUS_BLOCKS // side == np.c_[:FOCUS_BLOCKS])
         for part, side in zip(window, shape, strict=True)
@@ -202,7 +203,8 @@ def _shrink(flat: np.ndarray, inner: Window, filled: Window, factor: int) -> np.
     # OpenCV halves an image several times as fast as it quarters one.
     for step in (2, 2) if factor == 4 else (factor,):
         size = small.shape[1] // step, small.shape[0] // step
-        small = cv2.resize(small, size, interpolation=cv2.INTER_AREA).astype(np.float32, copy=False)
+        small = cv2.resize(small, size, interpolation=cv2.INTER_AREA)
+    small = small.astype(np.float32, copy=False)
     for axis, (part, good) in enumerate(zip(inner, filled, strict=True)):
         start = np.arange(part.start, part.stop, factor)
         small.swapaxes(0, axis)[(start < good.start) | (start + factor > good.stop)] = np.nan

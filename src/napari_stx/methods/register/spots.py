@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from napari_stx.model.jit import kernel
 
@@ -17,7 +16,8 @@ CLEAR = 7
 """The strength of a spot that is surely not noise."""
 
 _FAINTEST = 4.5
-_NOISE_SAMPLES = 3000
+_NOISE_ROWS, _NOISE_PIXELS = 24, 20_000  # at least, where there are so many
+_FEW = 600
 
 
 def find_peaks(flat: np.ndarray, sigma: float) -> np.ndarray:
@@ -139,15 +139,15 @@ def _scan(
 
 
 def _noise(flat: np.ndarray, gaussian: np.ndarray, box: np.ndarray, blur: float) -> float:
-    """The standard deviation of the band, from patches all over the image."""
+    """The standard deviation of the band, from some rows all over the image."""
     narrow, wide = np.pad(gaussian, len(box) // 2), np.convolve(gaussian, box)
-    if min(flat.shape) <= len(wide):
-        flat = np.pad(flat, len(wide) // 2, "reflect")
-    step = max(2, int(np.sqrt(flat.size / _NOISE_SAMPLES)))
-    patches = sliding_window_view(flat, (len(wide),) * 2)[::step, ::step].astype(np.float32)
-    band = (np.outer(narrow, narrow) - np.outer(wide, wide)).ravel()
-    sample = np.sort(np.abs(patches.reshape(-1, len(band)) @ band))
-    steps = patches[:, :, ::4, 1:4] - patches[:, :, ::4, :3]
+    count = min(max(_NOISE_ROWS, _NOISE_PIXELS // flat.shape[1]), len(flat) // 2)
+    middles = (2 * np.arange(count) + 1) * len(flat) // (2 * count)
+    rows = np.pad(np.arange(len(flat)), len(wide) // 2, "reflect")
+    strips = flat[rows[middles[:, None] + np.arange(len(wide))]].astype(np.float32)
+    smooth, mean = (cv2.filter2D(one @ strips, -1, one[None]) for one in (narrow, wide))
+    sample = np.sort(np.abs(smooth - mean)[:, ::2], axis=None)
+    steps = np.diff(strips[:, :: len(wide) - 1])
     white = np.abs(steps).mean() * 0.2 / blur  # what pixel noise alone leaves in the band
     # Crowded spots inflate the first estimate, and noise-free images have neither.
     noise = min(1.48 * sample[len(sample) // 2], 1.5 * white)
@@ -155,9 +155,12 @@ def _noise(flat: np.ndarray, gaussian: np.ndarray, box: np.ndarray, blur: float)
 
 
 def brightest(spots: np.ndarray, most: int) -> np.ndarray:
-    """The brightest of each part of the field in turn, so that dim corners keep their share."""
+    """The brightest of each part of the field in turn, so that dim corners keep their share.
+
+    They do so in any first part of the result too, unless there are only a few.
+    """
     spots = spots.take(np.argsort(-spots[:, 3], kind="stable"), axis=0)
-    if len(spots) <= most:
+    if len(spots) <= min(most, _FEW):
         return spots
     side = max(np.ptp(spots[:, 0]), np.ptp(spots[:, 1])) / 6 + 1
     y, x = (spots[:, :2] / side).astype(np.int16).T
@@ -165,7 +168,7 @@ def brightest(spots: np.ndarray, most: int) -> np.ndarray:
     order = np.argsort(block, kind="stable")
     counts = np.bincount(block)
     rank = np.arange(len(spots)) - np.repeat(counts.cumsum() - counts, counts)
-    return spots[np.sort(order[np.argsort(rank, kind="stable")[:most]])]
+    return spots.take(order[np.argsort(rank * len(order) + order)[:most]], axis=0)
 
 
 def _around(flat: np.ndarray, spots: np.ndarray, reach: int) -> np.ndarray:
