@@ -23,7 +23,7 @@ _SPOTS_PER_WORD = 80  # so that genes of a quarter of the mean abundance show th
 _SPOTS_TO_SETTLE = 120  # for each image
 _FEWEST_WINDOWS = 4  # so that no bubble or speck decides alone
 _MOST_READ = 64
-_BYTES_PER_TILE = 48 * 2**20  # beyond these, the words' strengths alone are no reason to read on
+_BYTES_PER_TILE = 80 * 2**20  # beyond these, the words' strengths alone are no reason to read on
 
 
 @dataclass(frozen=True, eq=False)

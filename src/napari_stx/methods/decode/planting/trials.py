@@ -24,8 +24,8 @@ Decode = Callable[[np.ndarray, Any], Arrays]
 """``decode(pixels, fit)``, at the top of a module: the calls in aligned (image, z, y, x) pixels."""
 
 _BUDGET_PX = 0.15 * 2048**2  # decoded at most, however large the slide
-_ENOUGH = 800  # plants for each tile: they fix a precision of 97% to 0.6 points
-_FEWEST_WINDOWS = 6
+_ENOUGH = 1200  # plants for each tile: they fix a precision of 97% to half a point
+_FEWEST_WINDOWS = 6  # as the plants of one share its donors and its tissue
 _MOST_TRIED = 64
 _PLANTINGS = 2  # in each window
 _FEWEST_TRIED = 30  # sites in a planting: where calls are fewer, each is copied several times
@@ -104,7 +104,10 @@ def _trial(
     def table(calls: Arrays, rows: np.ndarray, **more: np.ndarray) -> np.ndarray:
         columns = {name: values[rows] for name, values in calls.items() if values.ndim == 1}
         columns |= more | {"window": np.full(len(rows), seed)}
-        return np.rec.fromarrays(list(columns.values()), names=list(columns)).view(np.ndarray)
+        records = np.empty(len(rows), [(name, one.dtype) for name, one in columns.items()])
+        for name, values in columns.items():
+            records[name] = values
+        return records
 
     pixels = read_aligned(tile, images, window, mend_hot_pixels=mend_hot_pixels)
     scratch, rng = pixels.copy(), np.random.default_rng(seed)
