@@ -30,7 +30,7 @@ def table(request, frame, tmp_path, monkeypatch):
     monkeypatch.setattr(molecule_table, "PART_ROWS", 16)
     table = MoleculeTable.of(frame)
     if request.param == "scratch":
-        with Work(checkpoints=tmp_path).active():
+        with Work(scratch=tmp_path).active():
             return MoleculeTable.collect(table.parts())
     if request.param == "parquet":
         write_parquet(table, tmp_path / "table")

@@ -19,6 +19,7 @@ from napari_stx.io.vendors.cells import Cells, laid_on, link, painted, whole_ids
 from napari_stx.io.vendors.table import box_of, share_inside
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.mosaic import mosaic
 from napari_stx.model.raster import Masks, Raster, load
 from napari_stx.model.work import put_right
@@ -174,7 +175,7 @@ def _with_polygons(data: Dataset, path: Path, options: Options) -> Dataset:
     return replace(data, masks=masks, assignment=None)
 
 
-def _with_own_ids(data: Dataset, names: pd.Index) -> pd.DataFrame | None:
+def _with_own_ids(data: Dataset, names: pd.Index) -> pd.DataFrame | MoleculeTable | None:
     """The molecules, still in the cells that their table gave if those are the outlined ones."""
     made = data.assignment
     if not made or made.molecules is None or made.outlines is not None:
@@ -182,9 +183,11 @@ def _with_own_ids(data: Dataset, names: pd.Index) -> pd.DataFrame | None:
     listed = made.cells.obs_names
     if listed.isin(names).mean() < 0.9 or names.isin(listed).mean() < 0.5:
         return data.molecules
-    at = pd.Index(made.cells.obs["cell_id"]).get_indexer(made.molecules["cell_id"])
-    cell = pd.Categorical.from_codes(at + 1, ["", *listed])
-    return made.molecules.drop(columns="cell_id").assign(cell=cell)
+    ids, cells = pd.Index(made.cells.obs["cell_id"]), pd.Categorical(["", *listed], ["", *listed])
+    named = MoleculeTable.of(made.molecules).map(
+        lambda part: {"cell": cells.take(ids.get_indexer(part["cell_id"]) + 1)}, ["cell_id"]
+    )
+    return named.without("cell_id")
 
 
 def _polygon_scale(

@@ -134,11 +134,11 @@ def open_data(
     >>> data.images.channels
     ('A', 'C', 'G', 'T')
     """
-    return open_with(locals())
+    return open_with(locals()).loaded()
 
 
 def open_with(keywords: Mapping[str, Any]) -> Dataset:
-    """As `open_data`, with any field of `Options` among its keywords."""
+    """As `open_data`, with any field of `Options` as a keyword, and with molecules in parts."""
     given = {name: value for name, value in keywords.items() if value is not None}
     given = {name: value for name, value in given.items() if not isinstance(value, str) or value}
     path = acquisitions.opened_for(Path(given.pop("data", "")).expanduser().absolute())

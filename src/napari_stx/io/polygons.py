@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from napari_stx.io import text
 from napari_stx.io.columns import columns_of
 from napari_stx.model.errors import InputError
 
+_AT_ONCE = 1000  # outlines
 _IDS = ("cellid", "entityid", "cell", "polyid", "polygonid", "label", "id", "index", "name")
 _SHAPES = ("geometry", "cellshape", "wkt", "wkb", "polygon", "cellboundary", "shape")
 _MOST_PIECES = 100  # of one cell, where only their closing tells them apart
@@ -184,9 +186,16 @@ def containing(outlines: pd.Series, molecules: pd.DataFrame) -> np.ndarray:
     xy, found = molecules[["x", "y"]].to_numpy(), np.full(len(molecules), -1)
     tree = scipy.spatial.KDTree(xy, leafsize=64, balanced_tree=False, compact_nodes=False)
     shapes = outlines.to_numpy(object)
-    boxes = shapely.bounds(shapes).reshape(-1, 2, 2)
-    for at in np.argsort(-shapely.area(shapes), kind="stable"):
-        reach = np.ptp(boxes[at], axis=0).max() / 2 * (1 + 1e-9)
-        near = np.array(tree.query_ball_point(boxes[at].mean(0), reach, p=np.inf), int)
-        found[near[shapely.intersects_xy(shapes[at], xy[near])]] = at
+    low, high = shapely.bounds(shapes).reshape(-1, 2, 2).transpose(1, 0, 2)
+    near = np.flatnonzero(((low <= tree.maxes) & (high >= tree.mins)).all(1))
+    near = near[np.argsort(-shapely.area(shapes[near]), kind="stable")]
+    for some in np.split(near, range(_AT_ONCE, len(near), _AT_ONCE)) if len(near) else ():
+        reach = (high[some] - low[some]).max(1) / 2 * (1 + 1e-9)
+        lists = tree.query_ball_point((low[some] + high[some]) / 2, reach, p=np.inf)
+        rows = np.fromiter(chain.from_iterable(lists), int)
+        owner = np.repeat(some, [len(one) for one in lists])
+        shapely.prepare(shapes[some])
+        held = shapely.intersects_xy(shapes[owner], xy[rows])
+        shapely.destroy_prepared(shapes[some])
+        found[rows[held]] = owner[held]
     return found

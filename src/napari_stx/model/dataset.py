@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,7 @@ import pandas as pd
 from napari_stx.model.cells import Assignment
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.experiment import Experiment
+from napari_stx.model.molecule_table import MoleculeTable, in_memory
 from napari_stx.model.raster import Masks, Raster
 
 
@@ -26,7 +27,8 @@ class Dataset:
     unit: Literal["um", "px"] = "um"
     images: Experiment | None = None
     codebook: Codebook | None = None
-    molecules: pd.DataFrame | None = None
+    molecules: pd.DataFrame | MoleculeTable | None = None
+    """A DataFrame, except on its way from a reader into a project."""
     masks: Masks | None = None
     assignment: Assignment | None = None
     """Cells that another tool has made."""
@@ -36,3 +38,14 @@ class Dataset:
     """Further images, which are only shown: (y, x), or (y, x, 3) for colour."""
     layout: pd.DataFrame | None = None
     """For raw images, a row for each stack: its file, tile, round, channel and role."""
+
+    def loaded(self) -> Dataset:
+        """With its molecules as DataFrames, which share their columns."""
+        if not isinstance(self.molecules, MoleculeTable):
+            return self
+        made = in_memory(self.assignment)
+        whole = getattr(made, "molecules", None)
+        table = (
+            self.molecules if whole is None else replace(self.molecules, whole=dict(whole.items()))
+        )
+        return replace(self, molecules=table.to_frame(), assignment=made)

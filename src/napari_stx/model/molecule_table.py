@@ -17,6 +17,8 @@ from napari_stx.model.scratch import ScratchFile
 from napari_stx.model.work import check_cancelled, current
 
 PART_ROWS = 2**19
+SURVEYED = 2**21
+"""How many molecules show where a table lies, and on what."""
 
 Box = tuple[float, float, float, float]
 """Top, left, bottom and right."""
@@ -68,7 +70,7 @@ class MoleculeTable:
         for frame in _batched(frames):
             empty = frame.iloc[:0].copy() if empty is None else empty
             held += len(frame)
-            if held <= 2 * PART_ROWS or not (scratch := current().checkpoints):
+            if held <= 2 * PART_ROWS or not (scratch := current().scratch):
                 read = partial(_columns, frame)
             else:
                 file = file or ScratchFile(scratch)

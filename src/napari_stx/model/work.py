@@ -57,6 +57,8 @@ class Work:
     """Told why nothing moves for now, from any thread. Without it, that goes to standard error."""
     overviews: Path | None = None
     """The folder in which to keep a small copy of each image that is read whole."""
+    scratch: Path | None = None
+    """A folder on whose disk large tables wait. Without one they stay in memory."""
     checks: list[Check] = field(default_factory=list, init=False)
     measured: dict[str, Any] = field(default_factory=dict, init=False)
     warnings: list[str] = field(default_factory=list, init=False)

@@ -172,10 +172,14 @@ class Contents:
         # The open step has its warnings already, and they are not those of the step that asks.
         accepted = [check.name for check in record.checks]
         is_held = self._loaded.get(("open", "dataset"), [""])[0] == _version(record)
-        tables = tables or is_held or "images" in record.outputs
-        read = partial(self._reread, recipe, record, tables)
-        with replace(current(), accepted=Everything() if record.format == 1 else accepted).active():
-            return self._once(record, "dataset" if tables else "pictures", read)
+        is_whole = tables or is_held or "images" in record.outputs
+        read = partial(self._reread, recipe, record, is_whole)
+        accepting = Everything() if record.format == 1 else accepted
+        with replace(current(), accepted=accepting, scratch=self.store.folder).active():
+            dataset = self._once(record, "dataset" if is_whole else "pictures", read)
+        if tables:
+            self.remember(record, "dataset", dataset := dataset.loaded())
+        return dataset
 
     def _reread(self, recipe: Recipe, record: Record, tables: bool) -> Dataset:
         is_earlier, held = earlier_tables.are_earlier(record), partial(self.get, "open")

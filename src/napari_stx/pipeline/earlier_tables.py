@@ -15,6 +15,7 @@ import shapely
 
 from napari_stx.model.cells import PROTEIN
 from napari_stx.model.dataset import Dataset
+from napari_stx.model.molecule_table import in_memory
 from napari_stx.pipeline.digests import digest
 from napari_stx.pipeline.kinds import KINDS
 from napari_stx.pipeline.records import Record
@@ -36,14 +37,14 @@ def are_earlier(record: Record) -> bool:
 def have_moved(dataset: Dataset, stored: Stored) -> bool:
     """Whether the molecules, or else the cells, now lie elsewhere in the plane."""
     if (calls := stored("molecules")) is not None:
-        return not _same(calls, KINDS["molecules"].opened(dataset), ["x", "y"])
+        return not _same(calls, in_memory(KINDS["molecules"].opened(dataset)), ["x", "y"])
     return not _same(_places(stored("cells")), _places(KINDS["cells"].opened(dataset)), [0, 1])
 
 
 def differ(dataset: Dataset, stored: Stored) -> bool:
     """Whether any molecule, nucleus or cell is now another."""
     columns = ["x", "y", "z", "gene", "cell_id"]
-    if not _same(stored("molecules"), KINDS["molecules"].opened(dataset), columns):
+    if not _same(stored("molecules"), in_memory(KINDS["molecules"].opened(dataset)), columns):
         return True
     if not _same(_areas(stored(_NUCLEI)), _areas(KINDS[_NUCLEI].opened(dataset)), [0]):
         return True

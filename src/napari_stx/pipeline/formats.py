@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from pydantic_core import to_json
 
+from napari_stx.io.export import OUTLINES_AT_ONCE
 from napari_stx.io.molecule_parquet import read_parquet, write_parquet
 from napari_stx.model.codebook import Codebook
 from napari_stx.model.errors import InputError
@@ -73,18 +74,28 @@ def load_cells(path: Path) -> AnnData:
 
 
 def save_outlines(path: Path, outlines: pd.Series) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
     import shapely
 
-    shapes = shapely.to_wkb(outlines.to_numpy(object))
-    pd.DataFrame({"cell_id": outlines.index, "geometry": shapes}).to_parquet(path, index=False)
+    schema = pa.schema({"cell_id": pa.int64(), "geometry": pa.binary()})
+    with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
+        for start in range(0, len(outlines), OUTLINES_AT_ONCE):
+            some = outlines.iloc[start : start + OUTLINES_AT_ONCE]
+            columns = [some.index.to_numpy(), shapely.to_wkb(some.to_numpy(object))]
+            writer.write_table(pa.table(columns, schema))
 
 
 def load_outlines(path: Path) -> pd.Series:
+    import pyarrow.parquet as pq
     import shapely
 
-    table = pd.read_parquet(path)
-    shapes = shapely.from_wkb(table["geometry"].to_numpy(object))
-    return pd.Series(shapes, table["cell_id"], dtype=object)
+    with pq.ParquetFile(path) as file:
+        ids = file.read(["cell_id"])["cell_id"].to_numpy()
+        batches = file.iter_batches(OUTLINES_AT_ONCE, columns=["geometry"])
+        shapes = [shapely.from_wkb(one[0].to_numpy(zero_copy_only=False)) for one in batches]
+    shapes = np.concatenate([np.zeros(0, object), *shapes])
+    return pd.Series(shapes, pd.Index(ids.copy(), name="cell_id"), dtype=object)
 
 
 def save_alignment(folder: Path, experiment: Experiment) -> None:

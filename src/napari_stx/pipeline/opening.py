@@ -17,6 +17,7 @@ from napari_stx.model.codebook import Codebook
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.results import counted
 from napari_stx.pipeline import fingerprints, formats, sources
 from napari_stx.pipeline.digests import digest, files_digest
@@ -32,22 +33,25 @@ _NO_STAINS = "no_stains_by_name"
 _LIF_NAMES = "lif_names"
 
 
-def read(recipe: Recipe, **further: Any) -> Dataset:
+def read(recipe: Recipe) -> Dataset:
     """Open the data of a recipe for one sample."""
-    return open_with(_keywords(recipe) | further)
+    return open_with(_keywords(recipe)).loaded()
 
 
 def reread(
     recipe: Recipe, store: Store, stored: Record | None, only_images: bool = False
 ) -> Dataset:
-    """As `read`, but channels are called, and their names mean, what they did when `stored`."""
-    return read(
-        recipe,
-        stains_by_name=not _has_no_stains(stored),
-        lif_names=not _is_unnamed(stored),
-        stored_channels=_channels(store, stored),
-        only_images=only_images,
-    )
+    """As `read`, but channels are called, and their names mean, what they did when `stored`.
+
+    Molecules stay in parts.
+    """
+    further = {
+        "stains_by_name": not _has_no_stains(stored),
+        "lif_names": not _is_unnamed(stored),
+        "stored_channels": _channels(store, stored),
+        "only_images": only_images,
+    }
+    return open_with(_keywords(recipe) | further)
 
 
 def _channels(store: Store, record: Record | None) -> tuple[str, ...]:
@@ -184,7 +188,7 @@ def _panel(dataset: Dataset) -> dict[str, Any]:
     if images is None:
         if dataset.assignment:
             return {"genes": dataset.assignment.cells.n_vars}
-        return {} if calls is None else {"genes": len(calls["gene"].cat.categories)}
+        return {} if calls is None else {"genes": len(MoleculeTable.of(calls).genes)}
     found: dict[str, Any] = {"fields": len(images.tiles)}
     shown = {image: str(image.role) for image in images.images}
     signal = [image for image in shown if image.role == "signal"]

@@ -10,6 +10,7 @@ from pathlib import Path
 from napari_stx.io.folder import exists
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.work import current, stop
 from napari_stx.pipeline import earlier_tables, joining, opening, sources, study
 from napari_stx.pipeline.contents import Contents
@@ -149,7 +150,17 @@ def _fill(contents: Contents, record: Record, dataset: Dataset) -> None:
             if (kind := KINDS[name]).save and kind.is_stored:
                 kind.save(folder, kind.opened(dataset), measured["unit"])
     contents.store.commit(contents.store.sealed(record))
-    contents.remember(record, "dataset", dataset)
+    contents.remember(record, "dataset", _with_stored_molecules(contents, dataset))
+
+
+def _with_stored_molecules(contents: Contents, dataset: Dataset) -> Dataset:
+    """So that the scratch file of those that were read can go."""
+    if not isinstance(dataset.molecules, MoleculeTable):
+        return dataset
+    stored, made = contents.lazily("open", "molecules"), dataset.assignment
+    made = replace(made, molecules=stored) if made and made.molecules is not None else made
+    free = replace(stored, empty=stored.empty[dataset.molecules.columns])
+    return replace(dataset, molecules=free, assignment=made)
 
 
 def relink(store: Store, recipe: Recipe, place: Path, sample: str = "") -> Recipe:

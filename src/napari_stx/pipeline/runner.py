@@ -290,6 +290,7 @@ class Runner:
             self.work,
             accepted=(*self.work.accepted, *(recipe or self.recipe).accept),
             overviews=store.folder / "overviews" if is_slide else None,
+            scratch=store.folder,
         )
 
     def _warning_early(self, step: Planned) -> Work:

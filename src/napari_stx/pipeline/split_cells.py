@@ -90,8 +90,7 @@ def with_samples(molecules: Any, cells: AnnData | None) -> Any:
     samples_of = _sample_finder(cells)
     if isinstance(molecules, MoleculeTable):
         given = [name for name in ("x", "y", "cell_id", "sample") if name in molecules]
-        found = molecules.map(lambda part: {"sample": samples_of(part)}, given)
-        return MoleculeTable.collect(found.parts())
+        return molecules.map(lambda part: {"sample": samples_of(part)}, given)
     framed = molecules.assign(sample=samples_of(molecules))
     framed.attrs = molecules.attrs
     return framed

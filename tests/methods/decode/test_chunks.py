@@ -40,7 +40,7 @@ def test_calls_in_many_parts_on_disk_equal_those_in_one(tmp_path, monkeypatch):
     places, words = on_a_grid(180, 30, pitch=10)
     pixels = plant((180, 180), places, 100 * BOOK.codes[words], noise=0)
     experiment = cut(pixels, [(0, 0), (0, 80), (80, 0), (80, 80)], 100)
-    with Work(checkpoints=tmp_path).active():
+    with Work(checkpoints=tmp_path, scratch=tmp_path).active():
         whole = matching_pursuit(experiment, BOOK)
         monkeypatch.setattr(molecule_table, "PART_ROWS", 60)
         table = matching_pursuit.in_parts(experiment, BOOK)

@@ -42,6 +42,7 @@ _FURTHER_COLUMNS = (
 )
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.]+")
+OUTLINES_AT_ONCE = 2**15
 _VALUES = 4_000_000  # of the table of cells, that are in memory at a time
 
 
@@ -150,11 +151,15 @@ def write_geojson(outlines: pd.Series, path: Path) -> None:
     """A feature for each cell, in (x, y), with the cell's id."""
     import shapely
 
-    shapes = shapely.to_geojson(outlines.to_numpy(object))
-    features = (
-        f'{{"type":"Feature","id":{cell},"properties":{{"cell_id":{cell}}},'
-        f'"geometry":{shape or "null"}}}'
-        for cell, shape in zip(map(int, outlines.index), shapes, strict=True)
-    )
-    text = '{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}\n"
-    path.write_text(text, "utf-8")
+    with path.open("w", encoding="utf-8") as file:
+        file.write('{"type":"FeatureCollection","features":[\n')
+        for start in range(0, len(outlines), OUTLINES_AT_ONCE):
+            some = outlines.iloc[start : start + OUTLINES_AT_ONCE]
+            shapes = shapely.to_geojson(some.to_numpy(object))
+            features = (
+                f'{{"type":"Feature","id":{cell},"properties":{{"cell_id":{cell}}},'
+                f'"geometry":{shape or "null"}}}'
+                for cell, shape in zip(map(int, some.index), shapes, strict=True)
+            )
+            file.write(",\n" * bool(start) + ",\n".join(features))
+        file.write("\n]}\n")

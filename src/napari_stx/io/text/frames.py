@@ -69,7 +69,7 @@ def read_chunks(
     decimal = _decimal_mark(body) if separator == ";" else "."
     with reading(path):
         if is_parquet(path):
-            tables: Iterable[pd.DataFrame] = [_read_parquet(path, wanted, text)]
+            tables: Iterable[pd.DataFrame] = _read_parquet(path, wanted, text, rows)
         else:
             dialect = {"sep": separator, "decimal": decimal}
             tables = _read_text(open_text(path, fits), header, wanted, text, rows, **dialect)
@@ -91,9 +91,24 @@ def _decimal_mark(body: list[Row]) -> str:
     return "." if points or three_places else ","
 
 
-def _read_parquet(path: Path, columns: list[str] | None, text: list[str]) -> pd.DataFrame:
+def _read_parquet(
+    path: Path, columns: list[str] | None, text: list[str], rows: int | None
+) -> Iterator[pd.DataFrame]:
+    import pyarrow as pa
+
     with open_parquet(path) as file:
-        arrow = file.read(columns)
+        if not rows or file.metadata.num_rows <= rows:
+            yield _as_frame(file.read(columns), text, 1)
+            return
+        line = 1
+        # Asked for all row groups at once, Arrow holds on to those that it has read.
+        for group in range(file.num_row_groups):
+            for batch in file.iter_batches(rows, [group], columns):
+                yield _as_frame(pa.Table.from_batches([batch]), text, line)
+                line += len(batch)
+
+
+def _as_frame(arrow: Any, text: list[str], line: int) -> pd.DataFrame:
     for name in text:
         at = arrow.column_names.index(name)
         # As text before pandas sees it, which would round long ids that have gaps among them.
@@ -101,7 +116,7 @@ def _read_parquet(path: Path, columns: list[str] | None, text: list[str]) -> pd.
         column = arrow[name].cast("string") if whole else arrow[name]
         arrow = arrow.set_column(at, name, column.dictionary_encode())
     table = arrow.to_pandas(ignore_metadata=True, split_blocks=True, self_destruct=True)
-    table.index += 1
+    table.index += line
     return table
 
 

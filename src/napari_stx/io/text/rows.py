@@ -219,4 +219,4 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
     with ExitStack() as stack:
         packed = stack.enter_context(gzip.open(path)) if path.suffix.lower() == ".gz" else None
-        yield stack.enter_context(pq.ParquetFile(packed or path))
+        yield stack.enter_context(pq.ParquetFile(packed or path, buffer_size=2**20))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,11 @@ from natsort import natsorted
 
 from napari_stx.io import polygons, text
 from napari_stx.io.vendors import features, matrices
-from napari_stx.io.vendors.molecules import among
+from napari_stx.io.vendors.combinations import Combinations
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import paint_outlines
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Masks
 from napari_stx.model.work import not_measured, passed, stop
 from napari_stx.numerics.mask_placement import misplacement
@@ -24,7 +25,6 @@ from napari_stx.numerics.mask_placement import misplacement
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_NO_CELL = ("", "-1", "unassigned", "none", "na", "nan", "n/a", "null", "background", "4294967295")
 _LARGEST_ID = 2**24
 _MOST_LABELS = 1000
 
@@ -33,7 +33,7 @@ _MOST_LABELS = 1000
 class Cells:
     """Whichever of these a tool gives, each by the cells' names."""
 
-    molecules: pd.DataFrame | None = None
+    molecules: pd.DataFrame | MoleculeTable | None = None
     """With the categorical column ``cell`` if they are assigned; "" is no cell."""
     matrix: AnnData | None = None
     table: pd.DataFrame | None = None
@@ -42,40 +42,6 @@ class Cells:
     nuclei: pd.Series | None = None
     proteins: pd.DataFrame | None = None
     """Columns for ``obs``, which a matrix has in its own."""
-
-
-def cell_names(molecules: pd.DataFrame, per_field: bool | None = None) -> pd.Series:
-    """Each molecule's cell as a name that is unique over fields and samples; "" for none."""
-    cell = molecules["cell"]
-    none, zero = among(cell, _NO_CELL), among(cell, ("0",))
-    # Where -1 or a word marks free molecules, ids may count from 0.
-    usual = np.bincount(cell.cat.codes.to_numpy()[~none & ~zero], minlength=1).max()
-    none |= zero & (not none.any() or zero.sum() > 3 * usual > 0)
-    cell = cell if "" in cell.cat.categories else cell.cat.add_categories([""])
-    cell = cell.mask(none, "")
-    if per_field or (per_field is None and _numbered_by_field(molecules[~none], cell[~none])):
-        cell = polygons.joined(molecules["tile"], cell)
-    if "sample" in molecules:
-        paired = polygons.joined(molecules["sample"], cell)
-        cell = paired if paired.nunique() > cell.nunique() else cell
-    return cell.cat.remove_unused_categories()
-
-
-def _numbered_by_field(molecules: pd.DataFrame, cell: pd.Series) -> bool:
-    """Tell fields that each count their own cells from cells that straddle a field's border."""
-    if molecules["tile"].nunique() < 2:
-        return False
-    groups = molecules[["x", "y"]].groupby([cell.cat.codes, molecules["tile"].cat.codes])
-    low, high = groups.min(), groups.max()
-    ids = low.index.get_level_values(0)
-    shared = ids.duplicated(keep=False)
-    if not shared.any():
-        return False
-    others = len(ids) - low.groupby(level=1).size().max()
-    if ids.duplicated().sum() >= max(0.9 * others, 2):
-        return True
-    gap = (low[shared].groupby(level=0).max() - high[shared].groupby(level=0).min()).max(axis=1)
-    return bool(gap.median() > 2 * (high - low).max(axis=1).quantile(0.75))
 
 
 def whole_ids(names: Sequence[str]) -> np.ndarray:
@@ -88,11 +54,10 @@ def whole_ids(names: Sequence[str]) -> np.ndarray:
 
 def link(given: Cells) -> Assignment | None:
     """Give the cells ids, and complete what is missing from the rest."""
-    molecules, outlines = given.molecules, given.outlines
-    if molecules is not None and "cell" not in molecules and outlines is not None:
-        at = _containing(outlines, molecules, given.table)
-        molecules = molecules.assign(cell=pd.Categorical.from_codes(at + 1, ["", *outlines.index]))
-        _refuse_mixed_samples(molecules[at >= 0])
+    molecules = None if given.molecules is None else MoleculeTable.of(given.molecules)
+    outlines, by_outline = given.outlines, molecules is not None and "cell" not in molecules
+    if molecules is not None and by_outline and outlines is not None:
+        molecules = _in_outlines(molecules, outlines, given.table)
     table = _positions(given, molecules)
     if not len(table):
         return None
@@ -101,15 +66,17 @@ def link(given: Cells) -> Assignment | None:
         table = table.drop(columns=proteins.columns, errors="ignore").join(proteins)
     ids = pd.Series(whole_ids(list(table.index)), table.index)
     if molecules is not None and "cell" in molecules:
-        cell = molecules["cell"]
-        lookup = ids.reindex(cell.cat.categories, fill_value=0).to_numpy()
-        molecules = molecules.drop(columns="cell").assign(cell_id=lookup[cell.cat.codes])
+        lookup = ids.reindex(molecules.empty["cell"].cat.categories, fill_value=0).to_numpy()
+        molecules = molecules.map(
+            lambda part: {"cell_id": lookup[part["cell"].cat.codes]}, ["cell"]
+        )
+        molecules = molecules.without("cell")
     else:
         molecules = None
     if given.matrix is not None:
         cells = _from_matrix(given.matrix, table.assign(cell_id=ids), molecules)
         if molecules is not None:
-            _check_sums(cells, molecules, "cell" not in getattr(given.molecules, "columns", ()))
+            _check_sums(cells, molecules, by_outline)
     elif molecules is not None:
         cells = count_cells(molecules, table.set_axis(ids.to_numpy()))
         cells.obs_names = pd.Index(table.index, dtype=object)
@@ -119,7 +86,7 @@ def link(given: Cells) -> Assignment | None:
     return Assignment(cells, molecules, painted(outlines, nuclei), outlines, {}, nuclei)
 
 
-def laid_on(given: Cells, molecules: pd.DataFrame) -> None:
+def laid_on(given: Cells, molecules: pd.DataFrame | MoleculeTable) -> None:
     """Move the outlines onto the molecules, if they are mirrored, turned or shifted from them."""
     assert given.outlines is not None
     numbered = given.outlines.set_axis(np.arange(1, len(given.outlines) + 1))
@@ -128,6 +95,24 @@ def laid_on(given: Cells, molecules: pd.DataFrame) -> None:
             None if shapes is None else move.outlines(shapes)
             for shapes in (given.outlines, given.nuclei)
         )
+
+
+def _in_outlines(
+    molecules: MoleculeTable, outlines: pd.Series, table: pd.DataFrame | None
+) -> MoleculeTable:
+    """With the ``cell`` whose outline holds each. That is worked out once, and kept."""
+    names = pd.CategoricalDtype(["", *outlines.index])
+
+    def cells(part: pd.DataFrame) -> dict[str, Any]:
+        at = _containing(outlines, part, table)
+        return {"cell": pd.Categorical.from_codes(at + 1, dtype=names)}
+
+    placed = molecules.map(cells, [name for name in ("x", "y", "sample") if name in molecules])
+    placed = MoleculeTable.collect(placed.parts())
+    if "sample" in placed:
+        pairs = Combinations(placed, ["cell", "sample"]).frame
+        _refuse_mixed_samples(pairs[pairs["cell"] != ""])
+    return placed
 
 
 def _containing(
@@ -148,7 +133,7 @@ def _containing(
 
 def _refuse_mixed_samples(held: pd.DataFrame) -> None:
     cells = held.groupby("cell", observed=True)
-    if "sample" in held and (cells["sample"].nunique() > 1).mean() > 0.1:
+    if (cells["sample"].nunique() > 1).mean() > 0.1:
         raise InputError(
             "The samples share coordinates, so one set of outlines cannot fit them all: run each "
             "sample with its own outlines."
@@ -168,28 +153,24 @@ def painted(outlines: pd.Series | None, nuclei: pd.Series | None) -> Masks | Non
     return Masks(inner, cells) if cells or inner else None
 
 
-def _positions(given: Cells, molecules: pd.DataFrame | None) -> pd.DataFrame:
+def _positions(given: Cells, molecules: MoleculeTable | None) -> pd.DataFrame:
     """Each cell's centre: as listed, else its outline's, else that of its molecules."""
     sources = [] if given.table is None else [given.table[~given.table.index.duplicated()]]
     if given.outlines is not None:
         centres = shapely.get_coordinates(shapely.centroid(given.outlines.to_numpy(object)))
         sources.append(pd.DataFrame(centres, given.outlines.index, ["x", "y"]))
-    means = None
     if molecules is not None and "cell" in molecules:
-        groups = molecules.groupby("cell", observed=True)
-        means = groups[["x", "y", "z"]].mean().drop(index="", errors="ignore")
-        means.index = means.index.astype(object)
-        means = means.loc[natsorted(means.index)]
+        means, spread = centres_of(molecules)
         # Cells in a section are all about one layer; only a thick sample gives them a depth.
-        spread = groups["z"].std().drop(index="", errors="ignore").fillna(0).median()
         thick = not sources and means["z"].std() > spread + 1e-9
         sources.append(means if thick else means[["x", "y"]])
     if not sources:
         return pd.DataFrame()
     table = pd.concat([source for source in sources if len(source)] or sources)
     table = table[~table.index.duplicated()]
-    if means is not None and "sample" in groups.obj:
-        sample = groups["sample"].first().astype(object).reindex(table.index)
+    if molecules is not None and "cell" in molecules and "sample" in molecules:
+        first = Combinations(molecules, ["cell", "sample"]).frame.dropna().drop_duplicates("cell")
+        sample = first.astype(object).set_index("cell")["sample"].reindex(table.index)
         # A cell without molecules goes with those that its table puts it with.
         peers = sample.groupby(table["sample"].astype(str)) if "sample" in table else None
         sample = sample if peers is None else sample.where(sample.notna(), peers.transform("first"))
@@ -205,10 +186,29 @@ def _positions(given: Cells, molecules: pd.DataFrame | None) -> pd.DataFrame:
     return table
 
 
-def _from_matrix(matrix: AnnData, table: pd.DataFrame, molecules: pd.DataFrame | None) -> AnnData:
+def centres_of(molecules: MoleculeTable) -> tuple[pd.DataFrame, float]:
+    """The mean place of each cell's molecules, and their usual spread in z."""
+    names = molecules.empty["cell"].cat.categories.astype(object)
+    sums = np.zeros((5, len(names)))
+    for part in molecules.parts(["cell", "x", "y", "z"]):
+        part = part if not part["cell"].hasnans else part.dropna(subset="cell")
+        codes = part["cell"].cat.codes.to_numpy(np.int64)
+        values = None, part["x"], part["y"], part["z"], part["z"] ** 2
+        sums += [np.bincount(codes, one, len(names)) for one in values]
+    held = (sums[0] > 0) & (names != "")
+    count, x, y, z, square = sums[:, held]
+    means = pd.DataFrame({"x": x / count, "y": y / count, "z": z / count}, names[held])
+    variance = (square - z * z / count).clip(0) / np.maximum(count - 1, 1)
+    return means.loc[natsorted(means.index)], pd.Series(np.sqrt(variance)).median()
+
+
+def _from_matrix(matrix: AnnData, table: pd.DataFrame, molecules: MoleculeTable | None) -> AnnData:
     """The tool's own counts, with its controls set apart."""
     cells = matrix[table.index]
-    named = () if molecules is None else molecules.loc[molecules["is_control"], "gene"].unique()
+    named: Any = ()
+    if molecules is not None:
+        counts = molecules.count("gene", lambda part: part["is_control"], ["is_control"])
+        named = counts.index[counts > 0]
     control = features.controls_of(cells, named)
     controls = features.totals(cells.X[:, control])
     cells = cells[:, ~control].copy()
@@ -221,13 +221,15 @@ def _from_matrix(matrix: AnnData, table: pd.DataFrame, molecules: pd.DataFrame |
     return cells
 
 
-def _check_sums(cells: AnnData, molecules: pd.DataFrame, by_outline: bool) -> None:
+def _check_sums(cells: AnnData, molecules: MoleculeTable, by_outline: bool) -> None:
     """Compare each cell's total in the matrix with its molecules in the table."""
     if not matrices.are_counts(cells.X) or np.isnan(cells.X.sum()):
         return
-    counted = (molecules["rejected"] == "") & molecules["gene"].isin(cells.var_names)
-    ours = molecules.loc[counted, "cell_id"].value_counts()
-    ours = ours.reindex(cells.obs["cell_id"], fill_value=0).to_numpy()
+    ids, ours = pd.Index(cells.obs["cell_id"]), np.zeros(cells.n_obs, np.int64)
+    for part in molecules.parts(["rejected", "gene", "cell_id"]):
+        counted = (part["rejected"] == "") & part["gene"].isin(cells.var_names)
+        rows = ids.get_indexer(part["cell_id"][counted])
+        ours += np.bincount(rows[rows >= 0], minlength=len(ours))
     theirs = cells.obs["total_counts"].to_numpy()
     found = (
         f"The vendor's matrix counts {int(theirs.sum()):,} molecules, and its table has "

@@ -19,6 +19,7 @@ from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.model.cells import PROTEIN
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Array, Raster
 from napari_stx.model.results import counted
 from napari_stx.model.work import record, stop
@@ -99,8 +100,9 @@ def dataset(
     assignment, molecules = link(cells), cells.molecules
     held = []
     if molecules is not None:
-        molecules = molecules.drop(columns="cell", errors="ignore")
-        held.append(f"{len(molecules):,} molecules of {molecules['gene'].nunique():,} genes")
+        molecules = MoleculeTable.of(molecules).without("cell")
+        genes = np.count_nonzero(molecules.count("gene"))
+        held.append(f"{len(molecules):,} molecules of {genes:,} genes")
     if assignment:
         held.append(f"{assignment.cells.n_obs:,} cells")
         held += ["outlines"] * (assignment.outlines is not None)

@@ -18,13 +18,15 @@ from napari_stx.io.formats import read_headers
 from napari_stx.io.options import Options
 from napari_stx.io.stack import Orientation, Plane, Stack
 from napari_stx.io.vendors import matrices
-from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.cell_names import with_cell_names
+from napari_stx.io.vendors.cells import Cells, cell_table, centres_of
 from napari_stx.io.vendors.common import dataset, first_stack, part_tissues
 from napari_stx.io.vendors.marks import named
 from napari_stx.io.vendors.molecules import read_molecules, scaled
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.labels import trace_outlines
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.mosaic import mosaic
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import not_measured, track, warn
@@ -57,8 +59,7 @@ def read(files: Folder, options: Options) -> Dataset:
     if path := files.take(*named("[^/]*tx_file")):
         columns = ["x=x_global_px", "y=y_global_px", "cell=cell_ID", *options.columns]
         molecules, _ = read_molecules(path, replace(options, columns=columns))
-        if "cell" in molecules:
-            molecules["cell"] = cell_names(molecules, per_field=True)
+        molecules = with_cell_names(molecules, per_field=True)
         cells.molecules = scaled(molecules, step, options.plane_um or (PLANE_UM if pixel else 1))
     if path := files.take(*named("[^/]*exprMat_file")):
         labels, counts, genes = matrices.read_matrix(path, ("fov", "cellid", "cell"))
@@ -79,7 +80,7 @@ def _traced(files: Folder, cells: Cells, step: float) -> pd.Series | None:
     """Outlines from each field's label image, moved onto the cells that it numbers."""
     centres = cells.table
     if centres is None and cells.molecules is not None and "cell" in cells.molecules:
-        centres = cells.molecules.groupby("cell", observed=True)[["x", "y"]].mean()
+        centres = centres_of(MoleculeTable.of(cells.molecules))[0]
     listed = pd.Index(() if centres is None else centres.index, dtype=object)
     paths = {int(re.findall(_LABELS, name, re.I)[0]): name for name in files.all(_LABELS)}
     fields = {name.partition("_")[0] for name in listed}

@@ -14,7 +14,8 @@ from napari_stx.io import polygons, text
 from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
 from napari_stx.io.vendors import matrices
-from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.cell_names import with_cell_names
+from napari_stx.io.vendors.cells import Cells, cell_table
 from napari_stx.io.vendors.common import (
     dataset,
     first_stack,
@@ -27,6 +28,7 @@ from napari_stx.io.vendors.marks import PREFIX, TABLE, named
 from napari_stx.io.vendors.molecules import read_molecules, scaled
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.work import put_right, track, warn
 
 PLANE_UM = 1.5
@@ -45,9 +47,8 @@ def read(files: Folder, options: Options) -> Dataset:
     cells = Cells()
     if path := files.take(f"detected_transcripts{TABLE}", f"[^/]*detected_transcripts[^/]*{TABLE}"):
         molecules, _ = read_molecules(path, options)
-        cells.molecules = scaled(molecules, 1, options.plane_um or z_step(molecules, path, True))
-        if "cell" in molecules:
-            cells.molecules["cell"] = cell_names(molecules, per_field=False)
+        molecules = scaled(molecules, 1, options.plane_um or z_step(molecules, path, True))
+        cells.molecules = with_cell_names(molecules, per_field=False)
     if path := files.take(f"cell_metadata{TABLE}", f"[^/]*cell_metadata[^/]*{TABLE}"):
         name = text.names_of(path)[0]
         table = text.read_table(path, text=[name])
@@ -64,13 +65,17 @@ def read(files: Folder, options: Options) -> Dataset:
     return dataset("MERSCOPE", cells, files.used, "um", **_stains(files))
 
 
-def z_step(molecules: pd.DataFrame, path: Path, is_merscope: bool = False) -> float:
+def z_step(molecules: MoleculeTable, path: Path, is_merscope: bool = False) -> float:
     """The micrometres in one unit of ``global_z``.
 
     MERlin gives micrometres there, and MERSCOPE, under the same name, the number of the plane.
     """
-    levels, header = np.unique(molecules["z"]), set(text.names_of(path))
-    if (levels % 1 != 0).any() or not levels.any():
+    levels, header = np.zeros(0), set(text.names_of(path))
+    for part in molecules.parts(["z"]):
+        levels = np.union1d(levels, part["z"].unique())
+        if (levels % 1 != 0).any():
+            return 1.0
+    if not levels.any():
         return 1.0
     if is_merscope or "transcript_id" in header:
         return PLANE_UM

@@ -14,6 +14,7 @@ from napari_stx.io.options import Options
 from napari_stx.io.raw.names import stain_files
 from napari_stx.io.stack import Stack
 from napari_stx.io.vendors.common import first_stack
+from napari_stx.model.molecule_table import SURVEYED, MoleculeTable
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import put_right, warn
 from napari_stx.numerics.outliers import far_outliers
@@ -24,12 +25,13 @@ _THIN = 8  # planes; fewer are a section, which is seen from above
 
 
 def read_stains(
-    files: Folder, molecules: pd.DataFrame, step: float, options: Options
+    files: Folder, table: MoleculeTable, step: float, options: Options
 ) -> dict[str, Raster]:
     """Those that can be laid on the molecules, whose table's unit is `step`."""
-    found = {}
-    if stain_files(files.names):
-        molecules = molecules[~far_outliers(molecules[["x", "y"]].to_numpy())]
+    if not stain_files(files.names):
+        return {}
+    found, molecules = {}, table.sample(SURVEYED, ["x", "y", "z"])
+    molecules = molecules[~far_outliers(molecules[["x", "y"]].to_numpy())]
     for key, names in stain_files(files.names).items() if len(molecules) else ():
         paths = [files.use(name) for name in natsorted(names)]
         stack, header = first_stack(paths), read_headers(paths[0])[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +13,19 @@ from napari_stx.io import polygons, text
 from napari_stx.io.columns import in_micrometres
 from napari_stx.io.folder import Folder
 from napari_stx.io.options import Options
-from napari_stx.io.vendors.cells import Cells, cell_names, laid_on
+from napari_stx.io.vendors.cell_names import with_cell_names
+from napari_stx.io.vendors.cells import Cells, laid_on
 from napari_stx.io.vendors.common import dataset
 from napari_stx.io.vendors.merscope import z_step
 from napari_stx.io.vendors.molecules import read_molecules, scaled
 from napari_stx.io.vendors.stains import read_stains
 from napari_stx.io.vendors.units import micrometres_per_unit
 from napari_stx.model.dataset import Dataset
+from napari_stx.model.molecule_table import SURVEYED, MoleculeTable
 from napari_stx.model.work import put_right, warn
 from napari_stx.numerics.outliers import far_outliers
 
+_WINDOW = 50_000  # molecules
 _OUTLINES = r"(?!.*nucle).*(boundar|polygon|outline).*\.(csv|gz|parquet|tsv|geojson)|cells\.geojson"
 
 
@@ -31,13 +35,14 @@ def read(path: Path, options: Options, files: Folder | None = None) -> Dataset:
     notes = path.with_name("export.json")
     exported = notes.is_file() and text.read_json(notes).get("unit") == "um"
     known = exported or in_micrometres(columns["x"])
-    step = micrometres_per_unit(molecules[["x", "y"]].to_numpy(), "molecules", known, options)
+    spread = molecules.sample(SURVEYED, ["x", "y"]).to_numpy()
+    close = partial(_windows, molecules, spread) if len(spread) < len(molecules) else None
+    step = micrometres_per_unit(spread, "molecules", known, options, close)
     planes = text.key(columns.get("z")) == "globalz"
     molecules = scaled(
         molecules, step, options.plane_um or (z_step(molecules, path) if planes else step)
     )
-    if "cell" in molecules:
-        molecules = molecules.assign(cell=cell_names(molecules))
+    molecules = with_cell_names(molecules)
     cells = Cells(molecules)
     if files and not options.masks and (names := files.all(_OUTLINES)):
         outlines, nuclei = polygons.read_polygons(files.use(names[0]))
@@ -46,11 +51,21 @@ def read(path: Path, options: Options, files: Folder | None = None) -> Dataset:
             cells.nuclei = None if nuclei is None else polygons.scaled(nuclei, (step, sign * step))
             laid_on(cells, molecules)
             # Outlines that the table's ids do not name take the molecules that they hold.
-            if "cell" in molecules and outlines.index.isin(molecules["cell"].unique()).mean() < 0.5:
-                cells.molecules = molecules.drop(columns="cell")
+            named = molecules.empty["cell"].cat.categories if "cell" in molecules else ()
+            if outlines.index.isin(named).mean() < 0.5:
+                cells.molecules = molecules.without("cell")
     stains = read_stains(files, molecules, step, options) if files and not notes.is_file() else {}
     used = [path, *(files.used if files else [])]
     return dataset("Table", cells, used, "um" if known or options.pixel_size_um else "px", **stains)
+
+
+def _windows(molecules: MoleculeTable, spread: np.ndarray) -> np.ndarray:
+    """The x and y of all molecules around a few of a sample, whose spacing is then the table's."""
+    held, found = max(_WINDOW * len(spread) // len(molecules), 1), []
+    for x, y in spread[len(spread) // 6 :: len(spread) // 3]:
+        reach = np.partition(np.abs(spread - (x, y)).max(1), held)[held]
+        found.append(molecules.box((y - reach, x - reach, y + reach, x + reach), ["x", "y"]))
+    return np.concatenate(found)
 
 
 def share_inside(outlines: pd.Series, box: np.ndarray) -> float:
@@ -58,14 +73,14 @@ def share_inside(outlines: pd.Series, box: np.ndarray) -> float:
     return float(shapely.intersects(outlines.to_numpy(object), shapely.box(*box)).mean())
 
 
-def box_of(molecules: pd.DataFrame) -> np.ndarray:
+def box_of(molecules: pd.DataFrame | MoleculeTable) -> np.ndarray:
     """Left, top, right and bottom, without far outliers."""
-    xy = molecules[["x", "y"]]
+    xy = MoleculeTable.of(molecules).sample(SURVEYED, ["x", "y"])
     xy = xy[~far_outliers(xy.to_numpy())]
     return np.r_[xy.min(), xy.max()]
 
 
-def _facing(outlines: pd.Series, molecules: pd.DataFrame, name: str) -> int:
+def _facing(outlines: pd.Series, molecules: MoleculeTable, name: str) -> int:
     """The sign of y that lays the outlines on the molecules; 0 if neither does."""
     if len(outlines) and len(molecules):
         for sign in (1, -1):

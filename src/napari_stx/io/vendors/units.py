@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -16,16 +18,24 @@ _SPAN_UM = (2.0, 150_000.0)  # a bacterium; twice a slide
 _FEWEST = {"cells": 20, "molecules": 200}
 
 
-def micrometres_per_unit(xy: np.ndarray, noun: str, stated: bool, options: Options) -> float:
+def micrometres_per_unit(
+    xy: np.ndarray,
+    noun: str,
+    stated: bool,
+    options: Options,
+    close: Callable[[], np.ndarray] | None = None,
+) -> float:
     """The factor for positions of "cells" or "molecules", which may be `stated` to be micrometres.
 
-    The pixel size overrides a stated unit only where that is impossible.
+    The pixel size overrides a stated unit only where that is impossible. If `xy` is a sample,
+    `close` gives all points of a few places.
     """
     given = options.pixel_size_um
     step = 1.0 if stated else given or 1.0
     if not (stated or given) or len(xy) < _FEWEST[noun]:
         return step
-    some = np.unique(xy[sample_windows(xy, thin=False).rows], axis=0)
+    dense = close() if close else xy
+    some = np.unique(dense[sample_windows(dense, thin=False).rows], axis=0)
     if len(some) < _FEWEST[noun]:
         return step
     # The upper quartile, since tissues on the same coordinates crowd each other.

@@ -19,12 +19,14 @@ from napari_stx.io.raw.names import role_of
 from napari_stx.io.raw.series import split
 from napari_stx.io.stack import Stack
 from napari_stx.io.vendors import xenium_zarr
-from napari_stx.io.vendors.cells import Cells, cell_names, cell_table
+from napari_stx.io.vendors.cell_names import with_cell_names
+from napari_stx.io.vendors.cells import Cells, cell_table
 from napari_stx.io.vendors.common import dataset, part_tissues, record_full_image
 from napari_stx.io.vendors.marks import PREFIX, named
 from napari_stx.io.vendors.molecules import read_molecules
 from napari_stx.io.vendors.tenx import read_10x
 from napari_stx.model.dataset import Dataset
+from napari_stx.model.molecule_table import SURVEYED, MoleculeTable
 from napari_stx.model.raster import Array, Raster
 from napari_stx.model.work import warn
 
@@ -43,9 +45,7 @@ def read(files: Folder, options: Options) -> Dataset:
     if options.only_images and (table := _table(files)) is not None:
         return Dataset("Xenium", (), **_images(files, Cells(table=table), options))
     if path := files.take(*named("transcripts")):
-        cells.molecules, _ = read_molecules(path, options)
-        if "cell" in cells.molecules:
-            cells.molecules["cell"] = cell_names(cells.molecules, per_field=False)
+        cells.molecules = with_cell_names(read_molecules(path, options)[0], per_field=False)
     elif path := files.take(*named("transcripts", _ZARR)):
         cells.molecules = xenium_zarr.read_molecules(path, options)
     cells.table = _table(files)
@@ -98,7 +98,10 @@ def _images(files: Folder, cells: Cells, options: Options) -> dict[str, Any]:
     """DAPI, the boundary stain, and as pictures the other stains and the proteins."""
     manifest = files.take(rf"{PREFIX}experiment\.xenium(\.gz)?")
     stated = text.read_json(manifest).get("pixel_size") if manifest else None
-    placed = cells.molecules if cells.table is None or cells.table.empty else cells.table
+    placed = cells.table
+    if placed is None or placed.empty:
+        calls = cells.molecules
+        placed = None if calls is None else MoleculeTable.of(calls).sample(SURVEYED, ["x"])
     pixel, stains, pictures = options.pixel_size_um or stated or PIXEL_UM, {}, {}
     record_full_image(pixel)
     for path, name, stack in _channels(files):

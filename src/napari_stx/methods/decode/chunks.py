@@ -30,6 +30,7 @@ MOST_SAMPLED = 2**19
 
 _SEAM_PX = 1.0  # how far two chunks may disagree about the place of one molecule, either way
 _EDGE_PX = 2.0  # a spot closer than this to an image's edge is not wholly seen
+_WINDOW_BYTES = 400e6  # the most that a stack's larger chunk may take, for its smaller halo
 _ANYWHERE = (-np.inf, -np.inf, np.inf, np.inf)
 
 
@@ -57,7 +58,8 @@ def find_in_chunks(
     tasks' checkpoints, and the parts are about equal runs of whole chunks.
     """
     tiles, images = experiment.tiles, experiment.signal
-    side = chunk_side(bytes_per_pixel, largest=512 if experiment.planes == 1 else 256)
+    is_light = experiment.planes == 1 or bytes_per_pixel * 512**2 <= _WINDOW_BYTES
+    side = chunk_side(bytes_per_pixel, largest=512 if is_light else 256)
     wanted, edges = bounds(experiment), boxes(tiles)
     low, high = np.array([(s.start, s.stop) for s in wanted]).T
     views = [_footprint(tile, images) for tile in tiles]

@@ -15,8 +15,9 @@ from napari_stx.io import text
 from napari_stx.io.columns import columns_of, named_columns, sample_columns
 from napari_stx.io.options import Options
 from napari_stx.io.vendors.cells import cell_names
+from napari_stx.io.vendors.gene_names import named_rows
 from napari_stx.io.vendors.merscope import PLANE_UM
-from napari_stx.io.vendors.molecules import from_table, with_genes, xenium_ids
+from napari_stx.io.vendors.molecules import from_table, xenium_ids
 from napari_stx.io.vendors.spatialdata.frames import Frames
 from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.model.errors import InputError
@@ -92,7 +93,7 @@ def as_molecules(
     table.attrs = {"path": path}
     for name in {"gene", "cell", "tile", "sample", "is_control", "is_gene"} & set(columns):
         table[columns[name]] = text.labels(table[columns[name]])
-    table, known = with_genes(table, columns), columns.pop("sample", None)
+    (table,), known = named_rows([table], columns, path), columns.pop("sample", None)
     table.index = pd.RangeIndex(len(table))
     molecules = from_table(table, columns, options)
     molecules["z"] *= options.plane_um or (PLANE_UM if frames.reader == "merscope" else 1)

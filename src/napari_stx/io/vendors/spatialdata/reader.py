@@ -10,7 +10,8 @@ from napari_stx.io import text
 from napari_stx.io.columns import named_columns
 from napari_stx.io.options import Options
 from napari_stx.io.spatialdata import library_for
-from napari_stx.io.vendors.cells import Cells, cell_names
+from napari_stx.io.vendors.cell_names import with_cell_names
+from napari_stx.io.vendors.cells import Cells
 from napari_stx.io.vendors.common import dataset, part_tissues
 from napari_stx.io.vendors.spatialdata import points
 from napari_stx.io.vendors.spatialdata.frames import Frames
@@ -18,6 +19,7 @@ from napari_stx.io.vendors.spatialdata.points import SYSTEM
 from napari_stx.io.vendors.spatialdata.stains import read_stains
 from napari_stx.io.vendors.spatialdata.tables import Table, read_tables
 from napari_stx.model.dataset import Dataset
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.work import warn
 
 
@@ -51,10 +53,10 @@ def read_spatialdata(path: Path, options: Options) -> Dataset:
 def _link(table: Table, rows: pd.DataFrame, column: str | None, options: Options) -> None:
     """Give each molecule its row of the table. Without that, the outlines will."""
     cells, molecules = table.cells, table.cells.molecules
-    assert molecules is not None
+    assert isinstance(molecules, pd.DataFrame)
     if cells.table is None or not len(cells.table):
         if column:
-            molecules["cell"] = cell_names(molecules)
+            cells.molecules = with_cell_names(MoleculeTable.of(molecules))
         return
     ids = [column] if "cell" in named_columns(options) else [column, table.instance_key]
     ids = [name for name in dict.fromkeys(ids) if name in rows]
@@ -69,8 +71,8 @@ def _link(table: Table, rows: pd.DataFrame, column: str | None, options: Options
         [*keys, obs.index.to_series()],
         systems,
     )
-    cells.molecules = molecules.drop(columns="cell", errors="ignore")
+    cells.molecules = molecules = molecules.drop(columns="cell", errors="ignore")
     if linked is not None:
-        cells.molecules["cell"] = linked
+        molecules["cell"] = linked
     elif ids:
         warn(f"The points' {ids[0]} does not name the table's cells, and is not used.")
