@@ -90,7 +90,7 @@ class Buckets:
             yield from zip(wave, contents, outputs, strict=True)
 
     def _keep(self, values: np.ndarray) -> Column:
-        if self.bytes <= _HELD_BYTES or not (near := current().checkpoints):
+        if self.bytes <= _HELD_BYTES or not (near := current().scratch):
             return lambda start, stop: values[start:stop]
         file = self._file = self._file or ScratchFile(near)
         at, dtype = file.append(values), values.dtype

@@ -71,7 +71,7 @@ class MoleculeTable:
             empty = frame.iloc[:0].copy() if empty is None else empty
             held += len(frame)
             if held <= 2 * PART_ROWS or not (scratch := current().scratch):
-                read = partial(_columns, frame)
+                read: Callable[..., pd.DataFrame] = partial(_columns, frame)
             else:
                 file = file or ScratchFile(scratch)
                 read = file.keep(frame)
@@ -132,7 +132,7 @@ class MoleculeTable:
         """The molecules in a `Box` or on its edge, by row. Only parts that touch it are read."""
         names = self.columns if columns is None else list(columns)
         found, rows = [self.empty[names]], [np.zeros(0, int)]
-        for index in np.flatnonzero(self.touching(box)):
+        for index in np.flatnonzero(self.touching(box)).tolist():
             part = self.part(index, list(dict.fromkeys([*names, "y", "x"])))
             found.append(part.loc[_is_inside(box, part), names])
             rows.append(found[-1].index.to_numpy())
@@ -248,7 +248,8 @@ class MoleculeTable:
 
     def touching(self, box: Sequence[float] | np.ndarray) -> np.ndarray:
         """Which parts may have molecules in a `Box`."""
-        return ((self.bounds[:, :2] <= box[2:]) & (self.bounds[:, 2:] >= box[:2])).all(axis=1)
+        low, high = np.reshape(box, (2, 2))
+        return np.asarray(((self.bounds[:, :2] <= high) & (self.bounds[:, 2:] >= low)).all(1))
 
 
 def in_parts(function: F) -> F:

@@ -94,8 +94,8 @@ def load_outlines(path: Path) -> pd.Series:
         ids = file.read(["cell_id"])["cell_id"].to_numpy()
         batches = file.iter_batches(OUTLINES_AT_ONCE, columns=["geometry"])
         shapes = [shapely.from_wkb(one[0].to_numpy(zero_copy_only=False)) for one in batches]
-    shapes = np.concatenate([np.zeros(0, object), *shapes])
-    return pd.Series(shapes, pd.Index(ids.copy(), name="cell_id"), dtype=object)
+    joined = np.concatenate([np.zeros(0, object), *shapes])
+    return pd.Series(joined, pd.Index(ids.copy(), name="cell_id"), dtype=object)
 
 
 def save_alignment(folder: Path, experiment: Experiment) -> None:

@@ -20,6 +20,7 @@ from napari_stx.model.dataset import Dataset
 from napari_stx.model.edits import Edit
 from napari_stx.model.errors import InputError
 from napari_stx.model.experiment import Experiment, Region
+from napari_stx.model.molecule_table import in_memory
 from napari_stx.model.molecules import passing
 from napari_stx.model.parameters import as_names
 from napari_stx.model.raster import Masks, Raster
@@ -343,9 +344,8 @@ class Project:
             raise InputError(step.message)
         with replace(current(), accepted=self.recipe.accept).active():
             executor.check_lengths(self._contents, step)
-            return executor.compute(
-                self._contents, step, replace(self.recipe, region=region).region
-            )
+            within = replace(self.recipe, region=region).region
+            return in_memory(executor.compute(self._contents, step, within))
 
     def _refuse_if_skipped(self, recipe: Recipe, name: str) -> None:
         step = self._contents.status(recipe, name)

@@ -32,7 +32,7 @@ def summarise(stage: str, outputs: Mapping[str, Any], measured: Mapping[str, Any
     held = counted = 0
     for part in MoleculeTable.of(outputs["molecules"]).parts(["rejected", "is_control", "cell_id"]):
         ids = part["cell_id"].to_numpy()[is_counted(part)]
-        held, counted = held + np.count_nonzero(ids), counted + len(ids)
+        held, counted = held + int(np.count_nonzero(ids)), counted + len(ids)
     share = held / max(counted, 1)
     found = f"{outputs['cells'].n_obs:,} cells hold {share:.0%} of the molecules"
     flags = outputs["cells"].obs.get("has_nucleus", pd.Series(dtype=bool))

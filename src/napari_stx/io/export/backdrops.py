@@ -90,8 +90,8 @@ def of_molecules(molecules: MoleculeTable, box: Box, diameter: float) -> Backdro
         j, i = np.rint((part.to_numpy() - box[0]) / step).T
         inside = (j >= 0) & (j < columns) & (i >= 0) & (i < rows)
         counts += np.bincount((i * columns + j)[inside].astype(np.int64), minlength=len(counts))
-    counts = counts.reshape(rows, columns).astype(np.float32)
-    density = cv2.GaussianBlur(counts, (0, 0), max(diameter / 10 / step, 0.5))
+    image = counts.reshape(rows, columns).astype(np.float32)
+    density = cv2.GaussianBlur(image, (0, 0), max(diameter / 10 / step, 0.5))
     return Backdrop(_stretched(density), box[0], step, _BLACK, drawn=True)
 
 

@@ -20,8 +20,8 @@ def named_rows(
 ) -> Iterator[pd.DataFrame]:
     """Of each batch, the rows that name a gene."""
     column, named, bare, placed = columns["gene"], 0, 0, 0
-    for table, following in pairwise(chain(tables, [None])):
-        gene, is_last = table[column], following is None or following.empty
+    for table, following in pairwise(chain(tables, [pd.DataFrame()])):
+        gene, is_last = table[column], following.empty
         if is_last and len(gene) and text.is_total(gene.iloc[-1]):
             raise InputError(f"Row {gene.index[-1]} of {path} is a total: delete it.")
         if (is_bare := (gene == "").to_numpy()).any():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -106,9 +107,9 @@ def _near_any(calls: MoleculeTable, edits: Sequence[Edit]) -> pd.DataFrame:
     names = [n for n in (*"zyx", "gene", "sample", "cluster_size", "rejected") if n in calls]
     boxes = [np.tile(e.points[0], 2) + e.radius * np.array([-1, -1, 1, 1]) for e in edits]
     touched, found = np.array([calls.touching(box) for box in boxes]), [calls.empty[names]]
-    for index in np.flatnonzero(touched.any(0)):
+    for index in np.flatnonzero(touched.any(0)).tolist():
         part = calls.part(index, names)
-        own = (edits[at] for at in np.flatnonzero(touched[:, index]))
+        own = compress(edits, touched[:, index])
         rows = np.concatenate([calls_near(part, edit, edit.radius).index for edit in own])
         found.append(part.loc[np.unique(rows)])
     return concatenated(found).set_axis(np.concatenate([one.index for one in found]))

@@ -14,13 +14,14 @@ from scipy.spatial import KDTree
 from napari_stx.io import text
 from napari_stx.io.columns import columns_of, named_columns, sample_columns
 from napari_stx.io.options import Options
-from napari_stx.io.vendors.cells import cell_names
+from napari_stx.io.vendors.cell_names import with_cell_names
 from napari_stx.io.vendors.gene_names import named_rows
 from napari_stx.io.vendors.merscope import PLANE_UM
 from napari_stx.io.vendors.molecules import from_table, xenium_ids
 from napari_stx.io.vendors.spatialdata.frames import Frames
 from napari_stx.io.vendors.tissues import sample_names, tissue_columns
 from napari_stx.model.errors import InputError
+from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.work import track, warn
 
 ELEMENT, SYSTEM = "element", "coordinate_system"
@@ -136,7 +137,8 @@ def linked_cells(
     tree, names = KDTree(places), [text.labels(key).to_numpy(object) for key in keys]
     best, found = (0, 0.0), None
     for column in ids:
-        cell = cell_names(pd.DataFrame({"cell": text.labels(column)}), per_field=False)
+        named = MoleculeTable.of(molecules[["x", "y", "gene"]].assign(cell=text.labels(column)))
+        cell = with_cell_names(named, per_field=False).to_frame(["cell"])["cell"]
         groups = table.groupby([cell.cat.codes, molecules["tile"].cat.codes, "apart"])
         centres = groups.mean()
         own = cell.cat.categories.to_numpy(object)[centres.index.get_level_values(0)]

@@ -67,7 +67,8 @@ def rate_calls(
     record(flat_field=flat_field)
 
     def evened(table: pd.DataFrame) -> pd.DataFrame:
-        light = illumination(*(table[name].to_numpy() for name in _FIELD), flat_field)
+        y, x = (table[name].to_numpy() for name in _FIELD)
+        light = illumination(y, x, flat_field)
         table["sameness"] = sameness.take(table["word"], mode="clip")
         table["height"] = table["amplitude"]
         table["amplitude"] = table["amplitude"].to_numpy() / light
