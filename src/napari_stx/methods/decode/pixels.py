@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.repair import repair
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.work import check_cancelled
 from napari_stx.numerics.windows import Window
@@ -29,6 +28,7 @@ def read_aligned(
     They are NaN where an image is absent, constant, padded with zeros or does not reach.
     With `restore`, saturated spots get their tops back.
     """
+    from napari_stx.methods.decode.repair import repair  # numba is slow to import
 
     def prepare(raw: np.ndarray, _: Window) -> np.ndarray:
         return repair(raw, mend_hot_pixels, restore)

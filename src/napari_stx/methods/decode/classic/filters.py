@@ -7,7 +7,6 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.band_pass import band_pass as filter_stack
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Array, load
 
@@ -66,6 +65,8 @@ def band_pass(image: Array, narrow_px: float, wide_px: float) -> np.ndarray:
     >>> (stx.band_pass([[10, 10, 50, 10, 10]], 0.5, 2) > 0).tolist()
     [[False, False, True, False, False]]
     """
+    from napari_stx.methods.decode.band_pass import band_pass as filter_stack
+
     if not 0 < narrow_px < wide_px:
         raise InputError(f"The sigmas cannot be {narrow_px} and {wide_px}: give 0 < narrow < wide.")
     out = _floats(image)

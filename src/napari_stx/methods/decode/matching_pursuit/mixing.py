@@ -7,8 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from napari_stx.methods.decode.band_pass import band_pass
-from napari_stx.methods.decode.unmixing import unmix
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import record
 
@@ -76,6 +74,8 @@ class Calibration:
 
     def filter(self, pixels: np.ndarray) -> None:
         """Band-pass aligned (image, z, y, x) pixels in place. Spots keep their height."""
+        from napari_stx.methods.decode.band_pass import band_pass
+
         band_pass(pixels, *self.widths, self._along_z, self._scale)
 
     def filtered(self, pixels: np.ndarray) -> np.ndarray:
@@ -92,6 +92,8 @@ class Calibration:
 
     def unmix(self, filtered: np.ndarray) -> None:
         """Turn filtered pixels, in place, into each dye's light, with the typical molecule at 1."""
+        from napari_stx.methods.decode.unmixing import unmix
+
         unmix(filtered, self.unmixing)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from napari_stx.methods.decode.band_pass import band_pass
 from napari_stx.model.tasks import Arrays
 
 _SIGNIFICANT = 6.0
@@ -16,6 +15,8 @@ _SIGNIFICANT = 6.0
 
 def roughly_filtered(pixels: np.ndarray, sigma: float) -> np.ndarray:
     """A band-passed copy, for when only a guess at the spots' width is known."""
+    from napari_stx.methods.decode.band_pass import band_pass
+
     out = pixels.copy()
     band_pass(out, sigma, 2 * sigma)
     return out

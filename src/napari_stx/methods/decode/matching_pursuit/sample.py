@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from napari_stx.methods.decode.pixels import read_aligned
-from napari_stx.methods.decode.repair import hot_pixels
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import current
@@ -99,6 +98,8 @@ def map_windows(
 
 
 def _read(tile: Tile, window: Window, images: Sequence[Image], mend: bool) -> Arrays:
+    from napari_stx.methods.decode.repair import hot_pixels
+
     pixels = read_aligned(tile, images, window, mend_hot_pixels=mend)
     some_planes = roughly_filtered(pixels[:, :: 1 + pixels.shape[1] // 4], 1.5)
     peaks = find_peaks(some_planes, len({image.round for image in images}))
