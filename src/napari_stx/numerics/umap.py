@@ -110,13 +110,14 @@ def _epoch(
     state, count, alpha = np.uint64(seed), np.uint64(len(places)), np.float32(step)
     for point in range(first, last):
         x, y = places[point, 0], places[point, 1]
+        fired = 0
         for edge in range(np.uint64(indptr[point]), np.uint64(indptr[point + 1])):
-            if int((epoch + 1) * rates[edge]) == int(epoch * rates[edge]):
-                continue
-            for _ in range(2):  # as the edge's head, and as the tail of its reverse
-                other = indices[edge]
-                gx, gy = _gradient(x - places[other, 0], y - places[other, 1], attraction)
-                x, y = x + alpha * gx, y + alpha * gy
+            if int((epoch + 1) * rates[edge]) > int(epoch * rates[edge]):
+                other, fired = indices[edge], fired + 1
+                for _ in range(2):  # as the edge's head, and as the tail of its reverse
+                    gx, gy = _gradient(x - places[other, 0], y - places[other, 1], attraction)
+                    x, y = x + alpha * gx, y + alpha * gy
+        for _ in range(fired):  # After all pulls, these keep more neighbours than between them.
             push_x = push_y = np.float32(0)
             for _ in range(_NEGATIVE_SAMPLES):
                 # Knuth's congruential generator, of which only the high bits are good.

@@ -72,7 +72,7 @@ def umap(
     places = np.pad(features, ((0, 0), (0, 2)))[:, :2].astype(np.float32)
     if len(features) > 3 and features.shape[1]:  # any three points lie in a plane already
         graph = fuzzy_graph(*knn_self(features, min(neighbours + 1, len(features)), seed))
-        epochs = 500 if len(features) <= 10_000 else 200 if len(features) <= 50_000 else 100
+        epochs = 500 if len(features) <= 10_000 else 200
         places = layout(graph, places, min_distance, epochs, seed)
     table = pd.DataFrame(places, columns=["UMAP1", "UMAP2"])
     return CellValues(data.per_cell(table), label="UMAP", embedding=True)
