@@ -15,6 +15,7 @@ from napari_stx.methods.segment.tiling import scattered
 from napari_stx.model.raster import Raster, load
 from napari_stx.model.work import progress
 from napari_stx.numerics.blur import gaussian_blur
+from napari_stx.numerics.otsu import otsu_threshold
 from napari_stx.numerics.side_by_side import side_by_side
 from napari_stx.numerics.windows import Window
 
@@ -74,15 +75,8 @@ def stained_level(signals: list[np.ndarray]) -> float:
     above = roots[roots > 0]
     if not above.size:
         return 0.0
-    stained = above[above > _otsu_threshold(roots)]
+    stained = above[above > otsu_threshold(roots)]
     return float(np.median(stained if stained.size else above) ** 2)
-
-
-def _otsu_threshold(values: np.ndarray) -> float:
-    """On 256 bins, as in scikit-image, which is slow to import."""
-    low, span = float(values.min()), float(np.ptp(values))
-    bins = np.minimum((values - low) * (256 / (span or 1)), 255).astype(np.uint8)
-    return low + (cv2.threshold(bins, 0, 1, cv2.THRESH_OTSU)[0] + 0.5) * span / 256
 
 
 def grey_step(samples: list[Sample]) -> float:

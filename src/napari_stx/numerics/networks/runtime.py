@@ -63,6 +63,13 @@ class Network:
         return session.run(None, {session.get_inputs()[0].name: given})[0][0]
 
 
+def arcsinh(values: np.ndarray) -> np.ndarray:
+    """What compresses a network's input. On most processors numpy's own is four times as slow."""
+    size = np.minimum(np.abs(values), 1e18)
+    size += np.sqrt(size * size + 1)
+    return np.copysign(np.log(size, out=size), values, out=size)
+
+
 @functools.cache
 def shipped(folder: Path, name: str) -> Network:
     """A model that comes with the package."""

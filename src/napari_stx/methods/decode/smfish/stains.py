@@ -14,6 +14,7 @@ from napari_stx.model.checks import Remedy
 from napari_stx.model.experiment import Experiment, Image, Tile
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import current, passed, put_right, stop
+from napari_stx.numerics.otsu import otsu_threshold
 from napari_stx.numerics.windows import Window
 
 _CHECK = "stain_as_spots"
@@ -66,8 +67,9 @@ def _check_swaps(experiment: Experiment) -> None:
     spots = on_sample(experiment, _count_spots, "Looking at stains", named)["spots"].sum(0)
     for stain in compress(named, spots >= ENOUGH):
         genes = [image for image in experiment.signal if image.round == stain.round]
-        is_stain, *others = _stained(experiment, [stain, *genes])
-        if not is_stain and any(others):
+        if not genes or _stained(experiment, [stain])[0]:
+            continue
+        if any(others := list(_stained(experiment, genes))):
             stop(
                 _CHECK,
                 f"The image of {genes[others.index(True)]} shows nuclei, and that of {stain} shows "
@@ -108,11 +110,9 @@ def _bodies(plane: np.ndarray) -> tuple[float, ...]:
 
     All are weighted by the bodies' contrast, so that empty windows count for little.
     """
-    from skimage.filters import threshold_otsu
-
     fine = cv2.GaussianBlur(plane, (0, 0), 1.2)
     smooth = cv2.morphologyEx(fine, cv2.MORPH_OPEN, np.ones((7, 7), np.uint8))
-    inside = smooth > threshold_otsu(np.minimum(smooth, np.quantile(smooth[::3, ::3], 0.99)))
+    inside = smooth > otsu_threshold(np.minimum(smooth, np.quantile(smooth[::3, ::3], 0.99)))
     if inside.all() or not inside.any():
         return 0, 0, 0
     ground = np.median(smooth[~inside])

@@ -7,6 +7,7 @@ import numpy as np
 
 from napari_stx.methods.segment.sampling import stained_level
 from napari_stx.numerics.blur import filter_known
+from napari_stx.numerics.networks.runtime import arcsinh
 
 WIDTH = 18
 """Images are scaled so that a usual nucleus is this many pixels wide."""
@@ -53,7 +54,7 @@ def around(plane: int, planes: int, depth: float) -> np.ndarray:
 
 def compress(signal: np.ndarray) -> np.ndarray:
     """A signal in units of the usual level, on a scale where dim and bright nuclei both show."""
-    return np.arcsinh(3 * signal) / 1.5
+    return arcsinh(3 * signal) / 1.5
 
 
 def zoomed(stack: np.ndarray, zoom: float) -> np.ndarray:

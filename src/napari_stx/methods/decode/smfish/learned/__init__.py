@@ -28,7 +28,7 @@ from napari_stx.model.work import record
 from napari_stx.numerics.networks.runtime import Network, read_network, shipped
 
 
-@method(recommended=True, version=2)
+@method(recommended=True, version=3)
 @in_parts
 def predict_spots(
     images: Experiment | Array,

@@ -5,6 +5,8 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
+from napari_stx.numerics.networks.runtime import arcsinh
+
 OFFSETS = np.array([0, -1, 1, -2, 2])
 """The network sees a plane, and those this many above and below it."""
 NEAR, DENSITY, ANY = 0, 1, 2
@@ -18,8 +20,8 @@ WIDEST, DEEPEST = 2.3, 2.0
 def prepare(stack: np.ndarray, height: float) -> np.ndarray:
     """A (z, y, x) stack without its smooth background, compressed, in units of a spot's height."""
     box = 13, 13
-    detail = np.array([plane - cv2.blur(cv2.blur(plane, box), box) for plane in stack])
-    return np.arcsinh(detail * np.float32(3 / height))
+    detail = (plane - cv2.blur(cv2.blur(plane, box), box) for plane in stack)
+    return np.array([arcsinh(plane * np.float32(3 / height)) for plane in detail])
 
 
 def around(plane: int, planes: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from napari_stx.numerics.networks.runtime import Network
 
 LEAST_PROBABILITY = 0.1
 """Less likely peaks are not reported, even as rejected calls."""
-_SIDE, _HALO = 192, 8
+_SIDE, _HALO = 640, 8
 _AROUND = np.indices((3, 3, 3)).reshape(3, -1).T - 1
 _FURTHER = np.indices((3, 5, 5)).reshape(3, -1).T - (1, 2, 2)
 
