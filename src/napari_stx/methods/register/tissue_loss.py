@@ -9,21 +9,27 @@ also varies with the genes that are expressed, so a stain overrules it.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 import cv2
 import numpy as np
 
 from napari_stx.methods.register.blocks import patches, widened, window_sums
 from napari_stx.methods.register.bundle_adjustment import BundleAdjustment
-from napari_stx.methods.register.features import Features, shrinkage, total
+from napari_stx.methods.register.features import Features, shrinkage
+from napari_stx.methods.register.pictures import (
+    BLOCK,
+    Gram,
+    aligned_pictures,
+    band_passed,
+    blurred_pictures,
+    local_gram,
+    sample_places,
+)
 from napari_stx.methods.register.warps import TileTransforms
 from napari_stx.model.experiment import Image
 from napari_stx.model.tasks import Arrays
-from napari_stx.numerics.blur import filter_known
 from napari_stx.numerics.quantiles import quantile_where
 
-_BLOCK = 4  # pixels of a picture along a block's side
 _ALIKE = 0.7  # the correlation at which two rounds show the same thing
 _SAME = 0.8  # the same for outlines alone, in which any two nuclei are somewhat alike
 _SOFT = 0.8  # of a stain's detail: in the benchmarks resampling leaves 0.85, and a 4 px blur 0.7
@@ -34,8 +40,6 @@ _CALLING = 0.08  # of the matched spots: simulated MERFISH has 0.17 if lost, and
 _SEVERAL_NUCLEI = 100  # blocks
 _REACH = 8  # blocks without evidence over which a loss is taken to go on
 _SMALLEST = 9  # blocks: less is one window's opinion
-
-_Gram = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 def loss_grid(shape: tuple[int, int], unit: float) -> tuple[int, int]:
@@ -95,30 +99,30 @@ def find_losses(
         if len(some) < 2:
             continue
         layers = [[features[image] for image in shown[r]] for r in some]
-        at = [_places(shown[r][0], maps, (rows, columns)) for r in some]
+        at = [sample_places(shown[r][0], maps, (rows, columns)) for r in some]
         if role == "signal":
-            pictures = _pictures([[one.haze for one in layer] for layer in layers], at)
-            covered[some] = np.isfinite(pictures[:, ::_BLOCK, ::_BLOCK])
-            glow = _band(pictures, 1, 4)
+            pictures = aligned_pictures([[one.haze for one in layer] for layer in layers], at)
+            covered[some] = np.isfinite(pictures[:, ::BLOCK, ::BLOCK])
+            glow = band_passed(pictures, 1, 4)
             gone, intact = _compare(glow, haze=True)
             if (gone := gone & _scarce(spots[some], intact)).any():
-                light = _pictures([[one.thumbnail for one in layer] for layer in layers], at)
-                gone &= _outshines(glow, _band(light - pictures, 1, 4))
+                light = aligned_pictures([[one.thumbnail for one in layer] for layer in layers], at)
+                gone &= _outshines(glow, band_passed(light - pictures, 1, 4))
             # One crowded gene is a glow of its own, so without barcodes it takes several.
             gone &= codes is not None or min(map(len, layers)) > 1
             gone = missed(gone & ~vouched[some].any((1, 2), keepdims=True), some)
         else:
-            pictures = _pictures([[layer[0].thumbnail] for layer in layers], at)
-            smooth = _blurred(pictures, 1)
-            fine, coarse = pictures - smooth, smooth - _blurred(pictures, 3)
-            outlines = _local_gram(coarse)
+            pictures = aligned_pictures([[layer[0].thumbnail] for layer in layers], at)
+            smooth = blurred_pictures(pictures, 1)
+            fine, coarse = pictures - smooth, smooth - blurred_pictures(pictures, 3)
+            outlines = local_gram(coarse)
             gone, intact = _compare(fine + coarse, haze=False)
             rims = np.array([_steepness(layer[0].thumbnail, model.shape) for layer in layers])
             rims /= np.quantile(rims, 0.5, method="higher") + 1e-30
             # Noise adds to the steepness, which may thus show a slight blur but not a great one.
             sharpness[some] = np.minimum(_sharpness(fine, coarse), np.maximum(rims, _SOFT))
             vouched[some] |= intact
-            found["defocused"][some] |= _defocused(_local_gram(fine), outlines, spots[some])
+            found["defocused"][some] |= _defocused(local_gram(fine), outlines, spots[some])
             found["foreign"][some] |= _foreign(coarse, outlines) & (role == "nuclei")
         lost[some] |= _regions(gone, intact)
         found["lost_stain"] |= lost & (role != "signal")
@@ -135,31 +139,6 @@ def find_losses(
     return found
 
 
-def _places(image: Image, maps: TileTransforms, blocks: tuple[int, int]) -> np.ndarray:
-    """The (y, x) at which each pixel of an aligned picture lies in an image's unaligned one."""
-    shape = np.array(maps.model.shape)
-    size = np.multiply(blocks, _BLOCK)
-    extent = shape - shape % shrinkage(maps.model.shape)
-    # One block more on each side lets linear interpolation reach the edges.
-    nodes = np.moveaxis(np.indices((blocks[0] + 2, blocks[1] + 2)), 0, -1)
-    centres = (nodes.reshape(-1, 2) - 0.5) * shape / blocks - 0.5
-    raw = maps.to_raw(maps.model.images.index(image), maps.to_fitted(centres))
-    at = ((raw + 0.5) * size / extent - 0.5).astype("f4").reshape(nodes.shape)
-    return cv2.resize(at, None, fx=_BLOCK, fy=_BLOCK)[_BLOCK:-_BLOCK, _BLOCK:-_BLOCK]
-
-
-def _pictures(layers: Sequence[Sequence[np.ndarray]], places: Sequence[np.ndarray]) -> np.ndarray:
-    """The sum of each round's thumbnails, small and aligned; NaN beyond them."""
-    pictures = []
-    for layer, at in zip(layers, places, strict=True):
-        small = cv2.resize(total(layer), at.shape[1::-1], interpolation=cv2.INTER_AREA)
-        y, x = cv2.split(at)
-        out = cv2.remap(small, x, y, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
-        out[(np.minimum(y, x) <= -1) | (y >= at.shape[0]) | (x >= at.shape[1])] = np.nan
-        pictures.append(out)
-    return np.array(pictures)
-
-
 def _outshines(glow: np.ndarray, sparkle: np.ndarray) -> np.ndarray:
     """Whether each round's haze is the tissue's own, and not only light that spots scatter."""
     haze, spots = (np.nansum(band**2, axis=(1, 2), keepdims=True) for band in (glow, sparkle))
@@ -173,33 +152,6 @@ def _scarce(spots: np.ndarray, intact: np.ndarray) -> np.ndarray:
     return local <= _LOST * np.reshape(usual, (-1, 1, 1))
 
 
-def _band(pictures: np.ndarray, narrow: float, wide: float) -> np.ndarray:
-    return _blurred(pictures, narrow) - _blurred(pictures, wide)
-
-
-def _blurred(pictures: np.ndarray, sigma: float) -> np.ndarray:
-    blur = partial(cv2.GaussianBlur, ksize=(0, 0), sigmaX=sigma)
-    return np.array([filter_known(blur, picture) for picture in pictures])
-
-
-def _local_gram(bands: np.ndarray) -> _Gram:
-    """Around each block: the rounds' products, energies and correlations, and which are seen."""
-    count, rows, columns = len(bands), bands.shape[1] // _BLOCK, bands.shape[2] // _BLOCK
-    unknown = np.isnan(bands)
-    scaled = bands / (np.fmax.reduce(np.abs(bands), None, initial=0) + np.float32(1e-30))
-    scaled[unknown] = 0
-    # With the blocks along the last axis, numpy's loops over them are long.
-    split = scaled.reshape(count, rows, _BLOCK, columns, _BLOCK).transpose(0, 2, 4, 1, 3)
-    split = split.reshape(count, _BLOCK**2, -1)
-    gram = np.empty((count, count, rows * columns), np.float32)
-    for r in range(count):
-        gram[r, r:] = gram[r:, r] = np.einsum("pb,rpb->rb", split[r], split[r:])
-    gram = window_sums(gram.reshape(count, count, rows, columns), 3)
-    energy = gram[range(count), range(count)] + 1e-12
-    blind = unknown.view(np.uint32).reshape(count, rows, _BLOCK, columns).any(2)  # 4 pixels at once
-    return gram, energy, gram / np.sqrt(energy * energy[:, None]), ~widened(blind, 1)
-
-
 def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
     """The (round, rows, columns) blocks that lack the structure of the others, and that have it.
 
@@ -207,7 +159,7 @@ def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
     the first, as cells come off after it. A crowded gene adds `haze` to a round, so another round
     has lost its haze only where it is also flat.
     """
-    gram, energy, correlation, seen = _local_gram(bands)
+    gram, energy, correlation, seen = local_gram(bands)
     count, rows, columns = seen.shape
     alike = (correlation > _ALIKE) & seen & seen[:, None]
     alike[range(count), range(count)] = False
@@ -265,7 +217,7 @@ def _steepness(thumbnail: np.ndarray, shape: tuple[int, int]) -> float:
     return float(fine / (coarse + 1e-30))
 
 
-def _foreign(coarse: np.ndarray, outlines: _Gram) -> np.ndarray:
+def _foreign(coarse: np.ndarray, outlines: Gram) -> np.ndarray:
     """The rounds that share under half of their nuclei with any other, and contradict it.
 
     A round that has lost cells, or has moved far, shows none where the others have none.
@@ -282,7 +234,7 @@ def _foreign(coarse: np.ndarray, outlines: _Gram) -> np.ndarray:
     return ~(same | same.T).any(1)
 
 
-def _defocused(fine: _Gram, coarse: _Gram, spots: np.ndarray) -> np.ndarray:
+def _defocused(fine: Gram, coarse: Gram, spots: np.ndarray) -> np.ndarray:
     """The blocks with few spots where a stain has the others' outlines, but not their detail."""
     detail, power, _, _ = fine
     outline, energy, correlation, seen = coarse

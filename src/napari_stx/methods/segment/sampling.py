@@ -44,12 +44,12 @@ def sample_stain(stain: Raster) -> list[Sample]:
     return sorted(stained_windows(stain), key=lambda sample: -sample.energy.max())
 
 
-def stained_windows(stain: Raster) -> list[Sample]:
+def stained_windows(stain: Raster, count: int = _WINDOWS) -> list[Sample]:
     """A few windows from all over the slide that show more than noise."""
     samples: list[Sample] = []
     windows = scattered(stain, _SIDE // (stain.data.ndim - 1))
-    while some := list(islice(windows, _WINDOWS - len(samples))):
-        progress("Measuring the stain", len(samples), _WINDOWS)
+    while some := list(islice(windows, count - len(samples))):
+        progress("Measuring the stain", len(samples), count)
         samples += filter(None, side_by_side(partial(_sample, stain), some))
     return samples
 

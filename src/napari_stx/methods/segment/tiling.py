@@ -1,7 +1,7 @@
 """From a function that labels one patch to the labels of a whole slide.
 
 Patches overlap by a halo. An object belongs to the chunk that holds its centre, and is kept as a
-box and a mask of bits, from which any chunk of the label image is painted when it is read.
+box and runs of pixels, from which any chunk of the label image is painted when it is read.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ import numpy as np
 import shapely
 from dask.tokenize import tokenize
 
+from napari_stx.methods.segment.packed import mask_of, pack, paint
 from napari_stx.model.errors import InputError
-from napari_stx.model.labels import crops, lazy, lazy_labels, occupied_windows, survey, window_at
+from napari_stx.model.labels import lazy, lazy_labels, occupied_windows, window_at
 from napari_stx.model.raster import Array, Raster, as_raster, load
 from napari_stx.model.results import counted
+from napari_stx.model.runs import encode
 from napari_stx.model.tasks import Arrays, Outputs, chunk_side, run_tasks
 from napari_stx.model.work import not_measured, passed, record, track
 from napari_stx.numerics.components import components
@@ -194,7 +196,8 @@ def _load(patch: Array) -> np.ndarray:
 
 def _own_objects(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays:
     labels = backend(*map(_load, patches))
-    found = survey(labels)
+    runs = encode(labels)
+    found = runs.survey()
     offset = np.array((0, *chunk.corner)[-labels.ndim :])
     pixels = found["pixels"][:, None]
     centre = (found["sums"] + pixels * offset) / pixels
@@ -202,34 +205,14 @@ def _own_objects(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays
     depth = np.minimum(centre[:, -2:] - start, end - centre[:, -2:]).min(1)
     # Two patches may put a centre on either side of their seam: both keep it, and one is dropped.
     mine = depth >= -(found["high"] - found["low"])[:, -2:].min(1) / 4
-    found = {name: column[mine] for name, column in found.items()}
-    return {**_pack(labels, found, offset), "centre": centre[mine], "depth": depth[mine]}
+    return {**pack(runs, found, offset, mine), "centre": centre[mine], "depth": depth[mine]}
 
 
 def _own_pixels(backend: Backend, patches: list[Array], chunk: Chunk) -> Arrays:
     labels = backend(*map(_load, patches))[..., *chunk.inner]
     offset = np.array((0, *(side.start for side in chunk.core))[-labels.ndim :])
-    return _pack(labels, survey(labels), offset)
-
-
-def _pack(labels: np.ndarray, found: Arrays, offset: np.ndarray) -> Arrays:
-    bits = [np.packbits(crop) for crop in crops(labels, found)]
-    return {
-        "id": found["id"],
-        "low": found["low"] + offset,
-        "high": found["high"] + offset,
-        "bits": np.concatenate([np.empty(0, np.uint8), *bits]),
-        "starts": np.cumsum([0, *map(len, bits)]),
-    }
-
-
-def _unpack(part: Arrays, index: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """An object's mask between two corners that lie in its box."""
-    corner = part["low"][index]
-    shape = part["high"][index] - corner
-    bits = part["bits"][part["starts"][index] : part["starts"][index + 1]]
-    mask = np.unpackbits(bits, count=shape.prod()).view(bool).reshape(shape)
-    return mask[tuple(map(slice, low - corner, high - corner))]
+    runs = encode(labels)
+    return pack(runs, runs.survey(), offset, np.ones(len(runs.id), bool))
 
 
 def _duplicates(
@@ -244,14 +227,14 @@ def _duplicates(
     read = functools.lru_cache(16)(outputs.__getitem__)
 
     def mask(i: int, start: np.ndarray, stop: np.ndarray) -> np.ndarray:
-        return _unpack(read(chunk[i]), index[i], start, stop)
+        return mask_of(read(chunk[i]), index[i], start, stop)
 
     rivals = []
     for pair in track(pairs.tolist(), "Joining chunks") if len(pairs) else ():
         start, stop = low[pair].max(0), high[pair].min(0)
         if (start < stop).all():
             shared = (mask(pair[0], start, stop) & mask(pair[1], start, stop)).sum()
-            if 2 * shared > min(mask(i, low[i], high[i]).sum() for i in pair):
+            if 2 * shared > min(read(chunk[i])["pixels"][index[i]] for i in pair):
                 rivals.append(sorted(pair, key=lambda i: -depth[i]))
     dropped = np.zeros(len(chunk), bool)
     for winner, loser in sorted(rivals, key=lambda pair: -depth[pair[0]]):
@@ -282,8 +265,5 @@ def _paint(
     stop = np.array([*planes, *(side.stop for side in window)])
     out = np.zeros(stop - start, dtype)
     for (part,), ids in sources:
-        low, high = np.maximum(part["low"], start), np.minimum(part["high"], stop)
-        for i in np.flatnonzero((low < high).all(1) & (ids > 0)).tolist():
-            box = tuple(map(slice, low[i] - start, high[i] - start))
-            out[box][_unpack(part, i, low[i], high[i])] = ids[i]
+        paint(out, start, part, ids)
     return out

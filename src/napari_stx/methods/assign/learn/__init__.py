@@ -114,7 +114,7 @@ def _usable(cell_stain: Raster | None) -> Raster | None:
 
     if cell_stain is None:
         return None
-    if stained_windows(stain := as_raster(cell_stain)):
+    if stained_windows(stain := as_raster(cell_stain), count=1):
         passed("cell_stain", "The cell stain helps to shape the cells.")
         return stain
     not_measured("cell_stain", "The cell stain shows nothing but noise, and is not used.")
