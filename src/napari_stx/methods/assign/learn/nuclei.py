@@ -38,9 +38,10 @@ class NuclearFeatures:
         shape[:, SIZE], shape[:, DEPTH] = np.log(seeds.radius), _COLUMN
         np.log(seeds.half_depth / seeds.radius, out=shape[:, DEPTH], where=seeds.half_depth > 0)
         cells = np.arange(len(seeds), dtype=np.int32)
-        whole, core = (find_pairs(ground, shape, reach) for reach in (1, _CORE))
         nucleus = np.full(len(ground), -1, np.int32)
-        nucleus[whole.point] = whole.spread(cells)
+        for reach in (1, (1 + _CORE) / 2, _CORE):  # Where two overlap, the deeper has the node.
+            core = find_pairs(ground, shape, reach)
+            nucleus[core.point] = core.spread(cells)
         nucleus[: ground.molecules] = ground.nucleus
         self._part = 2 * nucleus + 1
         """Twice its nucleus for a point in a core, and one more in a rim."""
