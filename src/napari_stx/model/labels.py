@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import cv2
@@ -239,20 +240,26 @@ def trace_outlines(labels: Raster) -> pd.Series:
     Outlines stay within a pixel of the pixels' edges. A volume gives each label's projection
     along z, and a label in several pieces gives a MultiPolygon.
     """
-    cut: set[int] = set()
-    pieces: dict[int, list[shapely.Geometry]] = {}
-    for part in map_chunks(_trace, labels, "Tracing outlines"):
-        blobs = np.split(part["wkb"], part["ends"])[:-1]
-        for label, blob in zip(part["id"].tolist(), blobs, strict=True):
-            pieces.setdefault(label, []).append(shapely.from_wkb(blob.tobytes()))
-        cut.update(part["id"][part["on_edge"]].tolist())
-    ids = sorted(pieces)
-    cut.update(i for i in ids if len(pieces[i]) > 1)
-    shapes = [_simplify(shapely.union_all(pieces[i])) if i in cut else pieces[i][0] for i in ids]
     corner = np.array(labels.origin_um[::-1]) - labels.pixel_um / 2
-    placed = shapely.transform(np.array(shapes, object), lambda xy: xy * labels.pixel_um + corner)
-    placed = [shape if shape.is_valid else _fill_holes(shape) for shape in placed]
-    return pd.Series(placed, pd.Index(ids, np.int64, name="cell_id"), object)
+
+    def placed(shapes: np.ndarray) -> np.ndarray:
+        return _valid(shapely.transform(shapes, lambda xy: xy * labels.pixel_um + corner))
+
+    parts = map_chunks(_trace, labels, "Tracing outlines")
+    ids, count = np.unique(np.concatenate([part["id"] for part in parts]), return_counts=True)
+    out, pieces = np.empty(len(ids), object), dict[int, list[shapely.Geometry]]()
+    for part in parts:
+        blob, ends = part["wkb"].tobytes(), [0, *part["ends"].tolist()]
+        shapes = shapely.from_wkb(np.array([blob[a:b] for a, b in pairwise(ends)], object))
+        cut = part["on_edge"] | (count[rows := ids.searchsorted(part["id"])] > 1)
+        out[rows[~cut]] = placed(shapes[~cut])
+        for row, shape in zip(rows[cut].tolist(), shapes[cut], strict=True):
+            pieces.setdefault(row, []).append(shape)
+            if len(pieces[row]) == count[row]:
+                out[row] = shapely.union_all(pieces.pop(row))
+        whole = [row for row in rows[cut].tolist() if row not in pieces]
+        out[whole] = placed(_simplified(out[whole]))
+    return pd.Series(out, pd.Index(ids, np.int64, name="cell_id"), object)
 
 
 def paint_outlines(outlines: pd.Series, like: Raster | None = None) -> Raster:
@@ -302,16 +309,25 @@ def _trace(block: Array, corner: tuple[int, int]) -> Arrays:
     found = survey(labels)
     low, high = found["low"][:, -2:], found["high"][:, -2:]
     on_edge = ((low == 0) | (high == labels.shape[-2:])).any(1)
-    blobs = []
-    for crop, start, cut in zip(crops(labels, found), low + corner, on_edge, strict=True):
-        projection = crop.any(0) if crop.ndim == 3 else crop
+    rings, owner = list[np.ndarray](), list[int]()
+    for row, crop in enumerate(crops(labels, found)):
+        projection = (crop.any(0) if crop.ndim == 3 else crop).view(np.uint8)
         # Contours run through pixel centres; on a doubled grid those round to pixel corners.
-        doubled = projection.view(np.uint8).repeat(2, 0).repeat(2, 1)
-        rings, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        parts = [shapely.polygons((ring[:, 0] + 1) // 2 + start[::-1]) for ring in rings]
-        shape = parts[0] if len(parts) == 1 else shapely.multipolygons(parts)
-        shape = shape if shape.is_valid else _fill_holes(shape)
-        blobs.append((shape if cut else _simplify(shape)).wkb)
+        doubled = cv2.resize(projection, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
+        own, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        rings += own
+        owner += [row] * len(own)
+    shapes = np.empty(len(low), object)
+    if rings:
+        ring = np.repeat(np.arange(len(rings)), list(map(len, rings)))
+        xy = (np.concatenate(rings)[:, 0] + 1) // 2 + (low + corner)[owner, ::-1][ring]
+        parts = shapely.polygons(shapely.linearrings(xy, indices=ring))
+        shapes[owner], split = parts, np.bincount(owner)[owner] > 1
+        if split.any():
+            shapely.multipolygons(parts[split], np.compress(split, owner), out=shapes)
+    shapes = _valid(shapes)
+    shapes[~on_edge] = _simplified(shapes[~on_edge])
+    blobs = shapely.to_wkb(shapes)
     return {
         "id": found["id"],
         "on_edge": on_edge,
@@ -327,13 +343,22 @@ def _fill_holes(shape: shapely.Geometry) -> shapely.Geometry:
     return shapely.union_all(shapely.polygons(rings))
 
 
-def _simplify(shape: shapely.Geometry) -> shapely.Geometry:
-    if shape.geom_type != "Polygon" or shape.interiors:
-        shape = _fill_holes(shape)
+def _valid(shapes: np.ndarray) -> np.ndarray:
+    for row in np.flatnonzero(~shapely.is_valid(shapes)):
+        shapes[row] = _fill_holes(shapes[row])
+    return shapes
+
+
+def _simplified(shapes: np.ndarray) -> np.ndarray:
+    plain = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON
+    for row in np.flatnonzero(~plain | (shapely.get_num_interior_rings(shapes) > 0)):
+        shapes[row] = _fill_holes(shapes[row])
     # The same corners in the same order, wherever the seams fell, simplify alike.
-    shape = shape.normalize().simplify(0).normalize()
-    simpler = shape.simplify(_SIMPLIFY_PX) if shape.area >= _EXACT_BELOW_PX else shape
-    return simpler if simpler.is_valid else shape
+    shapes = shapely.normalize(shapely.simplify(shapely.normalize(shapes), 0))
+    large = np.flatnonzero(shapely.area(shapes) >= _EXACT_BELOW_PX)
+    simpler = shapely.simplify(shapes[large], _SIMPLIFY_PX)
+    shapes[large] = np.where(shapely.is_valid(simpler), simpler, shapes[large])
+    return shapes
 
 
 def _covering_grid(shapes: np.ndarray) -> Raster:

@@ -93,22 +93,25 @@ def _merge(counts: np.ndarray, labels: np.ndarray, prior: np.ndarray, at_least: 
     """Join the pair of types that most raises the marginal likelihood, while any does."""
 
     def log_marginal(totals: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        genes = (gammaln(totals + prior) - gammaln(prior)).sum(-1)
+        genes = (gammaln(totals + prior) - empty).sum(-1)
         return genes - gammaln(totals.sum(-1) + prior.sum()) + gammaln(prior.sum()) + gammaln(cells)
 
-    def gains(i: int) -> np.ndarray:
-        gain = log_marginal(totals + totals[i], cells + cells[i]) - separate - separate[i]
-        return np.where(active & (np.arange(len(active)) != i), gain, -np.inf)
+    def gains(i: int, among: np.ndarray) -> None:
+        joined = log_marginal(totals[among] + totals[i], cells[among] + cells[i])
+        gain[i, among] = gain[among, i] = joined - separate[among] - separate[i]
 
+    empty = gammaln(prior)
     _, labels, cells = np.unique(labels, return_inverse=True, return_counts=True)
     totals = (np.eye(len(cells), dtype=counts.dtype)[labels].T @ counts).astype(float)
     separate, active = log_marginal(totals, cells), np.ones(len(cells), bool)
-    gain = np.array([gains(i) for i in range(len(cells))])
+    gain = np.full((len(cells),) * 2, -np.inf)
+    for i in range(1, len(cells)):
+        gains(i, np.arange(i))
     while gain.max() > 0 and active.sum() > at_least:
         i, j = divmod(int(gain.argmax()), len(cells))
         totals[i] += totals[j]
         cells[i] += cells[j]
         labels[labels == j], active[j], separate[i] = i, False, log_marginal(totals[i], cells[i])
-        gain[i] = gain[:, i] = gains(i)
+        gains(i, np.flatnonzero(active & (np.arange(len(active)) != i)))
         gain[j] = gain[:, j] = -np.inf
     return (labels[:, None] == np.flatnonzero(active)).astype(counts.dtype)

@@ -32,17 +32,31 @@ class Step(NamedTuple):
 def unit_balls(shape: np.ndarray) -> np.ndarray:
     """(cells, 4, 3): each centre, and the symmetric matrix that makes its cell a unit ball."""
     (a, b), (c, d) = shape[:, STRETCH].T, shape[:, TILT].T
-    step = np.array([[shape[:, DEPTH], c, d], [c, a, b], [d, b, -a]], np.float32) / -8
-    matrix = np.eye(3, dtype=np.float32)[..., None] + step + _squared(step) / 2
-    for _ in range(3):  # the exponential, by scaling and squaring
-        matrix = _squared(matrix)
-    balls = np.empty((len(shape), 4, 3), np.float32)
-    balls[:, 0], balls[:, 1:] = shape[:, CENTRE], (matrix * np.exp(-shape[:, SIZE])).T
+    balls, logarithm = np.empty((len(shape), 4, 3), np.float32), [shape[:, DEPTH], c, d, a, b, -a]
+    balls[:, 0] = shape[:, CENTRE]
+    _exponential(np.array(logarithm) / -8, np.exp(-shape[:, SIZE]), balls)
     return balls
 
 
-def _squared(matrices: np.ndarray) -> np.ndarray:
-    return np.einsum("ijc,jkc->ikc", matrices, matrices)
+@kernel(fastmath=True)
+def _exponential(eighths: np.ndarray, scale: np.ndarray, balls: np.ndarray) -> None:
+    """By scaling and squaring, from the upper triangles (6, cells) of an eighth of each."""
+    for c in range(len(balls)):
+        # 1 + m + m * m / 2 is half of 1 + (1 + m) * (1 + m).
+        zz, zy, zx = eighths[0, c] + 1, eighths[1, c], eighths[2, c]
+        yy, yx, xx = eighths[3, c] + 1, eighths[4, c], eighths[5, c] + 1
+        for turn in range(4):
+            k, one = (1.0, 0.0) if turn else (0.5, 0.5)
+            zz, zy, zx, yy, yx, xx = (
+                k * (zz * zz + zy * zy + zx * zx) + one,
+                k * (zz * zy + zy * yy + zx * yx),
+                k * (zz * zx + zy * yx + zx * xx),
+                k * (zy * zy + yy * yy + yx * yx) + one,
+                k * (zy * zx + yy * yx + yx * xx),
+                k * (zx * zx + yx * yx + xx * xx) + one,
+            )
+        for i, value in enumerate((zz, zy, zx, zy, yy, yx, zx, yx, xx)):
+            balls[c, 1 + i // 3, i % 3] = value * scale[c]
 
 
 def find_pairs(ground: Ground, shape: np.ndarray, reach: float, farthest: float = np.inf) -> Pairs:

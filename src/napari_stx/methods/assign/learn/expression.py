@@ -92,7 +92,7 @@ class Expression:
     ) -> np.ndarray:
         """Learn types and profiles. Returns the pairs' new `shares`."""
         parts, responsibility = self.count(pairs, features, shares), shares.responsibility.copy()
-        counts, sizes = parts[0] + parts[1], parts.sum(2)
+        counts, sizes = parts[0] + parts[1], _totals(parts, 0)[..., 0]
         mix = sizes / (sizes.sum(0) + 1e-6)
         expected = sizes @ (counts / _totals(counts) if retype else self.expected)
         preference = (parts.sum(1) + _EVEN) / (expected + _EVEN)
@@ -115,9 +115,9 @@ class Expression:
         contrast = (seeded * np.log(without[: len(seeded)] / untyped)).sum() / (seeded.sum() + 1)
         self.has_types |= bool(contrast > _LEAST_CONTRAST)
         # A type counts for as many molecules as best predict those in nuclei, one by one.
-        c, g = np.nonzero(parts[1] > 0.7)
+        c, g = np.divmod(np.flatnonzero(parts[1] > 0.7), self.ground.genes)
         rest = (counts[c, g] - 1).clip(0) + _ALPHAS * without[c, g]
-        size = counts.sum(1)[c] - 1 + _ALPHAS
+        size = _totals(counts, 0)[c, 0] - 1 + _ALPHAS
         alpha = _ALPHAS[np.argmax(np.log(rest / size) @ parts[1, c, g])]
         profiles = counts + alpha * self.expected
         total = _totals(profiles)
@@ -142,8 +142,9 @@ class Expression:
         return out
 
 
-def _totals(counts: np.ndarray) -> np.ndarray:
-    return counts.sum(1, keepdims=True) + 1e-6
+def _totals(counts: np.ndarray, least: float = 1e-6) -> np.ndarray:
+    """Over the genes. A product is several times as quick as a sum."""
+    return (counts @ np.ones(counts.shape[-1], counts.dtype))[..., None] + least
 
 
 @kernel(fastmath=True)

@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from napari_stx.methods.assign.learn.births import give_birth, lay_scan
 from napari_stx.methods.assign.learn.deaths import cull
 from napari_stx.methods.assign.learn.ellipsoid_mixture import EllipsoidMixture
+from napari_stx.methods.assign.learn.ellipsoids import SIZE
 from napari_stx.methods.assign.learn.ground import lay_ground
 from napari_stx.methods.assign.learn.stain import Stain
 from napari_stx.methods.assign.seeds import Points, Seeds, centroids
@@ -18,8 +19,8 @@ from napari_stx.model.tasks import Arrays
 
 _LEANING = 1.4  # in depth, a near tie with the neuropil goes to the cell; set on simulated sections
 _SLIGHT = 0.01  # a responsibility that cannot win
-_ROUNDS = 5  # of genes and shapes
-_RETYPE_AT, _BIRTHS_AT = (0, 3), (0, 1, 2, 3)
+_ROUNDS = (4, 6)  # of genes and shapes: the fewest, and the most while cells still change in size
+_SETTLED = 0.06  # the mean change of their log sizes in a round; sections end at 0.01 to 0.04
 # What the posterior cannot know, from simulated sections with all nuclei and with a fifth removed:
 _BLURRED, _BLURRED_IF_ALIKE = 0.7, 0.5  # of the borders' sharpness
 _TOSS_UP = 0.65  # what blurring leaves of a posterior at least
@@ -75,15 +76,19 @@ def _with_depth(points: Points, seeds: Seeds, nucleus: np.ndarray) -> tuple[Poin
 
 def _fit(model: EllipsoidMixture, births: bool) -> None:
     scan = None
-    for turn in range(_ROUNDS):
-        model.update_genes(retype=turn in _RETYPE_AT)
+    for turn in range(1, _ROUNDS[1] + 1):
+        size = model.shape[: model.nuclei, SIZE].copy()
+        model.update_genes(retype=turn % 2 == 1)
         model.update_shapes()
         model.e_step()
         model.update_shapes()
         model.pair_up()
         model.update_dispersion()
         cull(model)
-        if births and turn in _BIRTHS_AT:
+        settled = abs(model.shape[: model.nuclei, SIZE] - size).mean() < _SETTLED
+        if turn == _ROUNDS[1] or (turn >= _ROUNDS[0] and settled):
+            break
+        if births:
             give_birth(model, scan := scan or lay_scan(model))
     model.update_genes()
     model.update_shapes()

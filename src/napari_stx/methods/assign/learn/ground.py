@@ -19,6 +19,7 @@ BLOCK = 2.0
 """The side of the squares by which points are sorted."""
 _AROUND = 3  # blocks; the ground reaches so far from any nucleus or crowd
 _CROWD = 5  # molecules in a block
+_STEP = (0.4, 0.55)  # between nodes; the more molecules a cell has, the finer
 _LAYER = 1.0  # the greatest step between nodes along z
 _THICKEST = 4  # over a flat mask, lest z in another unit shred the cells
 
@@ -108,7 +109,7 @@ def lay_ground(points: Points, nucleus: np.ndarray, seeds: Seeds) -> Ground:
     source = np.flatnonzero(block >= 0)
     source = source[_order(block[source])]
     zyx, block = zyx[source], block[source]
-    step = float(np.clip(4 / np.sqrt(len(source) / len(seeds) + 1), 0.4, 0.55))
+    step = float(np.clip(4 / np.sqrt(len(source) / len(seeds) + 1), *_STEP))
     nodes, node_block, volume = _nodes(zyx, block, centre, places, step)
     sizes = np.zeros((2, table.shape[0], table.shape[1] + 1), np.int64)
     sizes[:, *places.T] = [np.bincount(one, minlength=len(places)) for one in (block, node_block)]

@@ -36,7 +36,7 @@ class Shares:
     """The arrays of an E step, which are filled again and again."""
 
     def __init__(self, pairs: int) -> None:
-        rows = np.zeros((7, pairs), np.float32)
+        rows = np.empty((7, pairs), np.float32)
         self.terms = rows[:3]
         self.depth = rows[3]
         """1 - u: 1 at the cell's centre, and 0 on its surface."""
