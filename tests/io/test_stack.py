@@ -67,6 +67,13 @@ def test_windows_side_by_side_decode_a_strip_once_and_a_new_file_anew(tmp_path, 
         assert strips == [3, 4]
 
 
+def test_a_file_replaced_between_reads_gives_no_mixture_of_old_and_new(tmp_path):
+    stack = stack_of(save(tmp_path / "a.tif", PIXELS, **WAYS["strips"]))
+    stack[2, 15:25, :30]
+    save(tmp_path / "a.tif", PIXELS // 99, **WAYS["strips"])
+    assert_array_equal(stack[:], PIXELS // 99)
+
+
 def test_the_token_follows_the_file_and_the_frames(tmp_path):
     path = save(tmp_path / "a.tif", PIXELS)
     before = stack_of(path)

@@ -139,7 +139,8 @@ def _imaged_part(wanted: range, size: int) -> tuple[slice, slice]:
 def _frames(source: PixelSource, frames: list[int], window: Window) -> Iterator[np.ndarray]:
     try:
         if source.strides is None:
-            yield from formats.module(source.kind, source.path).read(source, frames, window)
+            reader = formats.module(source.kind, source.path)
+            yield from reader.read(source.restamped(), frames, window)
             return
         with Path(source.path).open("rb") as file:
             for frame in frames:

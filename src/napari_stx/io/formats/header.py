@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -47,9 +47,12 @@ class PixelSource:
     @classmethod
     def of(cls, path: Path, kind: str, shape: Sequence[int], dtype: object) -> PixelSource:
         """A source for the file as it is now."""
-        status = path.stat()
-        size, stamp = (int(shape[0]), int(shape[1])), (status.st_size, status.st_mtime_ns)
+        size, stamp = (int(shape[0]), int(shape[1])), _stamp(path)
         return cls(str(path), kind, size, np.dtype(dtype).str, stamp)  # type: ignore[call-overload]
+
+    def restamped(self) -> PixelSource:
+        """With the file's present stamp, under which readers keep what they have decoded."""
+        return replace(self, stamp=_stamp(Path(self.path)))
 
     def packed(self, offset: int, shape: Sequence[int]) -> np.ndarray:
         """Declare that planes lie end to end from `offset`, and give their frames."""
@@ -59,6 +62,11 @@ class PixelSource:
         if offset + count * plane > self.stamp[0]:
             raise ValueError(f"it has {self.stamp[0]} of {offset + count * plane} bytes")
         return (offset + np.arange(count, dtype=np.int64) * plane).reshape(shape)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass
