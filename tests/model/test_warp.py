@@ -63,6 +63,15 @@ def test_any_turn_flip_or_bend_equals_bicubic_interpolation_up_to_the_rim(warp):
         np.testing.assert_allclose(found, np.where(seen, expected, np.nan), atol=0.04)
 
 
+def test_an_unknown_focus_and_a_read_only_target_are_refused():
+    pixels = np.ones((2, 60, 80), "f4")
+    with pytest.raises(ValueError, match="finite"):
+        tile(Warp(dz=np.nan), pixels).read(IMAGE)
+    pixels.flags.writeable = False
+    with pytest.raises(ValueError, match="writable"):
+        tile(Warp(dz=0.5), pixels).read(IMAGE, out=pixels)
+
+
 def test_a_shift_by_whole_pixels_keeps_the_values_and_spreads_no_gap():
     pixels = np.random.default_rng(0).random((1, 60, 80), "f4")
     pixels[0, 20, 30] = np.nan

@@ -34,6 +34,8 @@ def resample(
     `nodes` is a (3, rows, columns) grid of how far in z, y and x a raw voxel lies from the one
     that it fills. `down` and `across` place the rows and columns of `out` on that grid.
     """
+    if not np.isfinite(nodes).all():
+        raise ValueError("A warp must be finite.")
     left = across.astype(int)
     lines = np.zeros((*nodes.shape[:2], len(across) + _WIDTH), np.float32)
     share = (across - left).astype(np.float32)

@@ -68,8 +68,10 @@ class Warp:
         """
         shape = len(raw), *(s.stop - s.start for s in window)
         out = np.empty(shape, np.float32) if out is None else out
-        if (out.shape, out.dtype, out.flags.c_contiguous) != (shape, np.float32, True):
-            raise ValueError(f"out must be a C-contiguous float32 array of shape {shape}.")
+        if (out.shape, out.dtype, out.flags.carray) != (shape, np.float32, True):
+            raise ValueError(
+                f"out must be a writable, C-contiguous float32 array of shape {shape}."
+            )
         corner = np.array([w.start - s.start for w, s in zip(window, source, strict=True)])
         steps, refocused = np.rint(self.matrix[:, 2]), len(raw) > 1 and any((self.dz, *self.tilt))
         if not raw.size or not out.size:

@@ -42,6 +42,14 @@ def test_every_hot_pixel_is_found_wherever_it_lies(shape):
     np.testing.assert_array_equal(hot_pixels(plane), expected)
 
 
+def test_lone_photons_are_not_hot():
+    counts = np.zeros((128, 128), "u2")
+    counts[::8, ::8] = 1
+    counts[:24][::8, ::8] = 0
+    counts[:24] = np.indices((24, 128)).sum(0) % 2  # a slack of just under one count
+    np.testing.assert_array_equal(read(counts), counts)
+
+
 @pytest.mark.parametrize("side", [30, 150])
 def test_few_or_many_spots_are_restored_below_any_ceiling(side):
     places = np.mgrid[15:side:30, 15:side:30].reshape(2, -1).T + 0.3
@@ -88,6 +96,22 @@ def test_unmixing_is_a_product_in_which_missing_pixels_are_dark_and_stay_missing
     np.testing.assert_allclose(stack, expected, atol=1e-5)
     with pytest.raises(ValueError, match="cannot unmix 4 images"):
         unmix(stack[:4], matrix)
+
+
+def test_an_unknown_weight_is_not_taken_for_none():
+    unmix(stack := np.ones((2, 3), "f4"), np.array([[1, np.nan], [0, 1]]))
+    np.testing.assert_array_equal(stack, [[np.nan] * 3, [1] * 3])
+
+
+@pytest.mark.parametrize(
+    "change", [lambda s: band_pass(s, 1, 2), lambda s: unmix(s, np.eye(1) * 2)]
+)
+def test_read_only_pixels_are_not_written_to(change):
+    stack = np.ones((1, 1, 5, 5), "f4")
+    stack.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        change(stack)
+    assert (stack == 1).all()
 
 
 def test_the_edge_of_what_is_missing_does_not_ring():

@@ -44,7 +44,7 @@ def band_pass(
     along_z /= along_z.sum(1).max()
     absent = np.empty(planes, bool)
     for image in stack:
-        volume = np.ascontiguousarray(image, np.float32)
+        volume = np.require(image, np.float32, ("C", "A", "W"))
         _filter(volume, *weights, float(scale), down, across, padded, blurred, absent)
         if planes > 1 and sigma_z:
             # A plane just beyond the focus range still has the light of the one beside it.

@@ -27,7 +27,7 @@ _STEEPEST = 5.0  # a spot of sigma 0.6 px rises 4 times the range of its neighbo
 def repair(raw: np.ndarray, mend_hot_pixels: bool, restore: bool) -> np.ndarray:
     """A float32 copy of (z, y, x) pixels, with NaN for constant planes and for padding."""
     out, ranges = raw.astype(np.float32, order="C"), np.empty((len(raw), 4))
-    _mend(out, bool(mend_hot_pixels), ranges)
+    _mend(out, bool(mend_hot_pixels), raw.dtype.kind != "f", ranges)
     for plane, (low, high, plateau, hot) in zip(out, ranges.tolist(), strict=True):
         if low == high and not hot:
             plane[:] = np.nan
@@ -45,7 +45,7 @@ def repair(raw: np.ndarray, mend_hot_pixels: bool, restore: bool) -> np.ndarray:
 def hot_pixels(plane: np.ndarray) -> np.ndarray:
     """The flat indices of pixels that rise above their neighbours more steeply than light can."""
     mended = plane[None].astype(np.float32, order="C")
-    _mend(mended, True, np.empty((1, 4)))
+    _mend(mended, True, plane.dtype.kind != "f", np.empty((1, 4)))
     return np.flatnonzero(mended < plane.astype(np.float32))
 
 
@@ -60,7 +60,7 @@ def _unpad(plane: np.ndarray) -> None:
 
 
 @kernel
-def _mend(volume: np.ndarray, mend_hot_pixels: bool, ranges: np.ndarray) -> None:
+def _mend(volume: np.ndarray, mend_hot_pixels: bool, integers: bool, ranges: np.ndarray) -> None:
     """Mend (z, y, x) pixels in place, and fill a row of `ranges` for each plane.
 
     That has its least and greatest pixel, and the greatest that two in a column reach, all NaN if
@@ -70,7 +70,7 @@ def _mend(volume: np.ndarray, mend_hot_pixels: bool, ranges: np.ndarray) -> None
     size = rows * columns
     for z in range(planes if size else 0):
         plane = volume[z]
-        ranges[z, 3] = _mend_plane(plane) if mend_hot_pixels else 0
+        ranges[z, 3] = _mend_plane(plane, integers) if mend_hot_pixels else 0
         low = high = first = splat(plane[0, 0], _WIDTH)
         plateau = none = splat(-np.inf, _WIDTH)
         gaps = splat(0, _WIDTH)
@@ -89,7 +89,7 @@ def _mend(volume: np.ndarray, mend_hot_pixels: bool, ranges: np.ndarray) -> None
 
 
 @helper
-def _mend_plane(plane: np.ndarray) -> int:
+def _mend_plane(plane: np.ndarray, integers: bool) -> int:
     """Give hot pixels the second least of their four neighbours, and count them."""
     rows, columns = plane.shape
     roughness, samples, count = 0.0, 0, 0
@@ -99,6 +99,8 @@ def _mend_plane(plane: np.ndarray) -> int:
             if top >= bottom:
                 roughness, samples = roughness + top - bottom, samples + 1
     slack = 5 * roughness / max(samples, 1)
+    if integers:  # or a slack just short of one count would take every lone photon for hot
+        slack = np.rint(slack)
     for y in range(rows):
         x = 0
         while x < columns:

@@ -17,8 +17,9 @@ def unmix(stack: np.ndarray, matrix: np.ndarray) -> None:
     """
     if matrix.shape != (len(stack), len(stack)):
         raise ValueError(f"A matrix of shape {matrix.shape} cannot unmix {len(stack)} images.")
-    flat = np.ascontiguousarray(stack, np.float32)
-    targets, sources = np.nonzero(np.abs(matrix) > _NEGLIGIBLE * np.abs(matrix).max(0))
+    flat = np.require(stack, np.float32, ("C", "A", "W"))
+    negligible = np.abs(matrix) < _NEGLIGIBLE * np.abs(matrix).max(0)
+    targets, sources = np.nonzero(np.where(negligible, 0, matrix))
     starts = np.searchsorted(targets, np.arange(len(matrix) + 1))
     weights, known = matrix[targets, sources].astype("f4"), np.empty((len(matrix), _WIDTH), "f4")
     _multiply(flat.reshape(len(stack), -1), starts, sources * _WIDTH, weights, known)
