@@ -28,7 +28,7 @@ from napari_stx.numerics.windows import central_window
 _CHECK = "mask_placement"
 _SIDE = 512  # of the coarse copy
 _WINDOW = 4096  # pixels; a larger mask is read whole only if its middle does not fit
-_MOST_MOLECULES = 2_000_000
+_MOST_MOLECULES = 1_000_000
 _FEWEST_MOLECULES, _FEWEST_OBJECTS, _MANY_OBJECTS = 300, 8, 100
 # In standard deviations of the correlation over all offsets. The best of a million is about 5.
 _SEEN, _SURE = 4.0, 6.5
@@ -281,7 +281,7 @@ def _coarse(block: Array, corner: tuple[int, int], *, factor: int) -> Arrays:
     labels = load(block)
     top, left = (-at % factor for at in corner)
     picked = labels[..., top::factor, left::factor]
-    flat = picked.max(0) if picked.ndim == 3 else picked
+    flat = picked.max(0) if picked.ndim == 3 else picked.copy()  # A view would keep the chunk.
     return {"labels": flat, "at": -(-np.array(corner) // factor)}
 
 
