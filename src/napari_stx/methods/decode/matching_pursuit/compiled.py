@@ -1,4 +1,4 @@
-"""How the pursuit's loops are compiled, and the one vector instruction that they need."""
+"""How the pursuit's loops are compiled, and how they pass their state."""
 
 from __future__ import annotations
 
@@ -7,23 +7,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llvmlite import ir
 from numba import njit, types
-from numba.extending import intrinsic
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
 
-from napari_stx.numerics import jit
+from napari_stx.model import jit, lanes
+from napari_stx.numerics import lane_math
 
-# No loop allocates, and without reference counts tuples of arrays cost nothing to pass. NaN marks
-# missing pixels, so the fast-math flags that assume there is none are left out.
+# No loop allocates. Fast-math flags would lose the NaN and infinity that mark missing pixels.
 _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
-    "fastmath": {"contract", "arcp", "reassoc", "nsz", "afn"},
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
 
-_HELPERS = ("compiled.py", "least_squares.py", "scoring.py", "state.py")
-_SOURCES = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in _HELPERS))
+_HELPERS = ("compiled.py", "drawing.py", "least_squares.py", "scoring.py", "state.py")
+_FILES = (*map(Path(__file__).with_name, _HELPERS), Path(lanes.__file__), Path(lane_math.__file__))
+_SOURCES = zlib.crc32(b"".join(file.read_bytes() for file in _FILES))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -45,29 +46,39 @@ inlined = njit(inline="always", **_OPTIONS)
 LANES = 8
 
 
-def _add_lanes(_: Any, target: Any, at: Any, scale: Any, source: Any, start: Any) -> Any:
-    """``target.flat[at:][:LANES] += scale * source.flat[start:][:LANES]`` for float32, unchecked.
+class _Reference(types.Type):
+    """numba's type for the address of a named tuple."""
 
-    A spot's rows are too short for the compiler to vectorise them by itself.
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        super().__init__(f"Reference({target})")
+
+
+@register_model(_Reference)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _Reference) -> None:
+        super().__init__(manager, kind, manager.lookup(kind.target).get_value_type().as_pointer())
+
+
+@infer_getattr
+class _Fields(AttributeTemplate):
+    key = _Reference
+
+    def generic_resolve(self, kind: _Reference, name: str) -> Any:
+        return kind.target[kind.target.fields.index(name)]
+
+
+@lower_getattr_generic(_Reference)
+def _field(_: Any, builder: Any, kind: _Reference, address: Any, name: str) -> Any:
+    return builder.load(cgutils.gep_inbounds(builder, address, 0, kind.target.fields.index(name)))
+
+
+def _refer(_: Any, value: Any) -> Any:
+    """A stand-in for a named tuple, good until the kernel returns.
+
+    numba passes a tuple as hundreds of numbers, which takes most of the time of compiling.
     """
-    signature = types.void(target, types.intp, types.float32, source, types.intp)
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.FloatType(), LANES)
-
-        def address(kind: Any, array: Any, index: Any) -> Any:
-            data = context.make_array(kind)(context, builder, array).data
-            return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
-
-        to, of = address(target, *arguments[:2]), address(source, *arguments[3:])
-        factor = ir.Constant(vector, None)
-        for lane in range(LANES):
-            factor = builder.insert_element(factor, arguments[2], ir.IntType(32)(lane))
-        added = builder.fmul(factor, builder.load(of, align=4))
-        builder.store(builder.fadd(builder.load(to, align=4), added), to, align=4)
-        return context.get_dummy_value()
-
-    return signature, generate
+    return _Reference(value)(value), lambda _, b, __, a: cgutils.alloca_once_value(b, a[0])
 
 
-add_lanes: Callable[..., None] = intrinsic(_add_lanes)
+reference: Callable[[Any], Any] = intrinsic(_refer)

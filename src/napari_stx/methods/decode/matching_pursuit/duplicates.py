@@ -9,11 +9,9 @@ that gene there is around. How often spots break up at all is measured on the ca
 from __future__ import annotations
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 
 from napari_stx.model.tasks import Arrays
+from napari_stx.numerics.pairs import close_pairs
 
 from .state import FilteredPSF, MoleculeModel
 
@@ -40,12 +38,13 @@ def find_wholes(
     `lit` is (word, image).
     """
     count, light = len(calls["word"]), _light(calls)
-    place = np.c_[calls["z"], calls["y"], calls["x"]]
-    scaled = place * np.array([1.5 / psf.axial**0.5, 1 / psf.sigma, 1 / psf.sigma])
-    tree = KDTree(np.c_[scaled, 2 * _AROUND * calls["word"]])
-    pairs = tree.query_pairs(_FARTHEST, output_type="ndarray")
-    piece, whole = np.take_along_axis(pairs, np.argsort(light[pairs], axis=1, kind="stable"), 1).T
-    odds = np.exp(_log_odds(calls, lit, tree, piece, whole, model))
+    z, y, x = calls["z"] * 1.5 / psf.axial**0.5, calls["y"] / psf.sigma, calls["x"] / psf.sigma
+    y += calls["word"] * (y.max(initial=0) + 2 * _AROUND)  # each word has a field of its own
+    a, b, distance = close_pairs(np.column_stack([z, y, x]), _AROUND)
+    density, close = _density(a, b, distance, count), distance <= _FARTHEST
+    a, b, distance = np.minimum(a, b)[close], np.maximum(a, b)[close], distance[close]
+    piece, whole = np.where(light[a] <= light[b], (a, b), (b, a))
+    odds = np.exp(_log_odds(calls, lit, piece, whole, distance, density[whole], model))
     total = np.bincount(piece, odds, count)
     share = model.pieces
     for _ in range(8):
@@ -58,8 +57,9 @@ def find_wholes(
     np.maximum.at(best, piece, odds)
     sure = (odds * prior > _SURE) & (light[piece] > 0.3 * light[whole])
     linked = (chance[piece] >= 0.5) & ((odds == best[piece]) | sure)
-    graph = coo_array((np.ones(linked.sum()), (piece[linked], whole[linked])), (count, count))
-    molecule = connected_components(graph, directed=False)[1]
+    molecule, ends = np.arange(count), np.array([piece[linked], whole[linked]])
+    while np.diff(molecule[ends], axis=0).any():  # connected components, by spreading labels
+        np.minimum.at(molecule, ends, molecule[ends[::-1]])
     order = np.lexsort((light, molecule))
     return order[np.searchsorted(molecule[order], molecule, side="right") - 1], chance
 
@@ -72,7 +72,7 @@ def join_pieces(calls: Arrays, root: np.ndarray, chance: np.ndarray) -> dict[str
     """
     count, light = len(root), _light(calls)
     kept = root == np.arange(count)
-    joined = {name: values.copy() for name, values in calls.items()}
+    joined = {**calls, "score": calls["score"].copy()}
     whole_light = np.maximum(np.bincount(root, light, count), 1e-30)
     for axis in "zyx":
         joined[axis] = np.bincount(root, light * calls[axis], count) / whole_light
@@ -101,24 +101,25 @@ def _unlikeness(calls: Arrays, lit: np.ndarray, some: np.ndarray, others: np.nda
     return np.log(1.001 - (a * b).sum(1) ** 2 / ((a**2).sum(1) * (b**2).sum(1) + 1e-30))
 
 
+def _density(a: np.ndarray, b: np.ndarray, distance: np.ndarray, count: int) -> np.ndarray:
+    """How dense each call's word is in a ring around it, from the pairs of calls `a` and `b`."""
+    # The pieces of one large spot must not pass for a crowd, so only calls that stand apart count.
+    apart, packed, ring = np.ones(count), distance < _PACKED, distance > _FARTHEST
+    apart[a[packed]] = apart[b[packed]] = 0
+    around = np.bincount(a, apart[b] * ring, count) + np.bincount(b, apart[a] * ring, count)
+    return (around + 1) / (np.pi * (_AROUND**2 - _FARTHEST**2))
+
+
 def _log_odds(
     calls: Arrays,
     lit: np.ndarray,
-    tree: KDTree,
     piece: np.ndarray,
     whole: np.ndarray,
+    distance: np.ndarray,
+    density: np.ndarray,
     model: MoleculeModel,
 ) -> np.ndarray:
     """That each of `piece` is part of its `whole`, where spots often break up."""
-    distance = np.linalg.norm(tree.data[piece] - tree.data[whole], axis=1)
-    # The pieces of one large spot must not pass for a crowd, so only calls that stand apart count.
-    packed = np.r_[piece, whole][np.tile(distance < _PACKED, 2)]
-    apart = KDTree(np.delete(tree.data, packed, axis=0))
-    wide, close = (
-        apart.query_ball_point(tree.data[whole], r, return_length=True)
-        for r in (_AROUND, _FARTHEST)
-    )
-    density = (wide - close + 1) / (np.pi * (_AROUND**2 - _FARTHEST**2))
     unlike = _unlikeness(calls, lit, piece, whole) - model.unlike
     unlike[lit[calls["word"][piece]].sum(1) < 3] = 0  # too few images to tell by
     dimness = -np.log(calls["amplitude"][piece])
@@ -127,9 +128,8 @@ def _log_odds(
     odds += np.maximum(dimness, -0.5) * np.clip(1.2 / model.spread**2, 2, 3) + 4 * swamped
     odds += 2 * calls["size"][whole] - 0.7 * np.minimum(np.arcsinh(calls["score"][piece]), 4)
     # Molecules seldom lie in a heap, and pieces do.
-    heap = np.bincount(
-        np.r_[piece, whole], np.tile((distance < 5) & (unlike < -1.5), 2), len(tree.data)
-    )
+    heaped, count = (distance < 5) & (unlike < -1.5), len(calls["word"])
+    heap = np.bincount(piece, heaped, count) + np.bincount(whole, heaped, count)
     odds += 2 * np.clip(np.maximum(heap[piece], heap[whole]) - 1, 0, 3) * (unlike < 0)
     # Where all spots are of one size, two that look like any other are two molecules.
     usual = np.maximum(calls["size"][piece], calls["size"][whole]) < model.size + 0.15

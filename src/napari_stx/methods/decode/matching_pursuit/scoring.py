@@ -1,22 +1,28 @@
-"""The log odds that a reading is a molecule of each codeword, against stray light and noise."""
+"""The log odds that a reading is a molecule of each codeword, against stray light and noise.
+
+The likeliest few words are scored side by side, each in one lane of a vector.
+"""
 
 from __future__ import annotations
 
-from math import exp, log, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .compiled import LANES, add_lanes, helper, inlined
-from .least_squares import curvature
-from .state import CURVE, DX, DY, DZ, SHARE, VALUE, VARIANCE, PursuitState
+from napari_stx.model.lanes import first_less, if_less, load, maximum, minimum, splat, store
+from napari_stx.numerics.lane_math import exp, greatest, log, look_up, sqrt
+
+from .compiled import LANES, helper, inlined
+from .drawing import curvature
+from .state import CURVE, DX, DY, DZ, ROWS, SHARE, VALUE, VARIANCE, PursuitState
 
 SHORTLIST = 5
+BLOCK = 4 * LANES
+"""How many words are compared with a reading at once."""
 (
     WORD,
     SCORE,
     AMPLITUDE,
-    DEPTH,
     SIZE,
     SHIFT_Z,
     SHIFT_Y,
@@ -26,209 +32,276 @@ SHORTLIST = 5
     SIZE_ERROR,
     JITTER,
     FIELDS,
-) = range(13)
-"""The columns of a ranking."""
+) = range(12)
+"""The rows of a ranking."""
+STRENGTH, FOCUS, STRAY, EXPECTED, HEIGHT, FACTS = range(ROWS, ROWS + 6)
+"""What is known of a word in one of its images, after the rows of the reading. The height is the
+posterior mean."""
 
 
 class Dictionary(NamedTuple):
-    """The pursuit's atoms: codewords, followed by the patterns of autofluorescence."""
+    """The pursuit's atoms: codewords, followed by the patterns of autofluorescence.
 
-    images: np.ndarray  # (words, greatest weight): the images that each shines in
-    weight: np.ndarray  # (words,): how many those are
-    table: np.ndarray  # (images, words padded to whole lanes): 1 where it shines
-    strength: np.ndarray  # (words, images): its height there, against its amplitude
+    What lanes look up is float32, even if it counts.
+    """
+
+    images: np.ndarray  # (words, greatest weight): the images that each shines in, and then others
+    weight: np.ndarray  # (words,): how many it shines in
+    table: np.ndarray  # (images, words padded to whole blocks): 1 where it shines
+    padding: np.ndarray  # (padded words,): 0 for a word, and else minus infinity
+    strength: np.ndarray  # (words, greatest weight): its height in those, against its amplitude
     variation: np.ndarray  # (words,): of its molecules' heights about that
     prior: np.ndarray  # (words,): log odds
     rivals: np.ndarray  # (words,)
     codewords: int
     stray: np.ndarray  # (images,): 0 for an image that is a gene's whole code, else 1
-    evidence: np.ndarray  # (images,); scratch, from here on
-    total: np.ndarray  # (padded words,)
-    ranking: np.ndarray  # (SHORTLIST + 1, FIELDS)
+    evidence: np.ndarray  # (padded images,); scratch, from here on
+    total: np.ndarray  # (padded words and a block more,)
+    ranking: np.ndarray  # (FIELDS, LANES)
+    facts: np.ndarray  # (greatest weight, FACTS, LANES)
 
 
 @helper
-def rank(state: PursuitState, words: Dictionary, own: int, holder: int, thorough: bool) -> int:
-    """Score the likeliest words and `holder` (unless -1) into `ranking`, best first; count them.
+def rank(
+    state: PursuitState, words: Dictionary, own: int, holder: int, thorough: bool
+) -> tuple[int, int]:
+    """Score the likeliest words and `holder` (unless -1) into `ranking` and `facts`.
 
     Words that clearly cannot win are left out; if `thorough`, only those that cast no doubt.
+    Returns how many lanes they take, and the best one.
     """
-    reading, ranking, total, brightest = state.reading, words.ranking, words.total, 0.0
-    for image in range(len(words.evidence)):
-        ratio = max(reading[VALUE, image], 0.0) ** 2 / (4 * reading[VARIANCE, image])
-        words.evidence[image] = log(1 + ratio) if ratio > 0.3 else ratio / (1 + 0.5 * ratio)
-        brightest = max(brightest, words.evidence[image])
-    for word in range(len(total)):
-        total[word] = 0
-    for image in range(len(words.evidence)):
-        if reading[VARIANCE, image] < np.inf:
-            evidence = np.float32(words.evidence[image] - 0.3 * brightest * reading[SHARE, image])
-            for word in range(0, len(total), LANES):
-                add_lanes(total, word, evidence, words.table, image * len(total) + word)
-    n = _shortlist(words, holder, (1.5 if thorough else 0.5) * (brightest + 1))
-    for i in range(n):
-        _score(state, words, own, ranking[i])
-        while i and ranking[i, SCORE] > ranking[i - 1, SCORE]:
-            for k in range(FIELDS):
-                ranking[i, k], ranking[i - 1, k] = ranking[i - 1, k], ranking[i, k]
-            i -= 1
-    return n
+    ranking = words.ranking
+    brightest, top = _correlate(state, words)
+    count = _shortlist(words, holder, top - (1.5 if thorough else 0.5) * (brightest + 1))
+    depth = 0
+    for i in range(count):
+        depth = max(depth, int(words.weight[int(ranking[WORD, i])]))
+    _gather(state, words, depth)
+    _score(state, words, own, depth)
+    best = 0
+    for i in range(1, count):
+        if ranking[SCORE, i] > ranking[SCORE, best]:
+            best = i
+    return count, best
+
+
+@helper
+def _get(array: np.ndarray, row: int) -> Any:
+    return load(array, row * LANES, LANES)
+
+
+@helper
+def _put(array: np.ndarray, row: int, value: Any) -> None:
+    store(array, row * LANES, LANES, value)
 
 
 @inlined
-def _shortlist(words: Dictionary, holder: int, slack: float) -> int:
-    ranking, n = words.ranking, 0
-    worst = words.total[holder] - slack if holder >= 0 else -np.inf
-    for word in range(len(words.weight)):
-        total = words.total[word]
-        if total > worst:
-            n = min(n + 1, SHORTLIST)
-            i = n - 1
-            while i and ranking[i - 1, SCORE] < total:
-                ranking[i, WORD], ranking[i, SCORE] = ranking[i - 1, WORD], ranking[i - 1, SCORE]
-                i -= 1
-            ranking[i, WORD], ranking[i, SCORE] = word, total
-            worst = max(worst, ranking[0, SCORE] - slack)
-            if n == SHORTLIST:
-                worst = max(worst, ranking[n - 1, SCORE])
-    while n and ranking[n - 1, SCORE] < ranking[0, SCORE] - slack:
-        n -= 1
+def _correlate(state: PursuitState, words: Dictionary) -> tuple[float, float]:
+    """Sum each word's evidence in `total`. Returns the most of one image, and of one word."""
+    reading, evidence, pitch = state.reading, words.evidence, len(words.evidence)
+    most, zero = splat(0, LANES), splat(0, LANES)
+    for image in range(0, pitch, LANES):
+        value = maximum(load(reading, VALUE * pitch + image, LANES), 0)
+        ratio = value * value / (4 * load(reading, VARIANCE * pitch + image, LANES))
+        one = if_less(zero + 0.3, ratio, log(1 + ratio), ratio / (1 + 0.5 * ratio))
+        store(evidence, image, LANES, one)
+        most = maximum(one, most)
+    brightest = greatest(most)
+    for image in range(0, pitch, LANES):
+        variance = load(reading, VARIANCE * pitch + image, LANES)
+        one = load(evidence, image, LANES)
+        one -= load(reading, SHARE * pitch + image, LANES) * (0.3 * brightest)
+        store(evidence, image, LANES, if_less(variance, zero + np.inf, one, zero))
+    top, (images, padded) = splat(-np.inf, BLOCK), words.table.shape
+    for word in range(0, padded, BLOCK):
+        total = load(words.padding, word, BLOCK)
+        for image in range(images):
+            total += evidence[image] * load(words.table, image * padded + word, BLOCK)
+        store(words.total, word, BLOCK, total)
+        top = maximum(total, top)
+    return brightest, greatest(top)
+
+
+@inlined
+def _shortlist(words: Dictionary, holder: int, least: float) -> int:
+    """List the few words whose `total` is greatest and above `least`, and then `holder`."""
+    ranking, n, word = words.ranking, 0, 0
+    while word < len(words.weight):
+        skipped = first_less(splat(least, BLOCK), load(words.total, word, BLOCK))
+        word += skipped
+        if skipped == BLOCK:
+            continue
+        n = min(n + 1, SHORTLIST)
+        i, total = n - 1, words.total[word]
+        while i and ranking[SCORE, i - 1] < total:
+            ranking[WORD, i], ranking[SCORE, i] = ranking[WORD, i - 1], ranking[SCORE, i - 1]
+            i -= 1
+        ranking[WORD, i], ranking[SCORE, i] = word, total
+        if n == SHORTLIST:
+            least = ranking[SCORE, n - 1]
+        word += 1
     for i in range(n):
-        if ranking[i, WORD] == holder:
+        if ranking[WORD, i] == holder:
             return n
     if holder < 0:
         return n
-    ranking[n, WORD] = holder
+    ranking[WORD, n] = holder
     return n + 1
 
 
-@helper
-def expected_height(state: PursuitState, words: Dictionary, row: np.ndarray, image: int) -> float:
-    """The height that a (FIELDS,) row of the ranking predicts in one of its word's images."""
-    height = row[AMPLITUDE] * words.strength[int(row[WORD]), image]
-    return height * exp(row[DEPTH] * state.focus[image]) if row[DEPTH] else height
+@inlined
+def _gather(state: PursuitState, words: Dictionary, depth: int) -> None:
+    """Copy to `facts` what was read in the listed words' images. Any further ones are missing."""
+    word, pitch = _get(words.ranking, WORD), state.reading.shape[1]
+    weight, start = look_up(words.weight, 0, word), word * words.images.shape[1]
+    for k in range(depth):
+        facts, image, place = words.facts[k], look_up(words.images, k, start), splat(k, LANES)
+        for row in range(ROWS):
+            _put(facts, row, look_up(state.reading, row * pitch, image))
+        _put(facts, VALUE, if_less(place, weight, _get(facts, VALUE), splat(0, LANES)))
+        _put(facts, VARIANCE, if_less(place, weight, _get(facts, VARIANCE), splat(np.inf, LANES)))
+        _put(facts, STRENGTH, look_up(words.strength, k, start))
+        _put(facts, FOCUS, look_up(state.focus, 0, image))
+        _put(facts, STRAY, look_up(words.stray, 0, image))
 
 
 @inlined
-def _score(state: PursuitState, words: Dictionary, own: int, out: np.ndarray) -> None:
-    """Fill a (FIELDS,) row of the ranking: the log odds of its word against no molecule."""
-    psf, model, reading, word = state.psf, state.model, state.reading, int(out[WORD])
-    images, codeword = words.images[word, : words.weight[word]], word < words.codewords
-    variation, dropout = words.variation[word], model.dropout * (1.0 if codeword else 0.1)
-    log_prior = _brightness(state, words, images, out)
+def _score(state: PursuitState, words: Dictionary, own: int, depth: int) -> None:
+    """Fill the ranking from the first `depth` of the facts: log odds against no molecule."""
+    psf, model, out = state.psf, state.model, words.ranking
+    zero, one, infinite = splat(0, LANES), splat(1, LANES), splat(np.inf, LANES)
+    word = _get(out, WORD)
+    codeword = if_less(word, zero + words.codewords, one, zero)
+    variation, dropout = look_up(words.variation, 0, word), (0.1 + 0.9 * codeword) * model.dropout
     sharpness = curvature(state, own, 0.0)
-    _shift(state, images, sharpness, out)
-    log_prior += _size(state, own, images, codeword, out)
-    odds, offset, wander, light = 1.0, 0.0, 0.0, 1e-12
-    for image in images:
-        variance, value = reading[VARIANCE, image], reading[VALUE, image]
-        if variance == np.inf:
-            continue
+    amplitude, log_prior = _brightness(words, depth, variation)
+    shift_z, shift_y, shift_x = _shift(state, words, depth, sharpness)
+    log_prior += _size(state, words, own, depth, codeword)
+    log_odds, offset, wander, light = zero, zero, zero, zero + 1e-12
+    for k in range(depth):
+        facts = words.facts[k]
+        variance, value = _get(facts, VARIANCE), _get(facts, VALUE)
         # The spot should peak at the molecule's place in each of its images.
-        curve = sharpness * max(value, 0.0)
-        dy = reading[DY, image] - curve * out[SHIFT_Y]
-        dx = reading[DX, image] - curve * out[SHIFT_X]
-        dz = reading[DZ, image] - curve * out[SHIFT_Z] / (sharpness * psf.axial)
-        misfit = (dy * dy + dx * dx) / sharpness + 0.3 * dz * dz * psf.axial
-        wander += dy * dy + dx * dx - 2 * variance * sharpness
+        above = maximum(value, 0)
+        curve = above * sharpness
+        dy, dx = _get(facts, DY) - curve * shift_y, _get(facts, DX) - curve * shift_x
+        dz, sideways = _get(facts, DZ) - above * shift_z * (1 / psf.axial), dy * dy + dx * dx
+        wander += if_less(variance, infinite, sideways - variance * (2 * sharpness), zero)
         light += 2 * curve * curve
-        misfit /= variance + (curve * model.jitter) ** 2 / sharpness
-        centred = 1 / (1 + misfit / 6) ** 3
-        offset += min(misfit, 20.0)
+        misfit = sideways * (1 / sharpness) + dz * dz * (0.3 * psf.axial)
+        misfit /= variance + curve * above * model.jitter**2
+        offset += minimum(misfit, 20)
+        astray = 1 + misfit * (1 / 6)
 
-        expected = expected_height(state, words, out, image)
-        lit_var = variance + (variation * expected) ** 2
-        above = 1.0 if value < expected else max(expected / value, 0.3)  # a longer upper tail
-        lit = sqrt(variance / lit_var) / (1 + above * (value - expected) ** 2 / (8 * lit_var)) ** 4
-        tail = 1 / (1 + max(value, 0.0) / sqrt(variance))
-        stray = model.stray * words.stray[image] * tail * sqrt(tail / reading[SHARE, image])
-        dark = exp(-0.5 * min(value * value / variance, 60.0 if value > 0 else 4.0))
-        odds *= dropout + lit * centred / (dark * centred + stray)
-        odds = min(odds, 1e200)
-    log_prior -= 2.5 * log(1 + (log(out[AMPLITUDE]) / model.spread) ** 2 / 4)
-    out[JITTER] = wander / light
-    if not codeword:
-        log_prior = max(log_prior, -2.0)
-    out[SCORE], out[OFFSET] = (
-        words.prior[word] + log_prior + log(odds + 1e-200),
-        offset / len(images),
-    )
+        expected = _get(facts, EXPECTED)
+        excess, prior = value - expected, variation * variation * expected * expected
+        precision = 1 / (variance + prior)
+        _put(facts, HEIGHT, maximum(expected + prior * precision * excess, 1e-3 * expected))
+        longer = if_less(value, expected, one, maximum(expected / value, 0.3))  # the upper tail
+        fall = 1 / (1 + longer * excess * excess * precision * (1 / 8))
+        lit = sqrt(variance * precision) * (fall * fall) * (fall * fall)
+        snr = value / sqrt(variance)
+        tail = 1 / (1 + maximum(snr, 0))
+        stray = _get(facts, STRAY) * model.stray * tail * sqrt(tail / _get(facts, SHARE))
+        dark = exp(-0.5 * minimum(snr * maximum(snr, -2), if_less(zero, snr, zero + 60, zero + 4)))
+        odds = dropout + lit / (dark + stray * astray * astray * astray)
+        log_odds += if_less(variance, infinite, log(odds), zero)
+    unusual = log(amplitude) * (0.5 / model.spread)
+    log_prior -= 2.5 * log(1 + unusual * unusual)
+    log_prior = if_less(zero, codeword, log_prior, maximum(log_prior, -2))
+    _put(out, SCORE, look_up(words.prior, 0, word) + log_prior + minimum(log_odds, 460))
+    _put(out, OFFSET, offset)
+    _put(out, JITTER, wander / light)
 
 
 @inlined
-def _brightness(
-    state: PursuitState, words: Dictionary, images: np.ndarray, out: np.ndarray
-) -> float:
-    """Fit a row's amplitude and depth, robust to dropouts and overlaps. Returns the log prior."""
-    reading, word = state.reading, int(out[WORD])
-    variation, total, weights = words.variation[word], 0.0, 1e-30
-    for image in images:
-        if reading[VARIANCE, image] < np.inf:
-            weight = reading[SHARE, image] / words.strength[word, image] ** 0.5
-            total += weight * max(reading[VALUE, image], 0.0)
-            weights += weight * words.strength[word, image]
-    out[AMPLITUDE], out[DEPTH], gained = max(total / weights, 1e-3), 0.0, 1.0
-    for _ in range(3):
-        aa, ad, dd, a, d = 1e-3, 0.0, 1.0, 0.0, -out[DEPTH]
-        for image in images:
-            variance, value = reading[VARIANCE, image], max(reading[VALUE, image], 0.0)
-            if variance == np.inf:
-                continue
-            expected, slope = expected_height(state, words, out, image), state.focus[image]
-            scale = (variation * expected) ** 2
-            weight = expected / (variance + scale + 0.3 * (value - expected) ** 2)
-            if value < 0.25 * expected and variance < 2 * scale:
-                weight *= 0.2
-            a += weight * (value - expected)
-            d += weight * (value - expected) * slope
+def _brightness(words: Dictionary, depth: int, variation: Any) -> tuple[Any, Any]:
+    """The amplitude, robust to dropouts and overlaps, and the log prior of the defocus fitted."""
+    zero = splat(0, LANES)
+    total, weights, infinite = zero, zero + 1e-30, zero + np.inf
+    for k in range(depth):
+        facts = words.facts[k]
+        weight = _get(facts, SHARE) / sqrt(_get(facts, STRENGTH))
+        weight = if_less(_get(facts, VARIANCE), infinite, weight, zero)
+        total += weight * maximum(_get(facts, VALUE), 0)
+        weights += weight * _get(facts, STRENGTH)
+    amplitude, defocus, gained = maximum(total / weights, 1e-3), zero, zero + 1
+    for steps_left in range(3, -1, -1):
+        for k in range(depth):
+            facts = words.facts[k]
+            focused = exp(defocus * _get(facts, FOCUS))
+            _put(facts, EXPECTED, amplitude * _get(facts, STRENGTH) * focused)
+        if not steps_left:
+            break
+        aa, ad, dd, a, d = zero + 1e-3, zero, zero + 1, zero, zero - defocus
+        for k in range(depth):
+            facts = words.facts[k]
+            variance, value = _get(facts, VARIANCE), maximum(_get(facts, VALUE), 0)
+            expected, slope = _get(facts, EXPECTED), _get(facts, FOCUS)
+            scale, excess = variation * variation * expected * expected, value - expected
+            weight = expected / (variance + scale + 0.3 * excess * excess)
+            dropped = maximum(value - 0.25 * expected, variance - 2 * scale)
+            weight = if_less(dropped, zero, 0.2 * weight, weight)
+            a += weight * excess
+            d += weight * excess * slope
             aa += weight * expected
             ad += weight * expected * slope
             dd += weight * expected * slope * slope
-        gained = dd - ad * ad / aa
-        deeper = (d - a * ad / aa) / gained
-        out[DEPTH] += deeper
-        out[AMPLITUDE] = max(out[AMPLITUDE] * max(1 + (a - ad * deeper) / aa, 0.3), 1e-3)
-    return -0.5 * (out[DEPTH] ** 2 + log(gained))
+        inverse = 1 / aa
+        gained = dd - ad * ad * inverse
+        deeper = (d - a * ad * inverse) / gained
+        defocus += deeper
+        amplitude = maximum(amplitude * maximum(1 + (a - ad * deeper) * inverse, 0.3), 1e-3)
+    _put(words.ranking, AMPLITUDE, amplitude)
+    return amplitude, -0.5 * (defocus * defocus + log(gained))
 
 
 @inlined
-def _size(
-    state: PursuitState, own: int, images: np.ndarray, codeword: bool, out: np.ndarray
-) -> float:
-    """Fit a row's size by the spot's curvature, and return how unusual that is, as a log."""
-    model, reading, curve, information = state.model, state.reading, 0.0, 1e-9
-    for image in images:
-        value = max(reading[VALUE, image], 0.0)
-        weight = value / (reading[VARIANCE, image] + (0.1 * value) ** 2)
-        curve += weight * reading[CURVE, image]
+def _size(state: PursuitState, words: Dictionary, own: int, depth: int, codeword: Any) -> Any:
+    """Fit the size by the spot's curvature, and return how unusual that is, as a log."""
+    psf, model, out, zero = state.psf, state.model, words.ranking, splat(0, LANES)
+    curve, information = zero, zero + 1e-9
+    for k in range(depth):
+        facts = words.facts[k]
+        value = maximum(_get(facts, VALUE), 0)
+        weight = value / (_get(facts, VARIANCE) + 0.01 * value * value)
+        curve += weight * _get(facts, CURVE)
         information += weight * value
-    ratio = curve / information / curvature(state, own, 0.5)
-    excess = state.size[own] - 1.1 * log(min(max(ratio, 0.4), 2.0)) - model.size
-    spread = (model.larger if excess > 0 else model.smaller) if codeword else 0.5
-    error = 1.5 / information
-    prior = (4 * spread**2 + excess**2 * spread**2 / (spread**2 + error)) / 5  # Student's t
-    out[RAW_SIZE], out[SIZE_ERROR] = model.size + excess, error
+    ratio = curve / (information * curvature(state, own, 0.5))
+    excess = (state.size[own] - model.size) - 1.1 * log(minimum(maximum(ratio, 0.4), 2))
+    usual = if_less(zero, excess, zero + model.larger**2, zero + model.smaller**2)
+    usual, error = if_less(zero, codeword, usual, zero + 0.5**2), 1.5 / information
+    unusual = excess * excess / (usual + error)
+    prior = usual * (4 + unusual) * (1 / 5)  # Student's t
     size = model.size + excess * prior / (prior + error)
-    out[SIZE] = min(max(size, state.psf.smallest), state.psf.largest)
-    return -log(1 + excess**2 / (4 * (spread**2 + error)))
+    _put(out, RAW_SIZE, model.size + excess)
+    _put(out, SIZE_ERROR, error)
+    _put(out, SIZE, minimum(maximum(size, psf.smallest), psf.largest))
+    return zero - log(1 + 0.25 * unusual)
 
 
-@helper
-def _shift(state: PursuitState, images: np.ndarray, sharpness: float, out: np.ndarray) -> None:
-    """One Newton step to where a word's (weight,) `images` peak, into its row of the ranking."""
-    psf, model, reading = state.psf, state.model, state.reading
-    dz = dy = dx = 0.0
-    total = 1e-30
-    for image in images:
-        value = max(reading[VALUE, image], 0.0)
-        gradient2 = reading[DY, image] ** 2 + reading[DX, image] ** 2
-        blur = value * value * sharpness * model.jitter**2 + 0.1 * gradient2 / sharpness
-        weight = value / (reading[VARIANCE, image] + blur)
-        dz += weight * reading[DZ, image]
-        dy += weight * reading[DY, image]
-        dx += weight * reading[DX, image]
+@inlined
+def _shift(
+    state: PursuitState, words: Dictionary, depth: int, sharpness: float
+) -> tuple[Any, Any, Any]:
+    """One Newton step in z, y and x to where the word's images peak."""
+    axial, jitter = state.psf.axial, state.model.jitter
+    dz = dy = dx = splat(0, LANES)
+    total = splat(1e-20, LANES)
+    for k in range(depth):
+        facts = words.facts[k]
+        value, down, across = maximum(_get(facts, VALUE), 0), _get(facts, DY), _get(facts, DX)
+        blur = value * value * (sharpness * jitter**2)
+        blur += (down * down + across * across) * (0.1 / sharpness)
+        weight = value / (_get(facts, VARIANCE) + blur)
+        dz += weight * _get(facts, DZ)
+        dy += weight * down
+        dx += weight * across
         total += weight * value
-    dz, dy, dx = dz * psf.axial / total, dy / total / sharpness, dx / total / sharpness
-    length = sqrt(dz * dz / psf.axial + (dy * dy + dx * dx) * sharpness)
-    shrink = 1 / sqrt(1 + length * length)
-    out[SHIFT_Z], out[SHIFT_Y], out[SHIFT_X] = dz * shrink, dy * shrink, dx * shrink
+    dz, dy, dx = dz / total * axial, dy / (total * sharpness), dx / (total * sharpness)
+    shrink = 1 / sqrt(1 + dz * dz * (1 / axial) + (dy * dy + dx * dx) * sharpness)
+    dz, dy, dx = dz * shrink, dy * shrink, dx * shrink
+    _put(words.ranking, SHIFT_Z, dz)
+    _put(words.ranking, SHIFT_Y, dy)
+    _put(words.ranking, SHIFT_X, dx)
+    return dz, dy, dx

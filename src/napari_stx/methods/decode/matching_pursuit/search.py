@@ -6,10 +6,13 @@ from math import exp, log, sqrt
 
 import numpy as np
 
-from .compiled import helper, inlined, kernel
-from .least_squares import curvature, draw, elongation, find_neighbours, measure, resize
+from .compiled import helper, inlined, kernel, reference
+from .drawing import curvature, redraw, resize, set_aside
+from .least_squares import elongation, measure
 from .scoring import (
     AMPLITUDE,
+    EXPECTED,
+    HEIGHT,
     JITTER,
     OFFSET,
     RAW_SIZE,
@@ -19,7 +22,6 @@ from .scoring import (
     SIZE_ERROR,
     WORD,
     Dictionary,
-    expected_height,
     rank,
 )
 from .state import VALUE, VARIANCE, PursuitState
@@ -38,57 +40,82 @@ REPORT = (
     "size_error",
     "jitter",
     "elongation",
+    "amplitude",
+    "size",
+    "z",
+    "y",
+    "x",
 )
 """What the last `sweep` notes about each molecule."""
 
-_ELONGATION = REPORT.index("elongation")
+_Z = REPORT.index("z")
 _LEAST = -2.0  # the log odds that a molecule needs to stay in the fit
+_HOPELESS = -6.0  # a seed with less is not followed to its peak
+_WIDE = 0.3  # a size this much above the usual one
+_MOST_STACKED = 3  # molecules from one seed
+# Changes as shares of a molecule's light, set on simulated sections and crowded phantoms.
+_SLIGHT = 0.05  # is not drawn, and makes no neighbour stale
+_ARRIVED = 0.15  # a new molecule takes a step this short without being measured again
+_UNSETTLED = 0.3  # a molecule that changed this much is revisited
 
 
 @kernel
 def sweep(
-    state: PursuitState,
-    words: Dictionary,
-    count: int,
-    seeds: np.ndarray,
-    last: bool,
-    report: np.ndarray,
+    state: PursuitState, words: Dictionary, count: int, seeds: np.ndarray, report: np.ndarray
 ) -> int:
     """Add molecules at (seeds, 3) voxels, revisit the `stale` ones, and return the new count.
 
-    The `last` sweep fills `report`: (molecules, REPORT followed by the height in each image).
+    A stale molecule without a word gives its light back. The last sweep has rows in `report`, and
+    fills them: (molecules, REPORT followed by the height in each image).
     """
+    state, words = reference(state), reference(words)
     for molecule in range(count):
         _enter(state, molecule)
-    for seed in range(len(seeds)):
-        for _ in range(min(3, len(state.word) - count)):
-            for axis in range(3):
-                state.position[count, axis] = seeds[seed, axis]
-            if not _add(state, words, count):
-                break
-            _enter(state, count)
-            _disturb(state, count)
-            count += 1
-            if not _light_is_left(state, count - 1):
-                break
-    for molecule in range(count):
-        if not state.stale[molecule] or state.word[molecule] < 0:
-            continue
-        state.stale[molecule] = False
-        near = measure(state, molecule)
-        ranked = rank(state, words, molecule, state.word[molecule], last)
-        if last:
-            _note(state, words, ranked, near, report[molecule])
-            report[molecule, _ELONGATION] = elongation(state, molecule)
-        _revise(state, words, molecule)
-    return count
+    # One loop does both, so that what it calls is compiled once.
+    seed, stacked, revisited = 0, 0, -1
+    while True:
+        new = seed < len(seeds) and count < len(state.word) - 1
+        if new:
+            own = count
+            _start(state, own, seeds[seed])
+        else:
+            own = revisited = _next_stale(state, revisited + 1, count)
+            if own == count:
+                return count
+        state.stale[own] = False
+        near, best = 0, -1
+        if new or state.word[own] >= 0:
+            near, ranked, best = _fit(state, words, own, len(report) > 0)
+            if len(report):
+                _note(state, words, own, ranked, best, near, report[own])
+            if not words.ranking[SCORE, best] >= _LEAST + 0.5 * new:
+                best = -1
+        if best >= 0 or not new:
+            _settle(state, words, own, best, near)
+        if new:
+            stacked += 1
+            if best >= 0:
+                _enter(state, own)
+                count += 1
+            if best < 0 or stacked == _MOST_STACKED or not _light_is_left(state, own):
+                seed, stacked = seed + 1, 0
 
 
-@kernel
-def give_back(state: PursuitState, molecules: np.ndarray) -> None:
-    """Return these molecules' light to the residual."""
-    for molecule in molecules:
-        draw(state, molecule, 1.0)
+@inlined
+def _start(state: PursuitState, new: int, seed: np.ndarray) -> None:
+    for axis in range(3):
+        state.position[new, axis] = seed[axis]
+    state.word[new], state.amplitude[new] = -1, 0
+    resize(state, new, state.model.size)
+    for image in range(state.height.shape[1]):
+        state.height[new, image] = state.expected[new, image] = state.seen[new, image] = 0
+
+
+@inlined
+def _next_stale(state: PursuitState, molecule: int, count: int) -> int:
+    while molecule < count and not state.stale[molecule]:
+        molecule += 1
+    return molecule
 
 
 @inlined
@@ -107,119 +134,125 @@ def _enter(state: PursuitState, molecule: int) -> None:
     state.following[molecule], state.first[i, j] = state.first[i, j], molecule
 
 
-@helper
-def _disturb(state: PursuitState, molecule: int) -> None:
-    state.stale[molecule] = True
-    for k in range(find_neighbours(state, molecule)):
-        state.stale[state.near[k]] = True
+@inlined
+def _fit(state: PursuitState, words: Dictionary, own: int, thorough: bool) -> tuple[int, int, int]:
+    """Measure and rank a molecule, and walk a new one to its peak, all but the last step.
+
+    Returns the number of neighbours and of words ranked, and the best word's lane.
+    """
+    ranking, at, word, steps = words.ranking, state.position[own], state.word[own], 0
+    while True:
+        near = measure(state, own)
+        ranked, best = rank(state, words, own, word, thorough)
+        square = 0.0
+        for axis in range(3):
+            end = state.residual.shape[axis + 1] - 1.0
+            shift = ranking[SHIFT_Z + axis, best]
+            ranking[SHIFT_Z + axis, best] = shift = min(max(shift, -at[axis]), end - at[axis])
+            square += shift**2
+        steps += 1
+        arrived = steps == 3 or square * curvature(state, own, 0.0) < _ARRIVED**2
+        if arrived or state.word[own] >= 0 or not ranking[SCORE, best] > _HOPELESS:
+            return near, ranked, best
+        word = int(ranking[WORD, best])
+        for axis in range(3):
+            at[axis] += ranking[SHIFT_Z + axis, best]
 
 
 @helper
-def _move(state: PursuitState, molecule: int, best: np.ndarray) -> float:
-    moved = 0.0
+def _settle(state: PursuitState, words: Dictionary, own: int, best: int, near: int) -> None:
+    """Redraw a molecule as one lane of the ranking has it, if that shows. Lane -1 withdraws it."""
+    change, amplitude = 1.0, state.amplitude[own]
+    if best >= 0:
+        change, settled = _change(state, words, own, best)
+        if change < _SLIGHT:
+            return
+        state.stale[own], amplitude = not settled, max(amplitude, words.ranking[AMPLITUDE, best])
+    for k in range(near):
+        other = state.near[k]
+        if change * amplitude * state.overlap[k, VARIANCE] > _SLIGHT * state.amplitude[other]:
+            state.stale[other] = True
+    set_aside(state, own)
+    state.word[own] = -1
+    if best >= 0:
+        _adopt(state, words, own, best)
+    redraw(state, own, change)
+
+
+@inlined
+def _change(state: PursuitState, words: Dictionary, own: int, best: int) -> tuple[float, bool]:
+    """The share of a molecule's light that a lane would alter, and whether that will settle it."""
+    ranking, word = words.ranking, int(words.ranking[WORD, best])
+    resized = 0.4 * abs(ranking[SIZE, best] - state.size[own])
+    moved = ranking[SHIFT_Z + 1, best] ** 2 + ranking[SHIFT_Z + 2, best] ** 2
+    moved = moved * curvature(state, own, 0.0) + ranking[SHIFT_Z, best] ** 2 / state.psf.axial
+    change = sqrt(moved + resized**2)
+    # A size is reached in many steps, and a wide spot that is left too narrow breaks into pieces.
+    sized = resized < _SLIGHT and ranking[SIZE, best] < state.model.size + _WIDE
+    if word != state.word[own]:
+        return 1.0, sized and change < _UNSETTLED and state.word[own] < 0
+    for k in range(int(words.weight[word])):
+        step = words.facts[k, HEIGHT, best] - state.height[own, int(words.images[word, k])]
+        change = max(change, abs(step) / ranking[AMPLITUDE, best])
+    return min(change, 1.0), sized and change < _UNSETTLED
+
+
+@inlined
+def _adopt(state: PursuitState, words: Dictionary, own: int, best: int) -> None:
+    """Give a molecule without light the word, place, size and heights of a lane."""
+    ranking, facts = words.ranking, words.facts
+    word, amplitude = int(ranking[WORD, best]), ranking[AMPLITUDE, best]
+    state.word[own], state.amplitude[own] = word, amplitude
     for axis in range(3):
-        before = state.position[molecule, axis]
-        after = min(max(before + best[SHIFT_Z + axis], 0.0), state.residual.shape[axis + 1] - 1.0)
-        state.position[molecule, axis] = after
-        moved += (after - before) ** 2
-    return sqrt(moved)
-
-
-@inlined
-def _add(state: PursuitState, words: Dictionary, new: int) -> bool:
-    best, word = words.ranking[0], np.int64(-1)
-    state.amplitude[new] = 0
-    resize(state, new, state.model.size)
-    for image in range(state.height.shape[1]):
-        state.height[new, image] = 0
-    for _ in range(3):
-        measure(state, new)
-        rank(state, words, new, word, np.bool_(False))
-        if not best[SCORE] > _LEAST - 6:
-            return False
-        word = np.int64(best[WORD])
-        if _move(state, new, best) * sqrt(curvature(state, new, 0.0)) < 0.25:
-            break
-    if best[SCORE] < _LEAST + 0.5:
-        return False
-    _settle(state, words, new)
-    return True
-
-
-@inlined
-def _revise(state: PursuitState, words: Dictionary, molecule: int) -> None:
-    psf, best = state.psf, words.ranking[0]
-    changed = not best[SCORE] >= _LEAST or int(best[WORD]) != state.word[molecule]
-    error = best[SHIFT_Z] ** 2 / psf.axial
-    error += (best[SHIFT_Z + 1] ** 2 + best[SHIFT_Z + 2] ** 2) * curvature(state, molecule, 0.0)
-    error += (0.4 * (best[SIZE] - state.size[molecule])) ** 2
-    for image in range(state.height.shape[1]):
-        if state.height[molecule, image] != 0:
-            height = _height(state, words, image)
-            error = max(error, ((height - state.height[molecule, image]) / best[AMPLITUDE]) ** 2)
-    if not changed and error < 0.02**2:
-        return
-    draw(state, molecule, 1.0)
-    if changed or error > 0.05**2:
-        _disturb(state, molecule)
-    if not best[SCORE] >= _LEAST:
-        state.word[molecule] = -1
-    else:
-        _move(state, molecule, best)
-        _settle(state, words, molecule)
+        state.position[own, axis] += ranking[SHIFT_Z + axis, best]
+    resize(state, own, ranking[SIZE, best])
+    for k in range(int(words.weight[word])):
+        image, known = int(words.images[word, k]), facts[k, VARIANCE, best] < (0.3 * amplitude) ** 2
+        state.height[own, image] = facts[k, HEIGHT, best]
+        state.expected[own, image] = facts[k, EXPECTED, best]
+        state.seen[own, image] = facts[k, VALUE, best] if known else np.nan
 
 
 @helper
-def _height(state: PursuitState, words: Dictionary, image: int) -> float:
-    """The posterior mean of the best word's height in one image."""
-    best, value = words.ranking[0], state.reading[VALUE, image]
-    expected = expected_height(state, words, best, image)
-    prior = (words.variation[int(best[WORD])] * expected) ** 2
-    weight = prior / (prior + state.reading[VARIANCE, image])
-    return max(expected + weight * (value - expected), 1e-3 * expected)
-
-
-@helper
-def _settle(state: PursuitState, words: Dictionary, molecule: int) -> None:
-    """Give a molecule the best word of the ranking, and take its light out of the images."""
-    word, amplitude = int(words.ranking[0, WORD]), words.ranking[0, AMPLITUDE]
-    state.word[molecule], state.amplitude[molecule] = word, amplitude
-    for image in range(state.height.shape[1]):
-        state.height[molecule, image] = 0
-    for image in words.images[word, : words.weight[word]]:
-        state.height[molecule, image] = _height(state, words, image)
-        state.expected[molecule, image] = expected_height(state, words, words.ranking[0], image)
-        known = state.reading[VARIANCE, image] < (0.3 * amplitude) ** 2
-        state.seen[molecule, image] = state.reading[VALUE, image] if known else np.nan
-    resize(state, molecule, words.ranking[0, SIZE])
-    draw(state, molecule, -1.0)
-
-
-@inlined
-def _note(state: PursuitState, words: Dictionary, ranked: int, near: int, out: np.ndarray) -> None:
-    reading, values = state.reading, out[len(REPORT) :]
-    best, against, runner_up, lead = words.ranking[0], 1e-13, -1.0, 30.0
-    word, amplitude = int(best[WORD]), best[AMPLITUDE]
-    for i in range(ranked - 1, 0, -1):
-        other, gap = int(words.ranking[i, WORD]), best[SCORE] - words.ranking[i, SCORE]
-        against += words.rivals[other] * exp(-gap)
-        if other < words.codewords:
-            runner_up = other
-            lead = gap if words.rivals[other] >= 1 else lead
+def _note(
+    state: PursuitState,
+    words: Dictionary,
+    own: int,
+    ranked: int,
+    best: int,
+    near: int,
+    out: np.ndarray,
+) -> None:
+    reading, ranking, values = state.reading, words.ranking, out[len(REPORT) :]
+    word, amplitude = int(ranking[WORD, best]), ranking[AMPLITUDE, best]
+    against, runner_up, closest, lead = 1e-13, -1, np.inf, np.inf
+    for i in range(ranked):
+        other, gap = int(ranking[WORD, i]), float(ranking[SCORE, best] - ranking[SCORE, i])
+        if i != best:
+            against += words.rivals[other] * exp(-np.float64(gap))
+            if other < words.codewords and gap < closest:
+                runner_up, closest = other, gap
+            if other < words.codewords and words.rivals[other] >= 1:
+                lead = min(lead, gap)
     weakest, surplus, off_mean, glow = 1.0, 0.0, 0.0, 0.0
+    for k in range(int(words.weight[word])):
+        expected, noise = words.facts[k, EXPECTED, best], sqrt(words.facts[k, VARIANCE, best])
+        weakest = min(weakest, (words.facts[k, VALUE, best] + min(noise, expected)) / expected)
     for image in range(len(values)):
         value, noise = reading[VALUE, image], sqrt(reading[VARIANCE, image])
         values[image] = value if noise < np.inf else np.nan
-        if words.table[image, word]:
-            expected = expected_height(state, words, best, image)
-            weakest = min(weakest, (value + min(noise, expected)) / expected)
-        else:
+        if not words.table[image, word]:
             surplus = max(surplus, (value - 2 * noise) / amplitude)
             off_mean += min(max(value / amplitude, -0.5), 1.0) / (len(values) - words.weight[word])
     for k in range(near):
         other = state.near[k]
         if state.word[other] >= words.codewords:
             glow += state.amplitude[other] * state.overlap[k, VARIANCE] / amplitude
-    out[0], out[1], out[2], out[3] = best[SCORE], -log(against), lead, runner_up
-    out[4], out[5], out[6], out[7], out[8] = best[OFFSET], weakest, surplus, off_mean, glow
-    out[9], out[10], out[11] = best[RAW_SIZE], best[SIZE_ERROR], best[JITTER]
+    out[0], out[1], out[2] = ranking[SCORE, best], -log(against), lead if lead < np.inf else 30.0
+    out[3], out[4] = runner_up, ranking[OFFSET, best] / words.weight[word]
+    out[5], out[6], out[7], out[8] = weakest, surplus, off_mean, glow
+    out[9], out[10] = ranking[RAW_SIZE, best], ranking[SIZE_ERROR, best]
+    out[11], out[12] = ranking[JITTER, best], elongation(state, own)
+    out[13], out[14] = amplitude, ranking[SIZE, best]
+    for axis in range(3):
+        out[_Z + axis] = state.position[own, axis] + ranking[SHIFT_Z + axis, best]

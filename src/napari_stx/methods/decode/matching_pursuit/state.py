@@ -17,8 +17,10 @@ MOST_COUPLED = 5
 ROWS_PER_PLANE = 8
 RING_STEP = 0.3
 """From one ring of the profile to the next, in sigmas of the filtered spot's peak."""
-GAUSSIAN_REACH = 2.9
-"""How far the Gaussians are drawn, in sigmas of the trough."""
+GAUSSIAN_REACH = 3.3
+"""How far the Gaussians are drawn at most, in sigmas of the trough."""
+FINE = 4
+"""The entries to a ring in the table that spots are drawn from."""
 INNER, OUTER, TROUGH, PER_RING, SHAPE = range(5)
 """A molecule's shape: 1 / variance of its peak and its trough, the trough's height, and rings to a
 pixel."""
@@ -77,7 +79,11 @@ class MoleculeModel(NamedTuple):
 
 
 class PursuitState(NamedTuple):
-    """The images less the molecules found so far, and those molecules."""
+    """The images less the molecules found so far, and those molecules.
+
+    Except in the residual, images are padded to whole lanes with ones of infinite noise. The last
+    row of the molecules is spare: it keeps how one was drawn while that one changes.
+    """
 
     psf: FilteredPSF
     model: MoleculeModel
@@ -85,6 +91,8 @@ class PursuitState(NamedTuple):
     flat: np.ndarray  # the same memory
     noise: np.ndarray  # (cell rows, cell columns, images)
     step: int  # the side of a cell
+    faintest: float  # the least light that is drawn, against the noise
+    profile: np.ndarray  # the rings, interpolated `FINE` times
     focus: np.ndarray  # (images,): the change of log height with a molecule's depth in its plane
     position: np.ndarray  # (molecules, 3): z, y, x
     height: np.ndarray  # (molecules, images)
@@ -100,51 +108,53 @@ class PursuitState(NamedTuple):
     reading: np.ndarray  # (ROWS, images): of the molecule last measured
     near: np.ndarray  # (MOST_NEIGHBOURS,); scratch, from here on
     overlap: np.ndarray  # (MOST_NEIGHBOURS, ROWS)
-    spare: np.ndarray  # (ROWS,)
     coupled: np.ndarray  # (MOST_COUPLED,)
     system: np.ndarray  # (MOST_COUPLED + 1, MOST_COUPLED + 2)
-    there: np.ndarray  # (ROWS, images)
-    lines: np.ndarray  # (4, pitch): a spot's width in whole lanes
-    stamp: np.ndarray  # (pitch * pitch,)
+    lines: np.ndarray  # (3, pitch): a spot's width in whole lanes
+    stamp: np.ndarray  # (2, pitch * pitch)
 
 
-def empty_state(residual: np.ndarray, psf: FilteredPSF, model: MoleculeModel) -> PursuitState:
+def empty_state(
+    residual: np.ndarray, psf: FilteredPSF, model: MoleculeModel, faintest: float
+) -> PursuitState:
     """The state before any molecule is found in (images, z, y, x) pixels."""
     residual = np.ascontiguousarray(residual, np.float32)
     images, planes, rows, columns = residual.shape
-    step = int(5 * psf.inner**0.5)
+    padded, step = images + -images % LANES, int(5 * psf.inner**0.5)
     cells = -(-rows // step), -(-columns // step)
     capacity = int((planes + 2) / 3 * rows * columns / (2 * psf.inner)) + 16
     widest = psf.inner * np.exp(psf.largest)
     gaussians = GAUSSIAN_REACH * (widest + psf.outer - psf.inner) ** 0.5
     radius = int(max(gaussians, psf.reach * RING_STEP * widest**0.5)) + 1
     pitch = (2 * radius // LANES + 1) * LANES
+    rings = np.arange(psf.rings.shape[1])
+    between = np.maximum(1 - np.abs(np.arange(psf.reach * FINE + 1) / FINE - rings[:, None]), 0)
     return PursuitState(
         psf,
         model,
         residual,
         residual.reshape(-1),
-        np.ones((*cells, images), np.float32),
+        np.full((*cells, padded), np.inf, np.float32),
         step,
-        np.zeros(images),
-        position=np.zeros((capacity, 3)),
-        height=np.zeros((capacity, images), np.float32),
-        expected=np.zeros((capacity, images), np.float32),
-        seen=np.zeros((capacity, images), np.float32),
-        amplitude=np.zeros(capacity),
-        size=np.zeros(capacity),
-        shape=np.zeros((capacity, SHAPE)),
-        word=np.zeros(capacity, np.int64),
+        faintest,
+        profile=(psf.rings @ between).astype(np.float32),
+        focus=np.zeros(padded, np.float32),
+        position=np.empty((capacity, 3)),
+        height=np.empty((capacity, padded), np.float32),
+        expected=np.empty((capacity, padded), np.float32),
+        seen=np.empty((capacity, padded), np.float32),
+        amplitude=np.empty(capacity),
+        size=np.empty(capacity),
+        shape=np.empty((capacity, SHAPE)),
+        word=np.empty(capacity, np.int64),
         stale=np.zeros(capacity, bool),
-        reading=np.zeros((ROWS, images)),
-        first=np.zeros(cells, np.int64),
-        following=np.zeros(capacity, np.int64),
+        reading=np.zeros((ROWS, padded), np.float32),
+        first=np.empty(cells, np.int64),
+        following=np.empty(capacity, np.int64),
         near=np.zeros(MOST_NEIGHBOURS, np.int64),
         overlap=np.zeros((MOST_NEIGHBOURS, ROWS)),
-        spare=np.zeros(ROWS),
         coupled=np.zeros(MOST_COUPLED, np.int64),
         system=np.zeros((MOST_COUPLED + 1, MOST_COUPLED + 2)),
-        there=np.zeros((ROWS, images)),
-        lines=np.zeros((4, pitch), np.float32),
-        stamp=np.zeros(pitch**2, np.float32),
+        lines=np.zeros((3, pitch), np.float32),
+        stamp=np.zeros((2, pitch**2), np.float32),
     )

@@ -8,27 +8,34 @@ from napari_stx.model.tasks import Arrays
 
 _DROPPED = 0.15  # of the amplitude
 _LEAST_VARIATION = 0.2
+_CONVERGED = 0.1  # of the log likelihood
 
 
 def _log_heights(heights: np.ndarray, amplitude: np.ndarray, lit: np.ndarray) -> np.ndarray:
     """(call, image) logarithms about each call's mean, and NaN where it is dark or dropped out."""
     seen = lit & (heights > _DROPPED * amplitude[:, None])
-    logs = np.log(np.where(seen, heights, 1))
-    logs -= logs.sum(1, keepdims=True) / np.maximum(seen.sum(1, keepdims=True), 1)
-    return np.where(seen & (seen.sum(1, keepdims=True) > 1), logs, np.nan)
+    logs, count = np.log(np.where(seen, heights, 1)), _row_sums(seen)[:, None]
+    logs -= _row_sums(logs)[:, None] / np.maximum(count, 1)
+    return np.where(seen & (count > 1), logs, np.nan)
+
+
+def _row_sums(table: np.ndarray) -> np.ndarray:
+    """Several times as quick as ``sum(1)`` for short rows."""
+    return table @ np.ones(table.shape[1], np.float32)
 
 
 def _by_word(logs: np.ndarray, word: np.ndarray, words: int) -> tuple[np.ndarray, np.ndarray]:
     """The (word, image) means and counts of what is not NaN."""
-    total, count = np.zeros((2, words, logs.shape[1]))
-    np.add.at(total, word, np.nan_to_num(logs))
-    np.add.at(count, word, np.isfinite(logs))
+    call, image = np.nonzero(np.isfinite(logs))
+    bins, shape = word[call] * logs.shape[1] + image, (words, logs.shape[1])
+    total = np.bincount(bins, logs[call, image], words * shape[1]).reshape(shape)
+    count = np.bincount(bins, minlength=words * shape[1]).reshape(shape)
     return total / np.maximum(count, 1), count
 
 
 def _centring(seen: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The normal matrix of a term for each image, if each row of `seen` has its own level."""
-    return np.diag(weights @ seen) - (seen.T * (weights / np.maximum(seen.sum(1), 1))) @ seen
+    return np.diag(weights @ seen) - (seen.T * (weights / np.maximum(_row_sums(seen), 1))) @ seen
 
 
 def _variances(logs: np.ndarray, word: np.ndarray, words: int) -> tuple[float, float]:
@@ -103,26 +110,34 @@ def fit_focus(
     Gaussian focus, the log height is its depth times the image's offset: a model of one factor.
     The loadings are 0 unless the calls show them clearly.
     """
-    logs, none = _log_heights(heights, amplitude, lit), (np.zeros(lit.shape[1]), 0.0)
-    mean, count = _by_word(logs, word, word.max(initial=0) + 1)
-    logs = (logs - mean[word]) / np.sqrt(1 - 1 / np.where(count > 1, count, np.nan))[word]
-    seen = np.isfinite(logs)
-    logs, seen = np.nan_to_num(logs[seen.sum(1) > 2]), seen[seen.sum(1) > 2].astype(float)
-    if len(logs) < 3 * lit.shape[1]:
+    images, none = lit.shape[1], (np.zeros(lit.shape[1]), 0.0)
+    if len(word) < 3 * images:
         return none
-    n = seen.sum(1)
-    logs -= seen * (logs.sum(1) / n)[:, None]
+    logs = _log_heights(heights, amplitude, lit)
+    mean, count = _by_word(logs, word, word.max() + 1)
+    logs = (logs - mean[word]) * ((1 - 1 / np.where(count > 1, count, np.nan)) ** -0.5)[word]
+    seen = np.isfinite(logs)
+    rows = np.flatnonzero(_row_sums(seen) > 2)
+    if len(rows) < 3 * images:
+        return none
+    logs, seen = np.where(seen, logs, 0)[rows], seen[rows].astype(float)
+    n = _row_sums(seen)
+    logs -= seen * (_row_sums(logs) / n)[:, None]
     freedom, squares = (n - 1).sum(), (logs**2).sum()
     total = noise = squares / freedom + 1e-9
 
     first = np.linalg.eigh(logs.T @ logs - total * _centring(seen, np.ones(len(n))))[1][:, -1]
     loading = first * np.sqrt(0.5 * total * len(first))
-    for _ in range(15):
+    gain, needed = -np.inf, 2 * images
+    for steps_left in range(15, 0, -1):
         reach, along = seen @ loading**2 - (seen @ loading) ** 2 / n, logs @ loading
         depth, doubt = along / (reach + noise), noise / (reach + noise)
-        gain = 0.5 * (freedom * (np.log(total / noise) + 1) + np.log(doubt).sum())
+        before, gain = gain, 0.5 * (freedom * (np.log(total / noise) + 1) + np.log(doubt).sum())
         gain -= 0.5 * (squares - along @ depth) / noise
+        # Each step gains less than the last.
+        if gain + steps_left * (gain - before) < needed or gain - before < _CONVERGED:
+            break
         normal = _centring(seen, depth**2 + doubt) + 5 * np.eye(len(loading))
         loading = np.linalg.solve(normal, logs.T @ depth)
-        noise = (squares - loading @ logs.T @ depth) / freedom + 1e-9
-    return (loading, total - noise) if gain > 2 * len(loading) else none
+        noise = (squares - logs @ loading @ depth) / freedom + 1e-9
+    return (loading, total - noise) if gain > needed else none
