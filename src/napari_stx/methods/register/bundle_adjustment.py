@@ -203,13 +203,11 @@ class BundleAdjustment:
         first = np.flatnonzero(leads)
         rows = np.where(leads, leads.cumsum() - 1, len(first))
         amplitude = np.sqrt(self.strength) * codes.any(0).take(self.image)
-        seen = np.zeros((len(first) + 1) * count, np.float32)  # the last row takes the others
-        seen[rows[first] * count + self.image[first]] = amplitude[first]
+        seen = np.zeros((len(first) + 1, count), np.float32)  # the last row takes the others
+        seen[rows[first], self.image[first]] = amplitude[first]
         for own, other in ((a, b), (b, a)):
-            seen[rows.take(own) * count + self.image.take(other)] = posterior * amplitude.take(
-                other
-            )
-        seen = seen.reshape(-1, count)
+            at = rows.take(own) * count + self.image.take(other)
+            seen.ravel()[at] = posterior * amplitude.take(other)
         words = (codes / (np.linalg.norm(codes, axis=1, keepdims=True) + 1e-9)).astype(np.float32)
         blocks = np.array_split(seen, len(seen) * len(words) // 2**17 + 1)  # within the cache
         best = np.concatenate([(block @ words.T).argmax(1) for block in blocks])

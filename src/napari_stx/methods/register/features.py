@@ -136,7 +136,7 @@ def measure_sigma(experiment: Experiment) -> float:
     if len(widths) < 5:
         return _USUAL_SIGMA
     # Clumps and granules are wider than spots, so the narrower half says more.
-    return round(float(quantile(widths, np.linspace(0.1, 0.6, 11)).mean()), 2)
+    return round(float(quantile(np.array(widths), np.linspace(0.1, 0.6, 11)).mean()), 2)
 
 
 def _bytes_per_pixel(tile: Tile) -> int:
@@ -163,7 +163,7 @@ def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, role: Role, mos
     return {"spots": spots, "thumbnail": thumbnail, "focus": focus, "widths": widths}
 
 
-def _contrast(planes: Sequence[np.ndarray], window: Window, shape: tuple[int, ...]) -> np.ndarray:
+def _contrast(planes: np.ndarray, window: Window, shape: tuple[int, ...]) -> np.ndarray:
     """The sums of squares about the mean, of some pixels in each block of each plane."""
     step = max(4, min(shape) // 128)
     down, across = (
@@ -172,14 +172,14 @@ def _contrast(planes: Sequence[np.ndarray], window: Window, shape: tuple[int, ..
     )
     count, found = np.maximum(np.outer(down.sum(1), across.sum(1)), 1), []
     for plane in planes:
-        some = _project([plane[::step, ::step]]).astype(float)
+        some = _project(plane[None, ::step, ::step]).astype(float)
         some -= some[0, 0]
         sums, squares = (down @ one @ across.T for one in (some, some**2))
         found.append(squares - sums**2 / count)
     return np.array(found)
 
 
-def _project(planes: Sequence[np.ndarray]) -> np.ndarray:
+def _project(planes: np.ndarray) -> np.ndarray:
     """The maximum over planes: of 8 or 16 bits as they are, or else as finite float32."""
     flat = planes[0]
     if len(planes) > 1:

@@ -44,7 +44,7 @@ def fit_focus(
     starts = np.r_[0 : model.own.start : 3, model.chromatic.start : model.chromatic.stop : 3]
     tilts = np.c_[starts + 1, starts + 2]
     rows, left = np.zeros((count, 3)), steps
-    ends = *np.arange(2 * len(a)).reshape(2, -1), np.r_[b, a], np.r_[basis, basis]
+    ends = np.arange(len(a)), np.arange(len(a), 2 * len(a)), np.r_[b, a], np.r_[basis, basis]
 
     def solve(scale: float) -> tuple[np.ndarray, np.ndarray]:
         precision = 4 * weight / (1 + (left / scale) ** 2) ** 2

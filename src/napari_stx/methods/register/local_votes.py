@@ -69,9 +69,8 @@ class Votes:
         members = np.bincount(own * groups + group.take(other), None, len(group) * groups)
         members = members.reshape(-1, groups)
         self._own = members[np.arange(len(group)), group]
-        voters = np.count_nonzero(self._own) / max(
-            np.count_nonzero(np.bincount(group, self._own)), 1
-        )
+        shown = int(np.count_nonzero(np.bincount(group, self._own)))
+        voters = np.count_nonzero(self._own) / max(shown, 1)
         side = int(np.clip(np.sqrt(voters / _SPOTS_PER_BLOCK), 1, _MOST_BLOCKS))
         self._shape = groups, 2 * side, 2 * side
         cell = (near.places * 2 * side).astype(int).clip(0, 2 * side - 1)

@@ -37,7 +37,7 @@ def _search(
 ) -> tuple[np.ndarray, np.ndarray]:
     if not len(a) or not len(b):
         return np.zeros(0, np.intp), np.zeros(0, np.intp)
-    a, b = (np.require(points, float, "CW") for points in (a, b))
+    a, b = (np.require(points, float, ["C", "W"]) for points in (a, b))
     top, left = (float(axis.min()) for axis in b.T)
     height, width = b[:, 0].max() - top + radius, b[:, 1].max() - left + radius
     side = max(radius, np.sqrt(height * width / len(b)), (height + width) / len(b))

@@ -24,8 +24,8 @@ def normal_equations(
     """
     cross, own = np.zeros((count, count, 3, 3)), np.zeros((count, 3, 3))
     gradient, sums = np.zeros((count, 3, gaps.shape[1])), np.zeros((len(image), 1 + gaps.shape[1]))
-    indices = (np.require(one, np.intp, "CW") for one in (a, b, image))
-    values = (np.require(one, float, "CW") for one in (basis, gaps, precision, firmness))
+    indices = (np.require(one, np.intp, ["C", "W"]) for one in (a, b, image))
+    values = (np.require(one, float, ["C", "W"]) for one in (basis, gaps, precision, firmness))
     _add_pairs(*indices, *values, sums, cross, own, gradient)
     cross = cross + cross.transpose(1, 0, 3, 2)
     cross[range(count), range(count)] += own

@@ -166,9 +166,8 @@ def _compare(bands: np.ndarray, haze: bool) -> tuple[np.ndarray, np.ndarray]:
     votes, relative = alike.sum(1), energy / energy.mean((1, 2), keepdims=True)
     reference = (votes + (votes > 0) * relative / (1 + relative)).argmax(0)
     # For each pair of rounds, (fixed, moving): what is usual where the two are alike.
-    alike, correlation, slope = (
-        one.reshape(count, count, -1) for one in (alike, correlation, gram / energy[:, None])
-    )
+    alike, correlation = alike.reshape(count, count, -1), correlation.reshape(count, count, -1)
+    slope = (gram / energy[:, None]).reshape(count, count, -1)
     energy, seen, fixed = energy.reshape(count, -1), seen.reshape(count, -1), reference.ravel()
     usual = quantile_where(energy[:, None], alike, 0.5)
     noise = quantile_where(energy[:, None] * (1 - correlation), alike, 0.25)

@@ -149,7 +149,7 @@ def _pieces(raster: Raster) -> Iterator[tuple[Sequence[int], Raster]]:
     if boxes is not None and len(boxes) > 1:
         shapes = shapely.box(*boxes.T)
         pairs = shapely.STRtree(shapes).query(shapes, "dwithin", _TOUCHING)
-        piece = components(*pairs, len(boxes))
+        piece = components(pairs[0], pairs[1], len(boxes))
     if boxes is None or not piece.any():
         yield (0, 0), raster
         return
@@ -187,7 +187,8 @@ def _load(patch: Array) -> np.ndarray:
     out = np.empty(patch.shape, patch.dtype)
 
     def fill(window: tuple[slice, ...]) -> None:
-        out[..., *window] = load(patch[..., *window])
+        y, x = window
+        out[..., y, x] = load(patch[..., y, x])
 
     edges = (itertools.pairwise(np.cumsum([0, *sizes]).tolist()) for sizes in patch.chunks[-2:])
     side_by_side(fill, itertools.product(*(itertools.starmap(slice, one) for one in edges)))
