@@ -41,7 +41,11 @@ def test_many_tiny_parts_on_disk_give_the_result_of_one(assign, masks, monkeypat
     written, append, told = [], scratch.ScratchFile.append, []
     monkeypatch.setattr(scratch.ScratchFile, "append", lambda *a: written.append(1) or append(*a))
     # So little memory makes chunks of 128 pixels, and waves of one task.
-    options = {"checkpoints": tmp_path, "on_progress": lambda *step: told.append(step)}
+    options = {
+        "checkpoints": tmp_path,
+        "scratch": tmp_path,
+        "on_progress": lambda *s: told.append(s),
+    }
     with stx.Work(workers=1, memory=1, **options).active() as second:
         parted = assign(MoleculeTable.of(MOLECULES), masks)
     assert written and len(parted.molecules.sources) > 4

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,8 @@ from napari_stx.io.export.manifest import Writer as Writer
 from napari_stx.io.export.manifest import export as export
 from napari_stx.model.cell_table import CellColumn, cell_columns, free_name, read_rows
 from napari_stx.model.molecule_table import MoleculeTable
-from napari_stx.model.work import progress, track
+from napari_stx.model.tasks import Arrays, run_tasks
+from napari_stx.model.work import current, progress, track
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -42,6 +44,7 @@ _FURTHER_COLUMNS = (
 )
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?[\d.]+")
+_ROWS = 2**16  # that one task spells
 OUTLINES_AT_ONCE = 2**15
 _VALUES = 4_000_000  # of the table of cells, that are in memory at a time
 
@@ -81,7 +84,15 @@ def write_molecules(molecules: pd.DataFrame | MoleculeTable, path: Path) -> None
     table.empty[names].to_csv(path, index=False)
     with path.open("ab") as file:
         for index in track(range(len(table.sources)), "Writing molecules"):
-            file.write(csv_rows(_inert(table.part(index, names)).round(5)))
+            part = _inert(table.part(index, names))
+            jobs = [(part.iloc[row : row + _ROWS],) for row in range(0, len(part), _ROWS)]
+            with replace(current(), on_progress=None, scheduler=None).active():
+                for done in run_tasks(_spelled, jobs, "", checkpoint=False):
+                    file.write(done["text"].data)
+
+
+def _spelled(rows: pd.DataFrame) -> Arrays:
+    return {"text": np.frombuffer(csv_rows(rows.round(5)), np.uint8)}
 
 
 def write_cells(cells: AnnData, path: Path, *, barcodes: Sequence[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-_ROWS_AT_ONCE = 1_000_000
+_ROWS_AT_ONCE = 2**14  # so that their features stay in the cache
 _MOST_STEPS = 50
 
 
