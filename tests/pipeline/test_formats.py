@@ -6,6 +6,7 @@ from napari_stx import Raster
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.results import Map, RgbPicture
 from napari_stx.pipeline import formats, result_kinds
+from napari_stx.pipeline.rasters import read_raster, write_raster
 
 
 @pytest.mark.parametrize(
@@ -27,3 +28,12 @@ def test_an_empty_table_keeps_its_genes(tmp_path):
     empty = as_molecules(pd.DataFrame({"x": [], "y": [], "gene": []}), ["B", "A"])
     formats.save_molecules(tmp_path, empty)
     assert list(formats.load_molecules(tmp_path).genes) == ["B", "A"]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", ">i4", "float32"])
+def test_a_small_raster_is_read_back_by_zarr(tmp_path, dtype):
+    pixels = np.arange(35).reshape(5, 7).T.astype(dtype)
+    write_raster(tmp_path / "map.ome.zarr", Raster(pixels, 0.5, origin_um=(2.0, 3.0)), "um")
+    stored = read_raster(tmp_path / "map.ome.zarr")
+    np.testing.assert_array_equal(stored.data, pixels)
+    assert (stored.pixel_um, stored.origin_um) == (0.5, (2.0, 3.0))

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -123,6 +123,8 @@ class MoleculeTable:
     def to_frame(self, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The whole table in memory. Large ones are read by column, which takes half as much."""
         names = self.columns if columns is None else list(columns)
+        if len(self.sources) == 1 and not self.whole:
+            return self.part(0, names)
         absent, found = [name for name in names if name not in self.whole], dict(self.whole)
         for group in [absent] if absent and len(self.sources) <= 2 else zip(absent):
             found |= concatenated(list(self.parts(group))).items()
@@ -154,7 +156,7 @@ class MoleculeTable:
     ) -> MoleculeTable:
         """The table with the columns that `function` makes of each part's `columns`, or of all.
 
-        It is called now with no rows, and then whenever one of its columns is read.
+        It is called now with no rows, and then when a part's new columns are read.
         """
 
         def made(part: pd.DataFrame) -> pd.DataFrame:
@@ -163,12 +165,14 @@ class MoleculeTable:
         given = self.columns if columns is None else list(columns)
         new = made(_columns(self.empty, given))
 
+        @lru_cache(maxsize=1)
+        def made_of(index: int) -> pd.DataFrame:
+            return made(self.part(index, given))
+
         def read(index: int, names: list[str]) -> pd.DataFrame:
             kept = [name for name in names if name not in new]
-            if len(kept) == len(names):
-                return self.part(index, names)
-            part = self.part(index, list(dict.fromkeys([*kept, *given])))
-            return _columns({**part, **made(_columns(part, given))}, names)
+            part = self.part(index, kept)
+            return part if kept == names else _columns({**part, **made_of(index)}, names)
 
         moved = "x" in new or "y" in new
         sources = [
