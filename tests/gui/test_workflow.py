@@ -14,7 +14,7 @@ from napari_stx import simulate
 from napari_stx.gui import folders
 from napari_stx.gui.app import dock_of
 from napari_stx.gui.scene import view_state
-from napari_stx.model.work import progress
+from napari_stx.model.work import progress, waiting
 from napari_stx.pipeline import executor
 
 
@@ -171,6 +171,15 @@ def stalled(monkeypatch):
 
     monkeypatch.setattr(executor, "compute", endless)
     return begun
+
+
+def test_the_dock_says_when_it_is_compiling(user, project):
+    said = []
+    user.session.progressed.connect(listener := lambda label, *_: said.append(label))
+    user.session.call(lambda _: waiting("Compiling for this computer, as on any first use."))
+    user.wait()
+    user.session.progressed.disconnect(listener)
+    assert said == ["Compiling for this computer"]
 
 
 def test_cancel_stops_a_run_while_the_window_lives(user, raw, stalled):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -27,6 +27,15 @@ def write_figure(make: Callable[[], Figure], kind: str, path: Path) -> None:
         make().savefig(path, format=kind, dpi=300)
 
 
+def _laid_out(result: Comparison) -> Figure:
+    """Its figure, in one layout for all formats."""
+    figure = result_figure(result)
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+    figure.set_layout_engine(None)
+    return figure
+
+
 def export_plots(project: Project, folder: Path) -> list[Path]:
     """Draw each value of each comparison into the ``plots`` of an export, and return the files."""
     stale, writers, stems = project.follow_edits(), dict[str, export.Writer](), list[str]()
@@ -36,7 +45,7 @@ def export_plots(project: Project, folder: Path) -> list[Path]:
         for value, one in result.plots(MOST_PLOTS).items():
             stem = f"{name}_{value}" if value else name
             stems.append(free_name(re.sub(r"[^\w+-]+", "_", stem), stems))
-            make = partial(result_figure, one)
+            make = cache(partial(_laid_out, one))
             for kind in ("png", "svg", "pdf"):
                 writers[f"{stems[-1]}.{kind}"] = partial(write_figure, make, kind)
     place = folder.expanduser().resolve() / export.PLOTS
