@@ -89,8 +89,8 @@ def tissue(folder, seed, cells, genes, **_):
     table = made.molecules[["x", "y", "z", "gene", "cell_id"]]
     table = table.rename(columns={axis: f"{axis}_um" for axis in "xyz"})
     table.to_parquet(folder / "data" / "molecules.parquet")
-    corners, rows = shapely.get_coordinates(made.outlines().to_numpy(), return_index=True)
-    outlines = pd.DataFrame(corners, columns=["x", "y"]).assign(cell_id=rows + 1)
+    shapes = {"geometry": made.outlines(), "nucleus_geometry": made.outlines(nuclei=True)}
+    outlines = pd.DataFrame(shapes).apply(shapely.to_wkb).reset_index()
     outlines.to_parquet(folder / "data" / "cell_outlines.parquet")
     project = stx.run(folder / "data", folder / "project")
     for name in ("pca", "umap", "find_domains"):

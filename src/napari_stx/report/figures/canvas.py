@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
-from matplotlib.ticker import Formatter
+from matplotlib.ticker import FixedLocator, Formatter
 
 from napari_stx.report.palette import DISTINCT
 
@@ -32,12 +34,31 @@ def figure(draw: Callable[P, Figure]) -> Callable[P, Figure]:
     @functools.wraps(draw)
     def finished(*args: P.args, **kwargs: P.kwargs) -> Figure:
         fig = draw(*args, **kwargs)
-        for text in fig.findobj(Text):
+        for text in _texts(fig):
             text.set_parse_math(False)
             text.set_fontsize(min(float(text.get_fontsize()), 9))
         return fig
 
     return finished
+
+
+def _texts(artist: Artist) -> Iterator[Text]:
+    """Those made so far. Ticks are slow to make, and later ones copy the first one's size."""
+    if isinstance(artist, Text):
+        yield artist
+    if isinstance(artist, Axis):
+        parts = [artist.label, artist.offsetText, *artist.majorTicks]
+    else:
+        parts = artist.get_children()
+    for part in parts:
+        yield from _texts(part)
+
+
+def _name_ticks(axis: Axis, names: Any, keys: pd.DataFrame | None, step: int = 1) -> None:
+    axis.set_major_locator(FixedLocator(range(0, len(names), step)))
+    axis.set_major_formatter(NameFormatter(names, keys))
+    if any("$" in str(name) for name in names):
+        axis.get_major_ticks()  # makes them now, so that `figure` keeps them from being formulas
 
 
 def short(name: Any) -> str:
@@ -100,8 +121,7 @@ def bars(axes: Axes, names: Any, values: Any, label: str, colour: Any = MAIN) ->
 
 def name_rows(axes: Axes, names: Any, keys: pd.DataFrame | None = None) -> None:
     """Name the heights 0, 1 and so on, from the top."""
-    axes.set_yticks(range(len(names)))
-    axes.yaxis.set_major_formatter(NameFormatter(names, keys))
+    _name_ticks(axes.yaxis, names, keys)
     axes.set_ylim(max(len(names), 1) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
 
@@ -111,9 +131,7 @@ def heat_map(axes: Axes, matrix: pd.DataFrame, label: str, **scale: Any) -> None
     values = np.ma.masked_invalid(matrix.to_numpy(float))
     picture = axes.imshow(values, aspect="auto", interpolation="nearest", **scale)
     for axis, names in ((axes.yaxis, matrix.index), (axes.xaxis, matrix.columns)):
-        step = -(-len(names) // 40)
-        axis.set_ticks(range(0, len(names), step))
-        axis.set_major_formatter(NameFormatter(names, names.to_frame()))
+        _name_ticks(axis, names, names.to_frame(), -(-len(names) // 40))
     axes.tick_params(length=0, labelsize=7)
     if matrix.shape[1] * max(map(len, matrix.columns), default=0) > 36:
         axes.tick_params(axis="x", labelrotation=90)

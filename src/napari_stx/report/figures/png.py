@@ -12,15 +12,18 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from napari_stx.report.figures.quick_axis import use_quick_axes
+
 _DPI = 150
 _SPARE, _MARGIN = 1.6, 0.1  # inches: beyond the figure's edges, for the longest names; around ink
 _GROWTH = 1.12  # which makes a plot about as large as a layout would
 
 
 def as_png(figure: Figure) -> bytes:
-    """On white. The figure keeps its present layout from then on."""
+    """On white. The figure is of no other use afterwards."""
     figure.set_dpi(_DPI)
     canvas, layout = FigureCanvasAgg(figure), figure.get_layout_engine()
+    use_quick_axes(figure)
     # The labels of a lone plot can run into nothing, so it needs no layout.
     plots = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
     if len(plots) == 1 and not (figure.legends or figure.texts):
