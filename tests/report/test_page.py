@@ -169,3 +169,11 @@ def test_molecules_are_counted_over_all_parts(small_project, monkeypatch):
     spots = small_project.calls.assign(intensity=1.0, snr=1.0, cluster_size=1)
     counted = _verdicts(MoleculeTable.of(spots)).set_index("gene")["counted"]
     assert counted[counted > 0].to_dict() == {gene: n for gene, n in wanted.items() if n}
+
+
+def test_quick_axes_draw_what_matplotlibs_do(monkeypatch):
+    table = pd.DataFrame({"first": ["a", "$\\bad{$"] * 2, "second": list("ccdd")})
+    result = PairMatrix(table.assign(statistic=[1, -1, -1, 2.0]), label="z")
+    quick = as_png(result_figure(result))
+    monkeypatch.setattr("napari_stx.report.figures.png.use_quick_axes", lambda figure: None)
+    assert as_png(result_figure(result)) == quick
