@@ -90,7 +90,7 @@ class TileOverviews:
         """
         out = np.full((len(y), len(x)), np.nan, np.float32)
         owners = owner(tiles, y[:, None], x[None, :])
-        for index in np.flatnonzero(np.bincount(owners.ravel() + 1)[1:]):
+        for index in np.flatnonzero(np.bincount(owners.ravel() + 1)[1:]).tolist():
             tile, mine = tiles[index], owners == index
             i, j = np.flatnonzero(mine.any(1)), np.flatnonzero(mine.any(0))
             part = np.s_[i[0] : i[-1] + 1, j[0] : j[-1] + 1]

@@ -20,7 +20,7 @@ def use_quick_axes(figure: Figure) -> None:
         for axis in (axes.xaxis, axes.yaxis):
             formatter = axis.get_major_formatter()
             formatter.set_locs(list(axis.get_majorticklocs()))
-            if axis.get_visible() and not (formatter.get_offset() or len(axis.minor.locator())):
+            if axis.get_visible() and not (formatter.get_offset() or len(axis.get_minorticklocs())):
                 axis.set_visible(False)
                 axes.add_artist(_QuickAxis(axis)).set(clip_on=False, zorder=axis.get_zorder())
 
