@@ -1,6 +1,5 @@
-"""Speed and memory of the analyses of genes, and agreement with other packages.
+"""The analyses of genes beside other packages, and beside published results.
 
-    python benchmarks/genes.py scale [--cells 100000] [METHOD ...]
     python benchmarks/genes.py published [METHOD ...]
     python benchmarks/genes.py squidpy --python PEER [--permutations 100]
     python benchmarks/genes.py spatialde --python PEER [--every 1]
@@ -13,25 +12,17 @@ import json
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 
 import anndata
 import numpy as np
 import pandas as pd
-import psutil
-import shapely
-from common import public_data
+from common import measure, public_data
 from scipy import sparse, stats
 
 import napari_stx
 from napari_stx.methods.analyse.genes.compare import TESTS
 from napari_stx.numerics.pvalues import fdr
-
-INSIDE = ["localisation", "subcellular"]
-METHODS = [*TESTS, "correlogram", "local_moran", "getis_ord", "along_path", "multispati"]
-METHODS += ["gene_modules", "nmf", "pca", "leiden", "umap", "compare_rankings", *INSIDE]
 
 
 def tissue(cells, genes, seed=0, rare=()):
@@ -55,54 +46,11 @@ def tissue(cells, genes, seed=0, rare=()):
     return anndata.AnnData(counts, {"kind": kind}, obsm={"spatial": positions})
 
 
-def molecules_of(cells):
-    """Each count as a molecule near its cell's centre, with outlines of 32 sides."""
-    counts, centres = cells.X.tocoo(), cells.obsm["spatial"]
-    cell, gene = (np.repeat(index, counts.data.astype(int)) for index in (counts.row, counts.col))
-    x, y = (centres[cell] + np.random.default_rng(0).uniform(-3.5, 3.5, (len(cell), 2))).T
-    gene = pd.Categorical.from_codes(gene, cells.var_names)
-    table = pd.DataFrame({"x": x, "y": y, "gene": gene, "cell_id": cell + 1})
-    shapes = (shapely.buffer(shapely.points(centres), radius) for radius in (5, 2))
-    return table, *(pd.Series(one, np.arange(len(centres)) + 1) for one in shapes)
-
-
-def call(name, cells):
-    """The method with its inputs bound."""
-    inputs = molecules_of(cells) if name in INSIDE else (cells,)
-    path = [(0, 0), tuple(cells.obsm["spatial"].max(axis=0))]
-    options = {"path": path} if name == "along_path" else {}
-    return lambda: getattr(napari_stx, name)(*inputs, **options)
-
-
-def measure(function):
-    """Its result, its seconds and CPU seconds, and the peak gigabytes of the whole process."""
-    peak, done = [0], threading.Event()
-
-    def watch():
-        while not done.wait(0.02):
-            peak[0] = max(peak[0], psutil.Process().memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    start, cpu = time.perf_counter(), time.process_time()
-    result = function()
-    done.set()
-    return result, time.perf_counter() - start, time.process_time() - cpu, peak[0] / 1e9
-
-
 def peer(given, *arguments):
     script = Path(__file__).with_name("genes_peers.py")
     command = [given.python, "-W", "ignore", script, given.task, *map(str, arguments)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
-
-
-def scale(given):
-    cells = tissue(given.cells or 100_000, given.genes)
-    print(f"{cells.n_obs:,} cells, {cells.n_vars} genes, {cells.X.sum():,.0f} counts")
-    for name in given.methods or METHODS:
-        call(name, tissue(200, 20))()  # imports and compiles
-        _, wall, cpu, peak = measure(call(name, cells))
-        print(f"{name:18} {wall:7.1f} s {cpu:7.1f} CPU s {peak:5.1f} GB", flush=True)
 
 
 def published(given):
@@ -153,7 +101,7 @@ def spatialde(given):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("task", choices=["scale", "published", "squidpy", "spatialde"])
+    parser.add_argument("task", choices=["published", "squidpy", "spatialde"])
     parser.add_argument("methods", nargs="*")
     parser.add_argument("--cells", type=int)
     parser.add_argument("--genes", type=int, default=300)
