@@ -43,7 +43,7 @@ def _iterate(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Move nodes, refine the clusters and make their parts nodes, until each cluster is a node."""
-    node = np.arange(len(cluster))
+    node: np.ndarray = np.arange(len(cluster))
     while True:
         check_cancelled()
         count = len(cluster)
@@ -224,4 +224,4 @@ def _aggregate(
                     new_indices[edge], new_weights[edge] = other, links[other]
                     edge += 1
                 links[other] = 0
-            new_indptr[own + 1], found = edge, 0
+            new_indptr[own + 1], found = edge, np.int64(0)

@@ -10,7 +10,8 @@ from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.threads import thread_limit
 from napari_stx.model.work import check_cancelled, current, track
 
-Piece, Answer = TypeVar("Piece"), TypeVar("Answer")
+Piece = TypeVar("Piece")
+Answer = TypeVar("Answer")
 
 
 def runs(count: int, length: int) -> list[slice]:

@@ -7,6 +7,7 @@ them, so that threads can share the points and the layout does not depend on how
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -84,7 +85,7 @@ def _forces(a: float, b: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel(fastmath=True)
-def _gradient(dx: float, dy: float, force: np.ndarray) -> tuple[float, float]:
+def _gradient(dx: float, dy: float, force: np.ndarray) -> tuple[Any, Any]:
     """Of one pair, for the point that lies at this offset from the other."""
     size = force[np.uint32(np.float32(dx * dx + dy * dy).view(np.uint32) >> _DROPPED_BITS)]
     most = np.float32(_LONGEST_STEP)

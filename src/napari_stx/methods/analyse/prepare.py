@@ -82,7 +82,8 @@ class Prepared:
     @cached_property
     def values(self) -> csr_matrix:
         """Normalised expression, as scanpy's ``normalize_total`` and ``log1p`` give it."""
-        counts, size = self.counts, self.size.astype(self.dtype)
+        counts = self.counts
+        size: np.ndarray = self.size.astype(self.dtype)
         data = counts.data.astype(self.dtype)
 
         def normalise(rows: slice) -> None:

@@ -73,7 +73,7 @@ def _welch(data: Prepared, labels: pd.Categorical, groups: list[str]) -> np.ndar
     freedom = np.array([side.cells - 1 for side in sides])
     errors = np.array([side.scatter(side.rates) / side.cells for side in sides]) / freedom
     with np.errstate(all="ignore"):  # of constant genes, and of values that are not logs
-        difference = np.where(np.isclose(*means, rtol=1e-10, atol=0), 0, means[0] - means[1])
+        difference = (means[0] - means[1]) * ~np.isclose(means[0], means[1], rtol=1e-10, atol=0)
         statistic = np.where(difference == 0, 0, difference / np.sqrt(errors.sum(axis=0)))
         freedom = np.nan_to_num(errors.sum(axis=0) ** 2 / (errors**2 / freedom).sum(axis=0), nan=1)
         change = np.log2(np.divide(*(np.expm1(means) + 1e-9)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.numerics.graphs import indicator_matrix
+from napari_stx.numerics.pieces import runs
 
 _LARGEST = np.log(20)  # a gene that a sample all but lacks cannot be scaled back
 
@@ -67,7 +68,11 @@ def with_factors(data: Prepared, shifts: np.ndarray) -> Prepared:
         values = data.dense() + shifts[data.samples]
         return replace(data, raw=values, normalise="none", is_counts=False, panel=None)
     raw = data.counts.astype(data.dtype)
-    raw.data *= np.exp(shifts)[np.repeat(data.samples, np.diff(raw.indptr)), raw.indices]
+    factors = np.exp(shifts)
+    for rows in runs(len(data), 2**14):  # At once, the indices would take twice the counts' memory.
+        ends = raw.indptr[rows.start : rows.stop + 1]
+        part = slice(ends[0], ends[-1])
+        raw.data[part] *= factors[np.repeat(data.samples[rows], np.diff(ends)), raw.indices[part]]
     size = data.size * _growth(raw, data.counts, data.samples)
     return replace(data, raw=raw, size=size, panel=None)
 
