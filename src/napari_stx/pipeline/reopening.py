@@ -150,7 +150,10 @@ def _fill(contents: Contents, record: Record, dataset: Dataset) -> None:
             if (kind := KINDS[name]).save and kind.is_stored:
                 kind.save(folder, kind.opened(dataset), measured["unit"])
     contents.store.commit(contents.store.sealed(record))
-    contents.remember(record, "dataset", _with_stored_molecules(contents, dataset))
+    if dataset.images is None and dataset.molecules is None:  # or the counts would be held twice
+        contents.remember(record, "pictures", replace(dataset, assignment=None))
+    else:
+        contents.remember(record, "dataset", _with_stored_molecules(contents, dataset))
 
 
 def _with_stored_molecules(contents: Contents, dataset: Dataset) -> Dataset:

@@ -76,6 +76,7 @@ class Runner:
                 self.recipe = replace(self.recipe, region=scaled)  # type: ignore[arg-type]
             if dataset or self.renew == "all":
                 self.contents.store.clear_stop("open")
+            del dataset  # The analyses read the stored cells, which may be gigabytes.
             self.recipe = with_suited_analyses(self.recipe, self._opened(), until)
             until = self._spare_columns(until)
             self._save(reopening.without_one_off(self.recipe))
