@@ -37,8 +37,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 helper: Any = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)  # type: ignore[call-overload]
-"""For what only compiled code calls. It needs no Python wrapper, and LLVM inlines it, which saves
-passing the state and gives the same last digits whether or not it is loaded from the cache."""
+"""For what only compiled code calls. It needs no Python wrapper, and LLVM inlines it, which gives
+the same last digits whether or not it is loaded from the cache."""
 
 inlined = njit(inline="always", **_OPTIONS)
 """For a helper with one caller: each level of calls has all below it compiled again."""
@@ -64,7 +64,7 @@ class _Model(models.PrimitiveModel):
 class _Fields(AttributeTemplate):
     key = _Reference
 
-    def generic_resolve(self, kind: _Reference, name: str) -> Any:
+    def generic_resolve(self, kind: _Reference, name: str) -> Any:  # type: ignore[override]
         return kind.target[kind.target.fields.index(name)]
 
 
@@ -76,9 +76,9 @@ def _field(_: Any, builder: Any, kind: _Reference, address: Any, name: str) -> A
 def _refer(_: Any, value: Any) -> Any:
     """A stand-in for a named tuple, good until the kernel returns.
 
-    numba passes a tuple as hundreds of numbers, which takes most of the time of compiling.
+    numba passes a tuple as hundreds of numbers, which is slow to compile.
     """
     return _Reference(value)(value), lambda _, b, __, a: cgutils.alloca_once_value(b, a[0])
 
 
-reference: Callable[[Any], Any] = intrinsic(_refer)
+reference: Any = intrinsic(_refer)
