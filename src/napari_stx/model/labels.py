@@ -291,7 +291,7 @@ def _side(labels: Raster) -> int:
 
 
 def _look_up(block: Array, index: list[np.ndarray]) -> Arrays:
-    found = load(block)[..., *index]
+    found = load(block)[..., *np.array(index)]
     return {"id": (flatten(found) if found.ndim == 2 else found).clip(0)}
 
 
@@ -311,7 +311,7 @@ def _trace(block: Array, corner: tuple[int, int]) -> Arrays:
     on_edge = ((low == 0) | (high == labels.shape[-2:])).any(1)
     rings, owner = list[np.ndarray](), list[int]()
     for row, crop in enumerate(crops(labels, found)):
-        projection = (crop.any(0) if crop.ndim == 3 else crop).view(np.uint8)
+        projection = np.asarray(crop.any(0) if crop.ndim == 3 else crop).view(np.uint8)
         # Contours run through pixel centres; on a doubled grid those round to pixel corners.
         doubled = cv2.resize(projection, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
         own, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)

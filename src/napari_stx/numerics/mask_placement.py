@@ -11,6 +11,7 @@ import itertools
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import cv2
 import numpy as np
@@ -27,6 +28,7 @@ from napari_stx.numerics.windows import central_window
 
 _CHECK = "mask_placement"
 _SIDE = 512  # of the coarse copy
+_RADIUS = 4  # its pixels; large objects are made no smaller than this
 _WINDOW = 4096  # pixels; a larger mask is read whole only if its middle does not fit
 _MOST_MOLECULES = 1_000_000
 _FEWEST_MOLECULES, _FEWEST_OBJECTS, _MANY_OBJECTS = 300, 8, 100
@@ -43,7 +45,7 @@ _ELSEWHERE = (
     "tissue's, and give their scale with --mask-pixel-um."
 )
 
-Points = np.ndarray | pd.DataFrame | MoleculeTable
+Points: TypeAlias = np.ndarray | pd.DataFrame | MoleculeTable
 
 
 @dataclass(frozen=True)
@@ -294,22 +296,24 @@ class _Overlay:
         if len(yx) < _FEWEST_MOLECULES:
             return
         self.factor = int(-(-shape.max() // _SIDE))
-        self.step = self.factor * labels.pixel_um
         ids = np.zeros(-(-shape // self.factor), np.int64)
         for part in map_chunks(partial(_coarse, factor=self.factor), labels, "Checking the masks"):
             (top, left), (height, width) = part["at"], part["labels"].shape
             ids[top : top + height, left : left + width] = part["labels"]
         areas = np.unique(ids[ids > 0], return_counts=True)[1]
+        radius = max(float(np.sqrt(np.median(areas) / np.pi)), 1.0) if len(areas) else 1.0
+        coarser = max(int(radius // _RADIUS), 1)  # The band-pass would leave nothing finer.
+        ids, self.factor = ids[::coarser, ::coarser], self.factor * coarser
+        self.step, self.radius = self.factor * labels.pixel_um, radius / coarser
         self.objects, self.inside = len(areas), np.argwhere(ids > 0)
         # The molecules' own box, unless it is far wider than the masks.
         at = np.rint((yx - labels.origin_um) / self.step)
         low, high = np.quantile(at[:: len(at) // 10**5 + 1], [0.001, 0.999], axis=0).astype(int)
-        low, high = np.where(high - low > 2 * _SIDE, [(0, 0), ids.shape], [low, high])
+        low, high = np.where(high - low > 2 * _SIDE // coarser, [(0, 0), ids.shape], [low, high])
         at = (at[((at >= low) & (at <= high)).all(1)] - low).astype(int)
         if self.objects < _FEWEST_OBJECTS or len(at) < _FEWEST_MOLECULES:
             return
         self.usable, self.low, size = True, low, high - low + 1
-        self.radius = max(float(np.sqrt(np.median(areas) / np.pi)), 1.0)
         self.counts = np.bincount(at[:, 0] * size[1] + at[:, 1], minlength=size.prod()).reshape(
             size
         )
@@ -350,10 +354,11 @@ class _Overlay:
             return own, None
         found: list[tuple[float, Move]] = []
         for flip_y, flip_x, transposed in itertools.product((False, True), repeat=3):
-            scores, zero = self._scores((flip_y, flip_x), transposed)
+            turns = flip_y or flip_x or transposed
+            scores, zero = self._scores((flip_y, flip_x), transposed) if turns else self.upright
             turned = Move(self.labels, (flip_y, flip_x), transposed, np.zeros(2))
             unshifted = abs(self._near(scores, zero, 0.5)).max(initial=0)
-            if unshifted > 0.9 * abs(scores).max() and (flip_y or flip_x or transposed):
+            if unshifted > 0.9 * abs(scores).max() and turns:
                 found.append((unshifted, turned))
                 continue
             peak = np.array(np.unravel_index(scores.argmax(), scores.shape))

@@ -118,7 +118,7 @@ def _imaged(nuclei: Raster, rows: slice, columns: slice) -> np.ndarray:
 
 def _distance_histogram(molecules: MoleculeTable, nuclei: Raster, farthest: int) -> np.ndarray:
     """Molecules and pixels of a sample, by pixels from a nucleus; the last bin is all beyond."""
-    out, rings = np.zeros((2, farthest + 2)), []
+    out, rings = np.zeros((2, farthest + 2)), list[tuple[Chunk, np.ndarray]]()
     for chunk, ring in _rings(molecules.sample(_SAMPLE_MOLECULES, ["y", "x"]), nuclei, farthest):
         progress("Measuring how far cells reach", len(rings), _SAMPLE_WINDOWS)
         out[1] += np.bincount(ring[_imaged(nuclei, *chunk.core)], minlength=farthest + 2)

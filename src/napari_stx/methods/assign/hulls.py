@@ -16,13 +16,14 @@ import pandas as pd
 import shapely
 from dask.tokenize import tokenize
 
+from napari_stx.methods.assign.parts import each_part
 from napari_stx.methods.assign.seeds import ANGLES, RAYS, Points, Seeds
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.labels import Window, boxes_of, lazy, lazy_labels, windows_touching
 from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Array, Masks, Raster, load
 from napari_stx.model.tasks import chunk_side
-from napari_stx.model.work import progress, track
+from napari_stx.model.work import track
 
 _BATCH = 2**14  # cells
 _NEIGHBOURS = 6
@@ -126,13 +127,19 @@ def _extents(molecules: MoleculeTable, seeds: Seeds) -> tuple[np.ndarray, np.nda
     index, centre = pd.Index(seeds.id), np.array(seeds.centre, float, order="C")
     reach, count = np.zeros((len(seeds), len(RAYS) + 2), np.float32), np.zeros(len(seeds), int)
     axes = "zyx" if seeds.half_depth.any() else "yx"
-    for done, part in enumerate(molecules.parts([*axes, "cell_id", "cell_probability"])):
-        progress("Drawing cells", done, len(molecules.sources))
+    index.get_indexer([0])  # builds its table before threads share it
+
+    def likely(part: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         cell = index.get_indexer(part["cell_id"])
-        rows = np.flatnonzero((cell >= 0) & (part["cell_probability"].to_numpy() > 0.5))
-        zyx, cell = np.zeros((3, len(rows))), cell[rows]
+        sure = (part["cell_probability"] > 0.5) & part[axes[0]].notna()
+        rows = np.flatnonzero((cell >= 0) & sure.to_numpy())
+        zyx = np.zeros((3, len(rows)))
         zyx[-len(axes) :] = [part[axis].to_numpy()[rows] for axis in axes]
-        extend(np.nan_to_num(zyx, copy=False), cell, centre, _RAYS, reach)
+        return zyx, cell[rows]
+
+    columns = [*axes, "cell_id", "cell_probability"]
+    for zyx, cell in each_part(likely, molecules, columns, "Drawing cells"):
+        extend(zyx, cell, centre, _RAYS, reach)
         count += np.bincount(cell, minlength=len(seeds))
     return reach, count
 

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import shapely
 
+from napari_stx.methods.assign.parts import each_part
 from napari_stx.model.cells import Assignment, count_cells
 from napari_stx.model.errors import InputError
 from napari_stx.model.labels import pixel_positions
@@ -111,13 +112,16 @@ class _Samples:
 def _outliers(samples: _Samples, masks: Any) -> pd.DataFrame:
     """By row, the places of the few molecules that would stretch every map over empty space."""
     own = (samples.xyz[samples.sample == i] for i in range(max(len(samples.names), 1)))
-    (low, high), found = np.stack(list(map(near_box, own)), -1), []
-    for part in samples.table.parts([*"xyz", *samples.columns]):
-        sample, beyond = samples.of(part) if samples.columns else 0, np.zeros(len(part), bool)
+    low, high = np.stack(list(map(near_box, own)), -1)
+
+    def beyond(part: pd.DataFrame) -> pd.DataFrame:
+        sample, found = samples.of(part) if samples.columns else 0, np.zeros(len(part), bool)
         for axis, along in enumerate(part[name].to_numpy() for name in "xyz"):
-            beyond |= (along < low[axis, sample]) | (along > high[axis, sample])
-        found.append(part.iloc[np.flatnonzero(beyond), :3])
-    far = pd.concat(found)
+            found |= (along < low[axis, sample]) | (along > high[axis, sample])
+        return part.iloc[np.flatnonzero(found), :3]
+
+    parts = each_part(beyond, samples.table, [*"xyz", *samples.columns], "Looking for outliers")
+    far = pd.concat([samples.table.empty[[*"xyz"]], *parts])
     if masks is not None and len(far):  # The masks may hold a cell out there.
         far = far[pixel_positions(as_masks(masks).widest, far)[:, 0] < 0]
     if len(far):

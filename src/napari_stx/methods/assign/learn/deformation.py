@@ -62,7 +62,7 @@ def _lay_lattices(
             for p in own:
                 part[axis, p] = zyx[axis, point[p]] * scale[c]
                 low, high = min(low, part[axis, p]), max(high, part[axis, p])
-            side = sides[c, axis] = int(max(high - low, 0)) + 2
+            side = sides[c, axis] = int(high - min(low, high)) + 2
             for p in own:
                 whole = np.int32(part[axis, p] - low)
                 corner[p] = corner[p] * side + whole

@@ -136,7 +136,8 @@ class EllipsoidMixture:
         self.balls, self.totals = ellipsoids.unit_balls(self.shape), self.neuropil.totals.copy()
         density = self.expression.by_compartment(self.expression.density)
         cells = (self.ground, self.pairs, self.evidence, self.balls, density)
-        weights, bulge = (self.sharpness, self.coefficients), self.bulges and self.bulges.field
+        weights = (self.sharpness, self.coefficients)
+        bulge = self.bulges.field if self.bulges else None
         self.shares.fill(*cells, weights, self.dispersion, self.totals, self.pairs.point, bulge)
 
     def background(self) -> np.ndarray:

@@ -8,6 +8,7 @@ mean of their rates under these weights.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -68,8 +69,8 @@ class Shares:
         bulge = self.depth[:0] if bulge is None else bulge
         _depths(ground.zyx.T, pairs.bounds, pairs.point, balls, bulge, scratch, self.depth)
         rates = (density.astype(np.float32), evidence.share)
-        weights = (self.depth, sharpness, features, coefficients)
-        _add_terms(pairs.bounds, slot, *weights, *rates, self.terms, totals)
+        logs = (self.depth, sharpness, features, coefficients)
+        _add_terms(pairs.bounds, slot, *logs, *rates, self.terms, totals)
         self.tally = np.zeros((len(balls), 2, 2))
         out = (self.responsibility, self.derivative, self.score, self.tally)
         trust = np.float32(1 / dispersion)
@@ -161,7 +162,7 @@ def _depths(
 
 
 @kernel(forceinline=True, fastmath=True)
-def _exp(x: float) -> float:
+def _exp(x: Any) -> Any:
     """Within -30 and 40, by scaling and squaring, which unlike the library's runs on vectors."""
     one, t = np.float32(1), min(max(x, np.float32(-30)), np.float32(40)) * np.float32(1 / 128)
     power = one + t * (one + t * (np.float32(1 / 2) + t * np.float32(1 / 6)))

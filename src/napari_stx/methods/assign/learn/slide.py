@@ -9,6 +9,7 @@ import pandas as pd
 
 from napari_stx.methods.assign.learn.fitting import fit_patch
 from napari_stx.methods.assign.learn.trials import FEWEST
+from napari_stx.methods.assign.parts import each_part
 from napari_stx.methods.assign.patches import Overlaps, Patch, cut_patches
 from napari_stx.methods.assign.seeds import POINT_COLUMNS, Points, Seeds, disc_seeds, usable_points
 from napari_stx.model.buckets import Buckets, RowValues
@@ -16,7 +17,7 @@ from napari_stx.model.labels import labels_under, lazy
 from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.raster import Raster
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.work import progress, record
+from napari_stx.model.work import record
 
 _FARTHEST = 6  # nuclear radii
 _MARGIN = 1.5  # of that
@@ -82,19 +83,23 @@ def _deal(slide: Slide, patches: list[Patch], margin: float) -> Buckets:
     """The points of each patch and of its margin, by row, with the seed under each."""
     under, index = labels_under(slide.nuclei, slide.molecules), pd.Index(slide.seeds.id)
     boxes = np.array([[*patch.low - margin, *patch.high + margin] for patch in patches])
-    dealt = Buckets()
-    for done, part in enumerate(slide.molecules.parts(POINT_COLUMNS)):
-        progress("Sorting molecules", done, len(slide.molecules.sources))
+    index.get_indexer([0])  # builds its table before threads share it
+
+    def sorted_out(part: pd.DataFrame) -> Arrays:
         points = usable_points(part, deep=slide.deep)
         members = _members(points.zyx[:, 1].copy(), points.zyx[:, 2].copy(), boxes)
         rows = points.rows[np.concatenate(members)]
-        dealt.add(
-            np.repeat(np.arange(len(boxes)), list(map(len, members))),
-            row=part.index.to_numpy()[rows],
-            gene=part["gene"].cat.codes.to_numpy()[rows].astype(np.int32),
-            nucleus=index.get_indexer(under.at(part)["id"]).astype(np.int32)[rows],
+        return {
+            "keys": np.repeat(np.arange(len(boxes)), list(map(len, members))),
+            "row": part.index[0] + rows,
+            "gene": part["gene"].cat.codes.to_numpy()[rows].astype(np.int32),
+            "nucleus": index.get_indexer(under.at(part)["id"]).astype(np.int32)[rows],
             **{axis: part[axis].to_numpy()[rows] for axis in "zyx"},
-        )
+        }
+
+    dealt = Buckets()
+    for columns in each_part(sorted_out, slide.molecules, POINT_COLUMNS, "Sorting molecules"):
+        dealt.add(**columns)
     return dealt
 
 
