@@ -54,7 +54,7 @@ _HOPELESS = -6.0  # a seed with less is not followed to its peak
 _WIDE = 0.3  # a size this much above the usual one
 _MOST_STACKED = 3  # molecules from one seed
 # Changes as shares of a molecule's light, set on simulated sections and crowded phantoms.
-_SLIGHT = 0.05  # is not drawn, and makes no neighbour stale
+_SLIGHT = 0.03  # is not drawn, and makes no neighbour stale
 _ARRIVED = 0.15  # a new molecule takes a step this short without being measured again
 _UNSETTLED = 0.3  # a molecule that changed this much is revisited
 
