@@ -6,6 +6,7 @@ from napari_stx import Raster
 from napari_stx.model.molecules import as_molecules
 from napari_stx.model.results import Map, RgbPicture
 from napari_stx.pipeline import formats, result_kinds
+from napari_stx.pipeline.contents import Contents
 from napari_stx.pipeline.rasters import read_raster, write_raster
 
 
@@ -37,3 +38,16 @@ def test_a_small_raster_is_read_back_by_zarr(tmp_path, dtype):
     stored = read_raster(tmp_path / "map.ome.zarr")
     np.testing.assert_array_equal(stored.data, pixels)
     assert (stored.pixel_um, stored.origin_um) == (0.5, (2.0, 3.0))
+
+
+def test_a_run_and_its_export_never_load_the_molecules(small_project, tmp_path, monkeypatch):
+    get = Contents.get
+
+    def spy(self, step, name, region=None):
+        assert name != "molecules", step
+        return get(self, step, name, region)
+
+    monkeypatch.setattr(Contents, "get", spy)
+    small_project.apply("matching_pursuit", error_rate=0.02)
+    assert small_project.status("correct_spillover").state == "done"
+    assert tmp_path / "out" / "molecules.csv" in small_project.export(tmp_path / "out")

@@ -126,7 +126,8 @@ class MoleculeTable:
         if len(self.sources) == 1 and not self.whole:
             return self.part(0, names)
         absent, found = [name for name in names if name not in self.whole], dict(self.whole)
-        for group in [absent] if absent and len(self.sources) <= 2 else zip(absent):
+        at_once = absent and (self.whole or len(self.sources) <= 2)
+        for group in [absent] if at_once else zip(absent):
             found |= concatenated(list(self.parts(group))).items()
         return _columns(found, names)
 

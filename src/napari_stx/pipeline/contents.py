@@ -263,10 +263,10 @@ class Contents:
         """The latest molecules, cells, outlines and masks, with the user's edits."""
         from napari_stx.methods.correct.corrected import Corrected, correct
 
-        key = self._stages_version()
+        calls = self.latest("molecules", lazily=True)
+        key = digest(self._stages_version(), calls is not None and bool(calls.whole))
         if self._corrected is None or self._corrected[0] != key:
-            names = "molecules", "cells", "outlines", "masks"
-            base = Corrected(*(self.latest(name, lazily=True) for name in names))
+            base = Corrected(calls, *map(self.latest, ("cells", "outlines", "masks")))
             self._corrected = key, correct(base, self.edits)
         return self._corrected[1]
 
@@ -276,7 +276,7 @@ class Contents:
             return self.latest(name, lazily=lazily)
         if name != "molecules" or lazily:
             return getattr(self.corrected(), name)
-        self.latest(name)  # The next correction then reads nothing.
+        self.latest(name)  # Corrections then share its columns, and read nothing.
         corrected = self.corrected()
         if self._edited_calls is None or self._edited_calls[0] is not corrected:
             self._edited_calls = corrected, in_memory(corrected.molecules)
