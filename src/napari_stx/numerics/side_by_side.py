@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from napari_stx.model.tasks import Arrays, run_tasks
-from napari_stx.model.work import current
+from napari_stx.model.work import Work, check_cancelled, current, note, record, warn
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,18 +16,29 @@ Result = TypeVar("Result")
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """``[function(item) for item in items]``, on this process's threads.
 
-    Unlike a task, `function` may be a closure and return anything. Nothing is kept or shown of it,
-    so it must not warn or record.
+    Unlike a task, `function` may be a closure and return anything. It may warn, record and be
+    cancelled as in a plain loop, but its results are not checkpointed.
     """
     work, given = current(), list(items)
     if work.workers < 2 or len(given) < 2:
-        return [function(item) for item in given]
-    results: dict[int, Result] = {}
+        results = []
+        for item in given:
+            check_cancelled()
+            results.append(function(item))
+        return results
+    done: dict[int, tuple[Result, Work]] = {}
 
     def task(index: int) -> Arrays:
-        results[index] = function(given[index])
+        with replace(current()).active() as own:
+            done[index] = function(given[index]), own
         return {}
 
     with replace(work, scheduler=None, on_progress=None).active():
         run_tasks(task, [(index,) for index in range(len(given))], "", checkpoint=False)
-    return [results[index] for index in range(len(given))]
+    for _, (_, own) in sorted(done.items()):
+        for message in own.warnings:
+            warn(message)
+        for check in own.checks:
+            note(check)
+        record(**own.measured)
+    return [done[index][0] for index in range(len(given))]
