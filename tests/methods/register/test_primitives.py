@@ -5,6 +5,7 @@ import pytest
 from scipy import ndimage
 
 from napari_stx.methods.register.blocks import widened, window_sums
+from napari_stx.methods.register.deformation import shifts_at
 from napari_stx.methods.register.near_points import neighbours, pairs_within
 from napari_stx.methods.register.point_sets import move, rigid, vote
 from napari_stx.methods.register.spots import brightest, find_peaks
@@ -67,3 +68,13 @@ def test_filters_of_blocks():
     for within in (None, maps > 0.5):
         wanted = ndimage.binary_dilation(maps > 0.97, np.ones((1, 3, 3)), 2, within)
         assert np.array_equal(widened(maps > 0.97, 2, within), wanted)
+
+
+@pytest.mark.parametrize("nodes", [(2, 2), (5, 9)])
+def test_shifts_are_bilinear_and_flat_beyond_the_nodes(nodes):
+    rng = np.random.default_rng(0)
+    shifts, points = rng.normal(size=(2, *nodes)), rng.uniform(-30, 130, (200, 2))
+    wanted = [
+        ndimage.map_coordinates(one, points.T / 12, order=1, mode="nearest") for one in shifts
+    ]
+    np.testing.assert_allclose(shifts_at(shifts, 12, points).T, wanted, atol=1e-12)

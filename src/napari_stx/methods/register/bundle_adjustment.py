@@ -14,7 +14,7 @@ import numpy as np
 
 from napari_stx.methods.register.affine_model import AffineModel
 from napari_stx.methods.register.coarse import CoarseFit
-from napari_stx.methods.register.deformation import DeformationField, grid
+from napari_stx.methods.register.deformation import DeformationField, grid, shifts_at, sum_on_nodes
 from napari_stx.methods.register.features import Features
 from napari_stx.methods.register.near_points import pairs_within
 from napari_stx.methods.register.normal_equations import normal_equations
@@ -76,7 +76,10 @@ class BundleAdjustment:
         step, nodes = grid(model.shape)
         self.deformations = [DeformationField(np.zeros((2, *nodes)), step) for _ in model.rounds]
         self._homogeneous = np.column_stack([self.raw, np.ones(len(self.raw))])
-        self._members = [np.flatnonzero(self.round == r) for r in range(len(model.rounds))]
+        self._members = [
+            [part for index, part in self._parts if model.round_of[index] == r]
+            for r in range(len(model.rounds))
+        ]
         self._deformed = np.zeros_like(self.raw)
         self._coloured = self.raw.copy()  # in the first channel's pixels
         self.allowed = model.comparable(start)
@@ -265,6 +268,8 @@ class BundleAdjustment:
         )
         # A spot with many partners is still one measurement.
         precision /= np.maximum(np.bincount(own, posterior), 1).take(own)
+        firm = precision * np.where(own < self.spots, pairs.firmness, 1)
+        nodes = self.deformations[0].nearest(self._coloured)
         rounds = self.round.take(own).astype(np.int16)
         stops = np.bincount(rounds, minlength=len(self.deformations)).cumsum()
         by_round = np.split(np.argsort(rounds, kind="stable"), stops[:-1])
@@ -274,16 +279,14 @@ class BundleAdjustment:
         ):
             if not (tune or field.length):
                 continue
-            a, b, weight = own.take(chosen), other.take(chosen), precision.take(chosen)
-            firm = weight * np.where(a < self.spots, pairs.firmness, 1)
+            sums = np.zeros((3, field.shifts[0].size))
+            sum_on_nodes(chosen, own, other, precision, firm, self.placed, nodes, sums)
             # While matches are vague, a supple fit would chase chance ones.
-            points = self._coloured.take(a, axis=0)
-            field.update(points, self.gaps(a, b).T * weight, firm, 40 * spread, tune)
-            if field.length:
-                shifts = field.at(self._coloured.take(mine, axis=0))
-                for axis in range(2):
-                    self.placed[:, axis][mine] += shifts[:, axis] - self._deformed[:, axis][mine]
-                    self._deformed[:, axis][mine] = shifts[:, axis]
+            field.update(sums, 40 * spread, tune)
+            for part in mine if field.length else ():
+                shifts = shifts_at(field.shifts, field.step, self._coloured[part])
+                self.placed[part] += shifts - self._deformed[part]
+                self._deformed[part] = shifts
 
 
 def _odds(close: np.ndarray, expected: np.ndarray, usual: np.ndarray | float) -> np.ndarray:

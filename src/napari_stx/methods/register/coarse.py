@@ -104,7 +104,7 @@ class CoarseSearch:
         steps = np.outer(range(len(rounds)), (1.2 * self.size[0] + 8 * NEAR * self.unit, 0))
         places = dict(zip(rounds, map(rigid, steps), strict=True))
         ahead = [partial(self._look_ahead, name, seed) for name in rounds if name != seed]
-        side_by_side(call, [partial(self._add_colours, places, sharp=True), *ahead])
+        side_by_side(call, [partial(self._add_colours, places, first=True), *ahead])
         for _ in range(2):
             before = len(start.linked)
             for name in rounds:
@@ -113,7 +113,7 @@ class CoarseSearch:
                     self._add_round(name)
             if len(start.linked) == before:
                 break
-        self._add_colours(start.rounds, sharp=False)
+        self._add_colours(start.rounds, first=False)
         self._add_colour_landmarks(seed)
         return start
 
@@ -154,7 +154,7 @@ class CoarseSearch:
         ]
         return PointSet.of(spots, placed, self.unit)
 
-    def _add_colours(self, places: Mapping[str, np.ndarray], sharp: bool) -> None:
+    def _add_colours(self, places: Mapping[str, np.ndarray], first: bool) -> None:
         channels = dict.fromkeys(image.channel for image in self.features)
         ranked = sorted(channels, key=lambda c: -self._count(channel=c, role="signal"))
         colours = self.start.colours
@@ -166,16 +166,21 @@ class CoarseSearch:
                 continue
             moving = self._point_set([i for i in images if i.channel == channel], places)
             fixed = self._point_set([i for i in images if i.channel in colours], places)
-            match = self._match_colour(moving, fixed, sharp or ("channel", channel) in self.sharp)
+            # Beads are the same in every round, so aligning those shows no new magnification.
+            beads = self._count(channel=channel, role="beads") == self._count(channel=channel)
+            is_sharp = first or ("channel", channel) in self.sharp
+            match = self._match_colour(moving, fixed, is_sharp, magnify=first or not beads)
             if match and self._credible(match, np.eye(3), moving.raw):
                 colours[channel] = match.matrix
                 self.start.spreads.append(match.spread)
 
-    def _match_colour(self, moving: PointSet, fixed: PointSet, sharp: bool) -> Match | None:
+    def _match_colour(
+        self, moving: PointSet, fixed: PointSet, sharp: bool, magnify: bool
+    ) -> Match | None:
         """A shift, or a magnification if that matches better: a shift then fits just one patch."""
         radius = NEAR * self.unit
         shifted = vote(moving.placed, fixed.placed, radius, self.unit, sharp=sharp)
-        if shifted and shifted.throughout:
+        if not magnify or (shifted and shifted.throughout):
             return shifted
         score = shifted.score if shifted else 0
         effort = max(AMPLE / max(score, AMPLE), 0.2)

@@ -8,7 +8,7 @@ from functools import lru_cache
 import cv2
 import numpy as np
 
-from napari_stx.model.warp import interpolate
+from napari_stx.model.jit import kernel
 
 WORTHWHILE_PX = 0.15
 """A deformation with a smaller root mean square is left out."""
@@ -22,6 +22,51 @@ def grid(shape: tuple[int, int]) -> tuple[int, tuple[int, int]]:
     return step, (-(-shape[0] // step) + 1, -(-shape[1] // step) + 1)
 
 
+def shifts_at(shifts: np.ndarray, step: int, points: np.ndarray) -> np.ndarray:
+    """Bilinear (2, rows, columns) shifts at (y, x) points, flat beyond the outer nodes."""
+    shifts, points = (np.require(one, float, ["C", "W"]) for one in (shifts, points))
+    found = np.empty_like(points)
+    _interpolate(shifts, 1 / step, points, found)
+    return found
+
+
+@kernel
+def _interpolate(shifts: np.ndarray, scale: float, points: np.ndarray, found: np.ndarray) -> None:
+    _, rows, columns = shifts.shape
+    for p in range(len(points)):
+        y = min(max(points[p, 0] * scale, 0.0), rows - 1.0)
+        x = min(max(points[p, 1] * scale, 0.0), columns - 1.0)
+        top, left = min(max(int(y), 0), rows - 2), min(max(int(x), 0), columns - 2)
+        down, across = y - top, x - left
+        for axis in range(2):
+            upper, lower = shifts[axis, top, left], shifts[axis, top + 1, left]
+            upper += across * (shifts[axis, top, left + 1] - upper)
+            lower += across * (shifts[axis, top + 1, left + 1] - lower)
+            found[p, axis] = upper + down * (lower - upper)
+
+
+@kernel
+def sum_on_nodes(
+    chosen: np.ndarray,
+    own: np.ndarray,
+    other: np.ndarray,
+    precision: np.ndarray,
+    firm: np.ndarray,
+    placed: np.ndarray,
+    nodes: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add the `chosen` pairs' `firm` precisions and their pulls in y and x to (3, nodes) `sums`.
+
+    A pair pulls its `own` point toward the `other`. Each point has a place, and one of the `nodes`.
+    """
+    for p in chosen:
+        a, b = own[p], other[p]
+        sums[0, nodes[a]] += firm[p]
+        for axis in range(2):
+            sums[1 + axis, nodes[a]] += precision[p] * (placed[b, axis] - placed[a, axis])
+
+
 @dataclass
 class DeformationField:
     """One round's shifts, (2, rows, columns). They stay zero until residuals call for more."""
@@ -31,34 +76,23 @@ class DeformationField:
     length: float = 0.0
     """The distance in nodes over which shifts are alike; 0 while there is no deformation."""
 
-    def at(self, points: np.ndarray) -> np.ndarray:
-        """The shifts at (y, x) points."""
-        return interpolate(self.shifts, *(points.T / self.step)).T
-
     def stiffen(self) -> None:
         """Forget fine detail at the next update, so that it bridges the parts without pairs."""
         self.length = self.length and max(self.length, max(self.shifts.shape[1:]) / 8)
 
-    def update(
-        self,
-        points: np.ndarray,
-        pulls: np.ndarray,
-        precision: np.ndarray,
-        shortest: float,
-        tune: bool,
-    ) -> None:
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        """The flat index of the node that is nearest to each (y, x) point."""
+        places = np.rint(points.T / self.step).astype(int)
+        return np.ravel_multi_index(tuple(places), self.shifts.shape[1:], "clip")
+
+    def update(self, on_nodes: np.ndarray, shortest: float, tune: bool) -> None:
         """Take up what is smooth in the residuals; with `tune`, try another stiffness too.
 
-        `points` is (pairs, 2), and `pulls` the (2, pairs) residuals times their precision. No
-        detail is finer than `shortest` pixels.
+        `on_nodes` is from `sum_on_nodes`. No detail is finer than `shortest` pixels.
         """
         shape = self.shifts.shape[1:]
-        node = np.ravel_multi_index(tuple(np.rint(points.T / self.step).astype(int)), shape, "clip")
-        weight, *sums = (
-            np.bincount(node, values, shape[0] * shape[1]).reshape(shape).astype(float)
-            for values in (precision, *pulls)
-        )
-        z_score, size = _autocorrelation(weight, np.array(sums))
+        weight, sums = on_nodes[0].reshape(shape), on_nodes[1:].reshape(2, *shape)
+        z_score, size = _autocorrelation(weight, sums)
         if not self.length:
             if z_score < 4 or size * 2**0.5 < WORTHWHILE_PX:
                 return

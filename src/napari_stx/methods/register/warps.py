@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from napari_stx.methods.register.affine_model import AffineModel
-from napari_stx.methods.register.deformation import WORTHWHILE_PX, grid
+from napari_stx.methods.register.deformation import WORTHWHILE_PX, grid, shifts_at
 from napari_stx.methods.register.features import SPOTTED
 from napari_stx.methods.register.point_sets import move, rigid
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.tasks import Arrays
-from napari_stx.model.warp import Warp, interpolate
+from napari_stx.model.warp import Warp
 
 UNMATCHED = "nothing in it matches the other rounds"
 FAR = "it covers less than three quarters of the field"
@@ -61,7 +61,7 @@ class TileTransforms:
         shifts = self._fields.get(self.model.round_of[index])
         if shifts is None:
             return np.zeros(2)
-        return interpolate(shifts, *(move(self._colours[index], points).T / self.step)).T
+        return shifts_at(shifts, self.step, move(self._colours[index], points))
 
     def _warp(
         self, index: int, fraction: np.ndarray, nodes: np.ndarray, fitted: np.ndarray
