@@ -4,7 +4,7 @@ import pytest
 
 from napari_stx.model.errors import Cancelled
 from napari_stx.model.work import Work, not_measured, record, warn
-from napari_stx.numerics.side_by_side import side_by_side
+from napari_stx.numerics.side_by_side import first_found, side_by_side
 
 
 def test_closures_run_at_once_in_this_process_and_keep_their_order():
@@ -44,3 +44,10 @@ def test_no_step_starts_after_a_cancel(workers):
     with work.active(), pytest.raises(Cancelled):
         side_by_side(cancel, range(9))
     assert 1 <= len(started) <= workers
+
+
+def test_the_search_for_the_first_few_goes_no_further_than_it_must():
+    items = iter(range(20))
+    with Work(workers=2).active():
+        assert first_found(lambda n: None if n % 3 else n, items, 3, "Looking") == [0, 3, 6]
+    assert next(items) == 7

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import TypeVar
 
 from napari_stx.model.tasks import Arrays, run_tasks
-from napari_stx.model.work import Work, check_cancelled, current, note, record, warn
+from napari_stx.model.work import Work, check_cancelled, current, note, progress, record, warn
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,3 +43,15 @@ def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> l
             note(check)
         record(**own.measured)
     return [done[index][0] for index in range(len(given))]
+
+
+def first_found(
+    function: Callable[[Item], Result | None], items: Iterable[Item], count: int, label: str
+) -> list[Result]:
+    """The first `count` results that are not None. No more items are tried than in a plain loop."""
+    found: list[Result] = []
+    rest = iter(items)
+    while some := list(islice(rest, count - len(found))):
+        progress(label, len(found), count)
+        found += (one for one in side_by_side(function, some) if one is not None)
+    return found

@@ -20,6 +20,8 @@ from napari_stx.model.mosaic import mosaic
 from napari_stx.model.raster import Array, Masks, Raster, as_raster, load
 from napari_stx.model.work import passed, progress, record
 from napari_stx.numerics.blur import gaussian_blur, normalised_convolution
+from napari_stx.numerics.side_by_side import first_found
+from napari_stx.numerics.windows import Window
 
 # The constants were chosen on pyIRIS's cells, simulated cultures and the yardstick's tissues.
 _WORKING_RADIUS = 12  # pixels; wider nuclei are shrunk to about this
@@ -51,8 +53,12 @@ def with_bodies(
     few = len(images.signal) <= FEW_GENES
     finder, doubt = _BodyFinder(width / 2), "the nuclei lie too close to leave empty ground"
     windows = islice(scattered(nuclei, int(np.clip(16 * width, 768, 2048))), 4 * _WINDOWS)
-    seeded = ((window, finder.seeds(nuclei.data[..., *window])) for window in windows)
-    sample = list(islice((pair for pair in seeded if pair[1].any()), _WINDOWS))
+
+    def seeded(window: Window) -> tuple[Window, np.ndarray] | None:
+        seeds = finder.seeds(nuclei.data[..., *window])
+        return (window, seeds) if seeds.any() else None
+
+    sample = first_found(seeded, windows, _WINDOWS, "Looking for cell bodies")
     sources = {"cell stain": _from_above(cell_stain, nuclei), "glow under the spots": spots}
     for name, glow in sources.items() if finder.has_room([one for _, one in sample]) else ():
         if glow is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
 
 import cv2
 import numpy as np
@@ -13,10 +12,9 @@ import numpy as np
 from napari_stx.methods.segment.filters import clean, planes, shrink
 from napari_stx.methods.segment.tiling import scattered
 from napari_stx.model.raster import Raster, load
-from napari_stx.model.work import progress
 from napari_stx.numerics.blur import gaussian_blur
 from napari_stx.numerics.otsu import otsu_threshold
-from napari_stx.numerics.side_by_side import side_by_side
+from napari_stx.numerics.side_by_side import first_found
 from napari_stx.numerics.windows import Window
 
 _SIDE = 1024
@@ -46,12 +44,8 @@ def sample_stain(stain: Raster) -> list[Sample]:
 
 def stained_windows(stain: Raster, count: int = _WINDOWS) -> list[Sample]:
     """A few windows from all over the slide that show more than noise."""
-    samples: list[Sample] = []
     windows = scattered(stain, _SIDE // (stain.data.ndim - 1))
-    while some := list(islice(windows, count - len(samples))):
-        progress("Measuring the stain", len(samples), count)
-        samples += filter(None, side_by_side(partial(_sample, stain), some))
-    return samples
+    return first_found(partial(_sample, stain), windows, count, "Measuring the stain")
 
 
 def _sample(stain: Raster, window: Window) -> Sample | None:

@@ -172,7 +172,7 @@ def _run(
     shape = rasters[0].data.shape
     per_column = bytes_per_pixel * int(np.prod(shape[:-2]))
     # A chunk narrower than its halo would cost much time and save little memory.
-    side = max(halo, chunk_side(2 * per_column, largest=2048 if halo > 256 else 1024))
+    side = max(halo, chunk_side(2 * per_column, largest=2048 if halo > 192 else 1024))
     arrays = [lazy(raster) for raster in rasters]
     cores = occupied_windows(rasters[0], side, growth)
     chunks = [with_halo(core, halo, shape, align) for core in cores]

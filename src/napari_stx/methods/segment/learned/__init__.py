@@ -22,7 +22,7 @@ from napari_stx.model.raster import Masks, Raster, as_raster
 from napari_stx.model.work import record
 from napari_stx.numerics.networks.runtime import Network, read_network, shipped
 
-_HALO = 4  # widths: half of the widest nucleus, and what the network sees around its edge
+_HALO = 3  # widths: half of the widest nucleus, and what the network sees around its edge
 
 
 @method(recommended=True, version=3)
