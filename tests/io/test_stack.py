@@ -47,6 +47,18 @@ def test_any_window_equals_numpy(stack, key, turn):
     )
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_only_plain_pixels_are_mapped(way, tmp_path):
+    stack = stack_of(save(tmp_path / "a.tif", PIXELS, **WAYS[way]))
+    if way == "plain":
+        assert_array_equal(stack.mapped(), PIXELS, strict=True)
+        os.truncate(tmp_path / "a.tif", PIXELS.nbytes // 2)
+        changes = {"projection": "max"}, {"orientation": Orientation(flip_rows=True)}
+        whole = stack_of(save(tmp_path / "b.tif", PIXELS))
+        assert all(replace(whole, **change).mapped() is None for change in changes)
+    assert stack.mapped() is None
+
+
 def test_a_stack_is_small_and_leaves_no_file_open(stack):
     copy = pickle.loads(pickle.dumps(stack))
     assert len(pickle.dumps(stack)) < 1000

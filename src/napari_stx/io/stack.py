@@ -109,6 +109,27 @@ class Stack:
                 out /= len(self.planes)
         return out[tuple(slice(None) if isinstance(p, range) else 0 for p in picked)]
 
+    def mapped(self) -> list[np.ndarray] | None:
+        """All planes as read-only views of their one file, if it holds them just as they are used.
+
+        That saves a copy. The file stays open for as long as any of them is kept.
+        """
+        source, plain = self.planes[0].source, Stack(self.planes)
+        layout = self.shape, self.dtype, self.orientation
+        if (
+            layout != (plain.shape, np.dtype(source.dtype), plain.orientation)
+            or source.strides != (source.shape[1] * self.dtype.itemsize, self.dtype.itemsize)
+            or any(one.source != source or len(one.frames) > 1 for one in self.planes)
+        ):
+            return None
+        try:
+            with Path(source.path).open("rb") as file:
+                raw = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            views = [np.ndarray(source.shape, self.dtype, raw, at) for _, (at,) in self.planes]
+        except (OSError, TypeError, ValueError):
+            return None  # reading it in the usual way says what is wrong
+        return views if all(view.flags.aligned for view in views) else None
+
     def _read(self, planes: Sequence[Plane], y: range, x: range) -> Iterator[np.ndarray]:
         windows, steps = [], []
         for side, size, flip in zip((y, x), self.shape[1:], self.orientation[1:], strict=True):

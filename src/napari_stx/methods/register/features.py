@@ -10,7 +10,14 @@ from math import prod
 import cv2
 import numpy as np
 
-from napari_stx.methods.register.spots import brightest, clear_widths, depths, find_peaks, scales
+from napari_stx.methods.register.spots import (
+    Planes,
+    brightest,
+    clear_widths,
+    depths,
+    find_peaks,
+    scales,
+)
 from napari_stx.model.experiment import Experiment, Image, Role, Tile
 from napari_stx.model.raster import Array, load
 from napari_stx.model.tasks import Arrays, chunk_side, run_tasks
@@ -144,7 +151,7 @@ def _bytes_per_pixel(tile: Tile) -> int:
 
 
 def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, role: Role, most: int) -> Arrays:
-    planes = load(stack[(slice(None), *chunk.window)])
+    planes = _planes(stack, chunk.window)
     keep_overview(stack, planes, chunk.window)
     flat = _project(planes)
     filled = _filled(flat)
@@ -163,7 +170,14 @@ def _read(stack: Array, chunk: Chunk, sigma: float, factor: int, role: Role, mos
     return {"spots": spots, "thumbnail": thumbnail, "focus": focus, "widths": widths}
 
 
-def _contrast(planes: np.ndarray, window: Window, shape: tuple[int, ...]) -> np.ndarray:
+def _planes(stack: Array, window: Window) -> Planes:
+    """A window of a stack; with no copy if that is all of a file which can be mapped."""
+    is_whole = tuple(side.stop - side.start for side in window) == stack.shape[1:]
+    views = stack.mapped() if is_whole and hasattr(stack, "mapped") else None
+    return views or load(stack[(slice(None), *window)])
+
+
+def _contrast(planes: Planes, window: Window, shape: tuple[int, ...]) -> np.ndarray:
     """The sums of squares about the mean, of some pixels in each block of each plane."""
     step = max(4, min(shape) // 128)
     down, across = (
@@ -179,7 +193,7 @@ def _contrast(planes: np.ndarray, window: Window, shape: tuple[int, ...]) -> np.
     return np.array(found)
 
 
-def _project(planes: np.ndarray) -> np.ndarray:
+def _project(planes: Planes) -> np.ndarray:
     """The maximum over planes: of 8 or 16 bits as they are, or else as finite float32."""
     flat = planes[0]
     if len(planes) > 1:

@@ -5,11 +5,15 @@ Tables of spots have rows of y, x, z and strength in units of noise.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
 from napari_stx.model.jit import kernel
 
+Planes = Sequence[np.ndarray] | np.ndarray
+"""The (y, x) planes of a stack."""
 CLEAR = 7
 """The strength of a spot that is surely not noise."""
 
@@ -208,7 +212,7 @@ def _widths(flat: np.ndarray, spots: np.ndarray, sigma: float) -> np.ndarray:
     return scale * np.sqrt((4 * ratio - 1) / (1 - ratio))
 
 
-def depths(planes: np.ndarray, spots: np.ndarray, sigma: float) -> np.ndarray:
+def depths(planes: Planes, spots: np.ndarray, sigma: float) -> np.ndarray:
     """The peak of a Lorentzian through the three brightest planes of each spot.
 
     Between coarse planes a spot's centre goes dark, and its depth would cling to the nearest
