@@ -82,6 +82,7 @@ def hard_cases(names, seeds):
 
 
 def against_peer(scenarios, seeds):
+    measure(phantom(scenarios[0], seeds[0]), register_spots)  # loads the compiled code, untimed
     print("| Scenario | Seed | F1 | F1, aligned | F1, peer | CPU time / peer's |")
     print("|---|---|---|---|---|---|")
     for scenario in scenarios:
