@@ -17,6 +17,10 @@ from napari_stx.pipeline.plan import Planned
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
 
 
+def _say(reason: str) -> None:
+    tqdm.write(reason, sys.stderr)  # above the bar
+
+
 class Console:
     """Steps go to standard output, and bars to standard error."""
 
@@ -34,7 +38,7 @@ class Console:
     def watching(self, work: Work) -> Iterator[Work]:
         """Show the progress of what runs in the block."""
         try:
-            with replace(work, on_progress=self._progress).active() as watched:
+            with replace(work, on_progress=self._progress, on_wait=_say).active() as watched:
                 yield watched
         finally:
             self._close()
