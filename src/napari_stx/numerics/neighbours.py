@@ -101,17 +101,21 @@ def delaunay_edges(points: np.ndarray) -> Edges:
 def kd_partition(points: np.ndarray, parts: int) -> np.ndarray:
     """Number each point by its compact patch, of `parts` patches with about as many points each."""
     patch = np.arange(len(points))
-    pending = [(patch.copy(), 0, parts)] if parts < len(points) else []
-    while pending:
-        rows, first, count = pending.pop()
+    # Groups of as many points and patches are halved at once: their rows, and their first patches.
+    pending = {(len(points), parts): [(patch[None].copy(), np.zeros(1, np.intp))]}
+    while pending and parts < len(points):
+        size, count = max(pending)
+        rows, first = map(np.concatenate, zip(*pending.pop((size, count)), strict=True))
         if count == 1:
-            patch[rows] = first
+            patch[rows] = first[:, None]
             continue
         half = count // 2
-        cut = len(rows) * half // count
-        held = points[rows]
-        rows = rows[np.argpartition(held[:, held.std(axis=0).argmax()], cut)]
-        pending += [(rows[:cut], first, half), (rows[cut:], first + half, count - half)]
+        cut, held = size * half // count, points.take(rows, 0)
+        offsets = held - np.einsum("gij->gj", held)[:, None] / size
+        widest = np.sqrt(np.einsum("gij->gj", np.square(offsets, out=offsets)) / size).argmax(1)
+        rows = np.take_along_axis(rows, np.argpartition(held[range(len(held)), :, widest], cut), 1)
+        pending.setdefault((cut, half), []).append((rows[:, :cut], first))
+        pending.setdefault((size - cut, count - half), []).append((rows[:, cut:], first + half))
     return patch
 
 

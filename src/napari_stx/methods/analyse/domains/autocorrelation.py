@@ -11,6 +11,7 @@ from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse.prepare import SMALL_PANEL, Prepared
 from napari_stx.numerics.neighbours import kd_tree
+from napari_stx.numerics.pieces import on_threads
 
 _SHUFFLES, _STRATUM, _LEAST_Z = 20, 8, 5
 _CLOSE, _FAR = slice(1, 5), slice(13, 25)  # ranks of neighbours
@@ -26,15 +27,18 @@ def has_pattern(
         depth = data.size if np.ptp(data.size) else np.asarray(data.raw.sum(axis=1)).ravel()
     order = np.lexsort((rng.random(len(data)), depth, data.samples))
     strata = np.arange(len(data)) // _STRATUM + data.samples[order]
+    scores, weights = scores.astype(np.float32), weights.astype(np.float32)
 
     def strongest(scores: np.ndarray) -> float:
-        lagged = scores.T @ (weights @ scores)
+        lagged = (scores.T @ (weights @ scores)).astype(float)
         return float(np.linalg.eigvalsh(lagged + lagged.T)[-1])
 
-    shuffled, chance = np.empty_like(scores), []
-    for _ in range(_SHUFFLES):
-        shuffled[order] = scores[order[np.lexsort((rng.random(len(data)), strata))]]
-        chance.append(strongest(shuffled))
+    def shuffled(draws: np.ndarray) -> float:
+        source = np.empty_like(order)
+        source[order] = order[np.argsort(strata + draws, kind="stable")]
+        return strongest(scores.take(source, 0))
+
+    chance = on_threads(shuffled, rng.random((_SHUFFLES, len(data))))
     return bool(strongest(scores) > np.mean(chance) + _LEAST_Z * np.std(chance))
 
 

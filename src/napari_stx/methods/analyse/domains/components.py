@@ -11,17 +11,18 @@ import numpy as np
 from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse.expression import gene_moments, most_varied
-from napari_stx.methods.analyse.patterns.products import patches
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.model.errors import InputError
-from napari_stx.model.work import record, track
+from napari_stx.model.work import record
 from napari_stx.numerics.graphs import indicator_matrix
 from napari_stx.numerics.neighbours import kd_partition
 from napari_stx.numerics.pca import eigen, one_thread, randomized_pca
+from napari_stx.numerics.pieces import on_threads, runs
 
 COMPONENTS = 30
 _MOST_GENES, _FREE_GENES = 2000, 600
 _FITTED_ENTRIES = 2**25  # cells x genes, from which the axes are learnt
+_PIECE_ENTRIES, _CACHED_ENTRIES = 2**21, 2**16
 _BLOCK = 300  # cells
 _DISPERSION, _LARGEST_RESIDUAL = 0.1, 8
 _RESIDUALS, _VALUES = 0, -1
@@ -73,19 +74,30 @@ def spatial_components(
     some, rates = _some_blocks(data, rng), _rates(data)
     among, part = weights[some][:, some].astype(np.float32), data.with_cells(some)
     chance = np.sqrt(2 * np.square(among.data).sum()) / len(some) + 1e-6  # of Moran's I
-    scalings, axes = _scalings(part, rates), []
-    for kind, share, within in track(_VIEWS, "Finding components"):
+    scalings, genes = _scalings(part, rates), len(data.genes)
+    # Among many genes some mix of noise looks smooth, so only strong axes are mixed.
+    too_many = genes > min(len(some) / 5, _FREE_GENES)
+    seeds = [int(rng.integers(2**31)) if too_many else None for _ in _VIEWS]
+
+    def learn(view: int) -> np.ndarray:
+        kind, share, within = _VIEWS[view]
         values = scalings[kind].copy()
         factor = _standardise(values, part.samples * within)
         lagged = among @ values
         moran = np.einsum("ij,ij->j", values, lagged) / len(some)
-        found = _multispati(values, lagged, _gene_weights(moran, chance, share), rng)
-        axes.append(factor[:, None] * found)
+        weights = _gene_weights(moran, chance, share)
+        return factor[:, None] * _multispati(values, lagged, weights, seeds[view])
+
+    with one_thread():
+        axes = on_threads(learn, range(len(_VIEWS)), "Finding components", 12 * len(some) * genes)
     views = [np.empty((len(data), one.shape[1]), np.float32) for one in axes]
-    for rows in patches(data, "Scoring cells"):
-        scalings = _scalings(data.with_cells(rows), rates)
+
+    def score(rows: slice) -> None:
+        scaled = _scalings(data.with_cells(np.r_[rows]), rates)
         for view, (kind, *_), one in zip(views, _VIEWS, axes, strict=True):
-            view[rows] = scalings[kind] @ one
+            view[rows] = scaled[kind] @ one
+
+    on_threads(score, runs(len(data), _PIECE_ENTRIES // genes), "Scoring cells")
     for view in views:
         view -= view.mean(axis=0, dtype=float)
         view /= view.std(dtype=float) or 1
@@ -108,20 +120,25 @@ def _scalings(data: Prepared, rates: np.ndarray | None) -> list[np.ndarray]:
     values = data.dense().astype(np.float32, copy=False)
     if rates is None:
         return [values]
-    size = data.size.astype(np.float32)[:, None]
-    expected = size * rates + 1e-9
-    residuals = (size * np.expm1(values) - expected) / np.sqrt(
-        expected * (1 + _DISPERSION * expected)
-    )
-    return [residuals.clip(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL, out=residuals), values]
+    sizes, residuals = data.size.astype(np.float32)[:, None], np.empty_like(values)
+    for rows in runs(len(values), _CACHED_ENTRIES // len(rates)):
+        expected = sizes[rows] * rates + 1e-9
+        deviation = np.sqrt(expected * (1 + _DISPERSION * expected))
+        excess = (sizes[rows] * np.expm1(values[rows]) - expected) / deviation
+        excess.clip(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL, out=residuals[rows])
+    return [residuals, values]
 
 
 def _standardise(values: np.ndarray, samples: np.ndarray) -> np.ndarray:
     """Centre each sample and scale each gene in place, and give the factors: 0 for a constant."""
-    rounding = 1e-6 * abs(values).max(axis=0)
-    means = indicator_matrix(samples).astype(float) @ values / np.bincount(samples)[:, None]
-    values -= means.astype(np.float32)[samples]
-    deviation = values.std(axis=0)
+    rounding = 1e-6 * np.maximum(values.max(axis=0), -values.min(axis=0))
+    pieces = runs(len(values), _PIECE_ENTRIES // values.shape[1])
+    by_sample = indicator_matrix(samples).astype(float).tocsc()
+    sums = sum(by_sample[:, rows] @ values[rows] for rows in pieces)
+    means = (sums / np.bincount(samples)[:, None]).astype(np.float32)
+    for rows in pieces:
+        values[rows] -= means[samples[rows]]
+    deviation = np.sqrt(np.einsum("ij,ij->j", values, values) / len(values))
     factor = 1 / np.where(deviation > rounding, deviation, np.inf)
     values *= factor
     return factor
@@ -135,20 +152,20 @@ def _gene_weights(moran: np.ndarray, chance: float, share: float) -> np.ndarray:
 
 
 def _multispati(
-    values: np.ndarray, lagged: np.ndarray, gene_weights: np.ndarray, rng: np.random.Generator
+    values: np.ndarray, lagged: np.ndarray, gene_weights: np.ndarray, seed: int | None
 ) -> np.ndarray:
-    """(genes, components): the mixes of weighted genes that covary most between neighbours."""
-    with one_thread():
-        if len(gene_weights) > min(len(values) / 5, _FREE_GENES):
-            # Among this many genes some mix of noise looks smooth, so only strong axes are mixed.
-            count = int(np.clip(len(values) // 20, COMPONENTS, 100))
-            strong = randomized_pca(values * gene_weights, count, int(rng.integers(2**31))).axes
-            basis = gene_weights[:, None] * strong
-            products = (values @ basis).T @ (lagged @ basis)
-        else:
-            basis = np.diag(gene_weights)
-            products = values.T @ lagged * np.outer(gene_weights, gene_weights)
-        return basis @ eigen(products + products.T, COMPONENTS)[1]
+    """(genes, components): the mixes of weighted genes that covary most between neighbours.
+
+    With a `seed`, they are mixes of the leading principal axes, which it is used to find.
+    """
+    if seed is None:
+        basis = np.diag(gene_weights)
+        products = values.T @ lagged * np.outer(gene_weights, gene_weights)
+    else:
+        count = int(np.clip(len(values) // 20, COMPONENTS, 100))
+        basis = gene_weights[:, None] * randomized_pca(values * gene_weights, count, seed).axes
+        products = (values @ basis).T @ (lagged @ basis)
+    return basis @ eigen(products + products.T, COMPONENTS)[1]
 
 
 def _some_blocks(data: Prepared, rng: np.random.Generator) -> np.ndarray:

@@ -7,7 +7,6 @@ scikit-learn's mixture cannot start from memberships or take one step, which the
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import softmax
 
 TINY = 1e-6  # cells in a domain that has emptied
 
@@ -17,9 +16,23 @@ def one_hot(labels: np.ndarray, count: int) -> np.ndarray:
     return np.eye(count)[labels]
 
 
+def group_sizes(members: np.ndarray) -> np.ndarray:
+    """``members.sum(axis=0)``, which over so few columns takes ten times as long."""
+    return np.ones(len(members), members.dtype) @ members
+
+
+def memberships(log_odds: np.ndarray) -> np.ndarray:
+    """The softmax of each row. Rows are short, so it is quicker on the transpose."""
+    odds = np.array(log_odds.T, order="C")
+    odds -= odds.max(axis=0)
+    np.exp(odds, out=odds)
+    odds /= odds.sum(axis=0)
+    return odds.T
+
+
 def group_means(features: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The size and the mean of each group."""
-    sizes = members.sum(axis=0) + TINY
+    sizes = group_sizes(members) + TINY
     return sizes, members.T @ features / sizes[:, None]
 
 
@@ -69,7 +82,7 @@ class TiedMixture:
             shares, means, within = self.fit(members)
             coefficients = np.linalg.solve(within, means.T)
             intercepts = np.log(shares) - 0.5 * (means.T * coefficients).sum(axis=0)
-            members = softmax(self.features @ coefficients + intercepts, axis=1)
+            members = memberships((coefficients.T @ self.features.T).T + intercepts)
         return members
 
     def score(self, members: np.ndarray) -> float:

@@ -14,12 +14,13 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy.special import softmax
 
 from napari_stx.methods.analyse.domains.features import Features, averaging_graphs
 from napari_stx.methods.analyse.domains.mixture import (
     TiedMixture,
     group_means,
+    group_sizes,
+    memberships,
     merge_best_pair,
     one_hot,
     split,
@@ -57,7 +58,7 @@ class DomainSearch:
     def __init__(self, tissue: Features, smoothness: float | None, pooled: float = 1) -> None:
         self.tissue, self.pooled = tissue, pooled
         self.smoothness = usual_smoothness(tissue) if smoothness is None else smoothness
-        self._leverage = np.einsum("ij,ij->i", tissue.profile, tissue.profile)[:, None]
+        self._leverage = np.einsum("ij,ij->i", tissue.profile, tissue.profile)
         self.averages = TiedMixture(self.averaged(tissue.components, 4), _RIDGE)
 
     def averaged(self, values: np.ndarray, steps: int) -> np.ndarray:
@@ -70,17 +71,18 @@ class DomainSearch:
         This is a linear regression of the labels on the profiles, without the place itself. Unlike
         a Gaussian's, its odds are bounded, so one odd cell cannot outvote its neighbours.
         """
-        profile, sizes = self.tissue.profile, members.sum(axis=0) + 1
-        fitted = profile @ (profile.T @ members.astype(profile.dtype)) - self._leverage * members
+        profile, sizes = self.tissue.profile, group_sizes(members)[:, None] + 1
+        own = np.array(members.T, order="C")  # NumPy is slow along short rows.
+        fitted = (own.astype(profile.dtype) @ profile) @ profile.T - self._leverage * own
         odds = np.maximum(1 + fitted / sizes, 0.1)
-        return np.log(odds / (odds @ sizes / sizes.sum())[:, None]) * self.pooled**0.25
+        return (np.log(odds / (sizes.T @ odds / sizes.sum())) * self.pooled**0.25).T
 
     def mean_field(self, members: np.ndarray, rounds: int) -> np.ndarray:
         """Memberships after some rounds of mean-field EM."""
         members = np.array(members, float, order="C")
         for _ in range(rounds):
             check_cancelled()
-            evidence = self.evidence(members)
+            evidence = np.ascontiguousarray(self.evidence(members))
             for _ in range(2):
                 sweep(self.tissue.wide, evidence, members, self.smoothness)
         return members
@@ -88,7 +90,7 @@ class DomainSearch:
     def redraw_borders(self, members: np.ndarray) -> np.ndarray:
         """Borders from the evidence alone, since the mean field moves them only a little."""
         pooled = self.averaged(self.evidence(members), 3)
-        return self.mean_field(softmax(_SHARPNESS * pooled, axis=1), 1)
+        return self.mean_field(memberships(_SHARPNESS * pooled), 1)
 
     def refine(self, members: np.ndarray) -> np.ndarray:
         """A last fit, on as many components as there are independent averages to support."""
@@ -186,7 +188,7 @@ def _refine_borders(cells: DomainSearch, members: np.ndarray) -> np.ndarray:
     """The memberships that cells have from their patches, redrawn cell by cell."""
     for _ in track(range(3), "Refining borders"):
         pooled = cells.averaged(cells.evidence(members) + 0.5 * members, 3)
-        members = keep_domains(cells.mean_field(softmax(_SHARPNESS * pooled, axis=1), 1), members)
+        members = keep_domains(cells.mean_field(memberships(_SHARPNESS * pooled), 1), members)
     return members
 
 
