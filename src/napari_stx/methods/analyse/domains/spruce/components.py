@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import csr_matrix
 from scipy.special import gammaln
 
 from napari_stx.methods.analyse.domains.observations import Observations
@@ -112,16 +111,18 @@ class ComponentSampler:
         self.latents, logliks = draw_cells(*cells, *components, *state, self.rng)
         return logliks
 
-    def _residuals(self, k: int, rows: np.ndarray) -> np.ndarray:
-        residuals = self.features[rows] - self.effects[rows] - self.means[k]
-        return residuals - np.outer(self.latents[rows], self.skews[k])
+    def _residuals(self, own: np.ndarray) -> np.ndarray:
+        """The noise in `own`, which is the features less the effects."""
+        skewed = self.latents[:, None] * self.skews.take(self.labels, 0)
+        return own - self.means.take(self.labels, 0) - skewed
 
     def _draw_tails(self) -> None:
         """The degrees of freedom with the precisions integrated out, and then the precisions."""
         distances, width = np.square(self.latents), len(self._identity) + 1
-        for k, rows in enumerate(self._members()):
-            root = np.linalg.cholesky(np.linalg.inv(self.covariances[k]))
-            distances[rows] += np.square(self._residuals(k, rows) @ root).sum(axis=1)
+        residuals = self._residuals(self.features - self.effects)
+        for rows, inverse in zip(self._members(), np.linalg.inv(self.covariances), strict=True):
+            own = residuals.take(rows, 0)
+            distances[rows] += np.einsum("ij,ij->i", own @ inverse, own)
 
         def log_density(freedom: float) -> float:
             constant = gammaln((freedom + width) / 2) - gammaln(freedom / 2)
@@ -139,16 +140,19 @@ class ComponentSampler:
         terms, width = 1 + skewed, len(self._identity)
         prior = np.repeat([_MEAN_PRECISION, self._skew_precision][:terms], width)
         values = np.column_stack([np.ones(len(self.labels)), self.latents])[:, :terms]
-        weighted = (values.T * self.precisions) * (self.labels == np.c_[: self.count])[:, None]
+        weighted = (
+            np.ascontiguousarray(values.T * self.precisions)
+            * (self.labels == np.c_[: self.count])[:, None]
+        )
         own, inverse = self.features - self.effects, np.linalg.inv(self.covariances)
         target = (weighted @ own @ inverse).reshape(self.count, -1)
         precision = np.einsum("kab,kij->kaibj", weighted @ values, inverse)
         precision = precision.reshape(self.count, len(prior), -1) + np.diag(prior)
         drawn = draw_normal(precision, target, self.rng).reshape(self.count, terms, width)
         self.means[:], self.skews[:] = drawn[:, 0], drawn[:, -1] * skewed
-        own -= self.means[self.labels] + self.latents[:, None] * self.skews[self.labels]
-        own *= np.sqrt(self.precisions)[:, None]
-        scatters = np.array([own[rows].T @ own[rows] for rows in self._members()])
+        noise = self._residuals(own) * np.sqrt(self.precisions)[:, None]
+        parts = (noise.take(rows, 0) for rows in self._members())
+        scatters = np.array([part.T @ part for part in parts])
         sizes = np.bincount(self.labels, minlength=self.count)
         if self.parts.shared:
             sizes, scatters = sizes.sum(keepdims=True), scatters.sum(axis=0, keepdims=True)
@@ -162,22 +166,19 @@ class ComponentSampler:
         """
         cells, terms = len(self.labels), 1 + self.parts.skewed
         values = np.column_stack([np.ones(cells), self.latents])[:, :terms]
-        columns = self.labels[:, None] + self.count * np.arange(terms)
-        design = csr_matrix(
-            (values.ravel(), columns.ravel(), terms * np.arange(cells + 1)),
-            (cells, terms * self.count),
-        )
+        design = np.zeros((cells, terms * self.count))
+        design[np.c_[:cells], self.labels[:, None] + self.count * np.arange(terms)] = values
         rough = (self._laplacian @ design).T
         now = np.vstack([self.means, self.skews][:terms])
         prior = np.repeat([_MEAN_PRECISION, self._skew_precision][:terms], self.count)
         variances, axes = np.linalg.eigh(self.spatial)
-        precision = (rough @ design).toarray() / variances[:, None, None] + np.diag(prior)
+        precision = rough @ design / variances[:, None, None] + np.diag(prior)
         target = (rough @ self.effects @ axes) / variances - prior[:, None] * (now @ axes)
         change = draw_normal(precision, target.T, self.rng).T @ axes.T
         self.effects -= design @ change
         self.means += change[: self.count]
         self.skews += change[-self.count :] * self.parts.skewed
-        offset = self.effects.mean(axis=0)
+        offset = np.ones(cells) @ self.effects / cells
         self.effects -= offset
         self.means += offset
 
