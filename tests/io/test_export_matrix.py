@@ -7,7 +7,7 @@ import pytest
 import scanpy as sc
 
 from napari_stx import Work
-from napari_stx.io.export import Plan, export
+from napari_stx.io.export import Plan, export, write_h5ad
 from napari_stx.io.export.matrix_market import matrix_files
 
 
@@ -60,3 +60,20 @@ def test_barcodes_are_such_that_r_keeps_them(tmp_path, name, kept):
     expected = ["2", name] if kept else ["cell-7", "cell-9"]
     assert lines(folder / "barcodes.tsv.gz") == expected
     assert pd.read_csv(folder / "metadata.csv", dtype=str)["barcode"].tolist() == expected
+
+
+@pytest.mark.parametrize("form", ["plain", "raw", "view"])
+def test_writing_an_h5ad_keeps_every_part_and_changes_nothing(tmp_path, form):
+    cells = anndata.AnnData(np.eye(3), {"a/b": ["x", "x", "y"]}, uns={"mixed": [1, "a"]})
+    cells.layers["twice"], cells.obsp["graph"] = 2 * np.eye(3), np.ones((3, 3))
+    cells.varm["axes"], cells.obsm["named"] = np.ones((3, 2)), cells.obs.copy()
+    cells.raw = cells.copy() if form == "raw" else None
+    cells, types = cells[:] if form == "view" else cells, cells.obs.dtypes
+    write_h5ad(cells, tmp_path / "cells.h5ad")
+    read = anndata.read_h5ad(tmp_path / "cells.h5ad")
+    np.testing.assert_array_equal(read.layers["twice"], 2 * read.X)
+    assert (read.X.sum(), read.obsp["graph"].sum(), read.varm["axes"].sum()) == (3, 9, 6)
+    assert list(read.obs) == list(read.obsm["named"]) == ["a|b"]
+    assert (read.raw is not None) == (form == "raw")
+    assert cells.obs.dtypes.equals(types) and cells.obsm["named"].dtypes.equals(types)
+    assert cells.uns["mixed"] == [1, "a"]

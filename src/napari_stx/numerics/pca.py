@@ -77,7 +77,7 @@ def pca(values: Any, count: int, scales: np.ndarray | None = None) -> Components
     shares = [blocks[first::_SHARES] for first in range(min(_SHARES, len(blocks)))]
     sums = np.sum(on_threads(moments, shares, "Principal components"), axis=0) / rows
     covariance = (sums[:-1] - np.outer(sums[-1], sums[-1])) * np.outer(scales, scales)
-    with one_thread():
+    with thread_limit(1):
         axes = eigen(covariance, count)[1]
     axes = axes * np.sign(axes[abs(axes).argmax(axis=0), np.arange(count)])
     weights = (axes * scales[:, None]).astype(near.dtype)

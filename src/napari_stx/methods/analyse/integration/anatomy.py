@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Literal
 
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from napari_stx.methods.analyse.integration.factors import Factors
 from napari_stx.numerics.graphs import indicator_matrix
@@ -143,6 +142,8 @@ def kin(factors: Factors, seed: int) -> np.ndarray:
     clear = np.flatnonzero(excess.diagonal() > 6)
     family = np.zeros(len(rows), np.intp)
     if len(clear):
+        from scipy.sparse.csgraph import connected_components
+
         shared = (excess > 0.15 * excess.diagonal()[:, None])[np.ix_(clear, clear)]
         found = connected_components(shared, directed=False)[1]
         family[:] = np.bincount(found).argmax()
