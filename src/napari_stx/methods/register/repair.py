@@ -7,6 +7,7 @@ follows the spots' votes.
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import compress
 
@@ -20,6 +21,7 @@ from napari_stx.model.work import check_cancelled
 from napari_stx.numerics.side_by_side import side_by_side
 
 _BENT = 2.5  # units: a lesser deformation is within the fit's reach, and leaves no holes
+_WIDE = 6  # units: the spread from which a last fit starts, to reach across a hole
 _SEARCH = 5  # the log of how many steps a peak is chosen among, which a hole need not outdo
 _SLIDING = 3  # units by which the brightest point of a smear may differ between images
 _FEW_CELLS = 3  # of the votes' maps: chance marks one or two
@@ -110,6 +112,23 @@ def repair(fit: BundleAdjustment, deform: bool, codes: np.ndarray | None) -> Sur
         fit.run(deform, codes)
         survey = Survey.of(fit)
     return survey
+
+
+def refit_widely(
+    fit: BundleAdjustment, survey: Survey, codes: np.ndarray | None
+) -> tuple[BundleAdjustment, Survey]:
+    """If holes remain in bent rounds, fit again with a far longer reach, and keep the better."""
+    holed = np.flatnonzero((survey.missed(SUGGESTIVE) & survey.bent).any((1, 2)))
+    if not (survey.trouble() and len(holed)):
+        return fit, survey
+    wide = deepcopy(fit)
+    for index in holed:
+        wide.deformations[index].stiffen()
+    wide.spread = _WIDE * fit.unit
+    wide.run(True, codes)
+    votes = repair(wide, True, codes)
+    gained = votes.rounds.partnered.sum() > survey.rounds.partnered.sum()
+    return (wide, votes) if gained and 2 * votes.trouble() < survey.trouble() else (fit, survey)
 
 
 def _dirt(fit: BundleAdjustment, near: NearSpots) -> np.ndarray:

@@ -21,7 +21,7 @@ from napari_stx.methods.register.intensity import normalise
 from napari_stx.methods.register.near_points import distinct
 from napari_stx.methods.register.orientation import image_orientations, orientation_evidence
 from napari_stx.methods.register.point_sets import poisson_llr, squared, without_dirt
-from napari_stx.methods.register.repair import Survey, repair
+from napari_stx.methods.register.repair import Survey, refit_widely, repair
 from napari_stx.methods.register.spots import CLEAR
 from napari_stx.methods.register.tissue_loss import find_losses, loss_grid
 from napari_stx.methods.register.warps import TileTransforms
@@ -122,6 +122,7 @@ def _fit(
             search.sharp |= blurred
             continue
         survey = repair(fit, settings.deform, settings.codes)
+        fit, survey = refit_widely(fit, survey, settings.codes)
         patchy = set() if settings.codes is None else survey.patchy_channels(fit)
         if patchy <= search.refuted:
             break
