@@ -26,6 +26,12 @@ def test_importing_the_package_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+def test_listing_the_decoders_does_not_import_the_compiler():
+    code = "import sys, napari_stx as stx; stx.matching_pursuit, stx.decode_pixels, stx.link_spots"
+    code += "; sys.exit('numba' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_says_what_it_returns_and_has_an_example(name):
     text, returns = inspect.getdoc(NAMES[name]), NAMES[name].__annotations__["return"]

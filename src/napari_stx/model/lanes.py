@@ -8,24 +8,53 @@ Positions count through a C-contiguous float32 array as if it were flat, and are
 from __future__ import annotations
 
 import operator
+import sys
+import zlib
 from collections.abc import Callable
-from functools import partial
+from inspect import ismodule
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from napari_stx.model import jit
 
-# These loops do not allocate. Fast-math flags would drop the sums that carry NaN along.
-kernel = partial(jit.kernel, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
-helper = partial(kernel, no_cpython_wrapper=True, forceinline=True)
-"""For what only a `kernel` calls."""
+# These loops do not allocate. Fast-math flags would lose the NaN and infinity of missing pixels.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+
+helper: Any = njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)  # type: ignore[call-overload]
+"""For what only compiled code calls. It needs no Python wrapper, and LLVM inlines it, which gives
+the same last digits whether or not it is loaded from the cache."""
+
+inlined = njit(inline="always", **_OPTIONS)
+"""For a helper with one caller: each level of calls has all below it compiled again."""
 
 _FLOAT, _LANE = ir.FloatType(), ir.IntType(32)
 _instruction: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a loop that Python calls, and keep it on disk.
+
+    numba would miss a change to a helper in another file, so the cache is named after them all.
+    """
+    files = sorted(_sources(sys.modules[function.__module__], set()))
+    function.__qualname__ += f"_{zlib.crc32(b''.join(Path(f).read_bytes() for f in files)):08x}"
+    return jit.kernel(function, **_OPTIONS)
+
+
+def _sources(module: Any, files: set[str]) -> set[str]:
+    """Add to `files` a module's own, and those of our modules that it draws on at any remove."""
+    files.add(module.__file__)
+    for value in vars(module).values():
+        name = value.__name__ if ismodule(value) else str(getattr(value, "__module__", ""))
+        ours = name.startswith("napari_stx.") and name != jit.__name__
+        if ours and sys.modules[name].__file__ not in files:
+            _sources(sys.modules[name], files)
+    return files
 
 
 class Lanes(types.Type):

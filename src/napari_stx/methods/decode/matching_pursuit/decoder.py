@@ -9,12 +9,9 @@ import numpy as np
 
 from napari_stx.model.work import check_cancelled
 
-from . import search
-from .compiled import LANES
+from .dictionary import BLOCK, FACTS, FIELDS, Dictionary
 from .duplicates import find_wholes, join_pieces
-from .residual import find_seeds, measure_noise
-from .scoring import BLOCK, FACTS, FIELDS, Dictionary
-from .state import FilteredPSF, MoleculeModel, PursuitState, empty_state
+from .state import LANES, FilteredPSF, MoleculeModel, PursuitState, empty_state
 from .strengths import fit_focus
 
 _DENSITY = 0.02  # molecules per spot area that the odds start from
@@ -104,6 +101,9 @@ def pursue(
     codeword has one colour throughout, so have the spots whose words are past the codebook's end.
     When `sampling` it is quicker, adapts nothing to the window, and gives all autofluorescence.
     """
+    from . import search
+    from .residual import find_seeds, measure_noise
+
     words, faintest = decoder.dictionary(), _FAINTEST / 4 if sampling else _FAINTEST
     state = empty_state(residual, decoder.psf, decoder.model, faintest)
     state.residual[np.isinf(decoder.floor)] = np.nan

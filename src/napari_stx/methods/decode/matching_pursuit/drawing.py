@@ -6,14 +6,14 @@ from math import exp, log, sqrt
 
 import numpy as np
 
-from napari_stx.model.lanes import load, load_some, minimum, ramp, splat, store
+from napari_stx.model.lanes import helper, inlined, load, load_some, minimum, ramp, splat, store
 from napari_stx.numerics import lane_math
 
-from .compiled import LANES, helper, inlined
 from .state import (
     FINE,
     GAUSSIAN_REACH,
     INNER,
+    LANES,
     OUTER,
     PER_RING,
     RING_STEP,

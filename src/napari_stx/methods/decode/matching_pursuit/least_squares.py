@@ -12,12 +12,34 @@ from typing import Any
 
 import numpy as np
 
-from napari_stx.model.lanes import first_less, if_less, lane, load, maximum, splat, store
+from napari_stx.model.lanes import (
+    first_less,
+    helper,
+    if_less,
+    inlined,
+    lane,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from napari_stx.numerics.lane_math import greatest, load_strided
 
-from .compiled import LANES, helper, inlined
 from .drawing import curvature, spot_at
-from .state import CURVE, DX, DY, DZ, INNER, OUTER, SHARE, TROUGH, VALUE, VARIANCE, PursuitState
+from .state import (
+    CURVE,
+    DX,
+    DY,
+    DZ,
+    INNER,
+    LANES,
+    OUTER,
+    SHARE,
+    TROUGH,
+    VALUE,
+    VARIANCE,
+    PursuitState,
+)
 
 _COUPLED = 0.1  # the overlap above which a neighbour is refitted
 

@@ -10,6 +10,7 @@ import numpy as np
 from napari_stx.model.lanes import (
     first_less,
     if_less,
+    kernel,
     lane,
     load,
     load_some,
@@ -21,10 +22,8 @@ from napari_stx.model.lanes import (
 from napari_stx.numerics import lane_math
 from napari_stx.numerics.blur import normalised_convolution
 
-from .compiled import LANES, kernel
-from .state import PursuitState
+from .state import LANES, ROOT_OF_NORMAL, PursuitState
 
-ROOT_OF_NORMAL = 0.8222  # the mean of sqrt(abs(x)) for a standard normal x
 _LEAST_NOISE = 0.01  # of the typical molecule's height
 _BLOCK = 48
 _WIDE = 2 * LANES

@@ -15,7 +15,7 @@ from napari_stx.model.work import current
 from napari_stx.numerics.windows import Window, even_windows
 
 from .peaks import find_peaks, roughly_filtered
-from .residual import ROOT_OF_NORMAL
+from .state import ROOT_OF_NORMAL
 
 _SPOTS_PER_IMAGE = 180  # enough to fix a gain to a few percent
 _SPOTS_PER_WORD = 80  # so that genes of a quarter of the mean abundance show their strengths

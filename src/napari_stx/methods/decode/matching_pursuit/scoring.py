@@ -5,60 +5,47 @@ The likeliest few words are scored side by side, each in one lane of a vector.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from napari_stx.model.lanes import first_less, if_less, load, maximum, minimum, splat, store
+from napari_stx.model.lanes import (
+    first_less,
+    helper,
+    if_less,
+    inlined,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+)
 from napari_stx.numerics.lane_math import exp, greatest, log, look_up, sqrt
 
-from .compiled import LANES, helper, inlined
-from .drawing import curvature
-from .state import CURVE, DX, DY, DZ, ROWS, SHARE, VALUE, VARIANCE, PursuitState
-
-SHORTLIST = 5
-BLOCK = 4 * LANES
-"""How many words are compared with a reading at once."""
-(
-    WORD,
-    SCORE,
+from .dictionary import (
     AMPLITUDE,
-    SIZE,
-    SHIFT_Z,
-    SHIFT_Y,
-    SHIFT_X,
+    BLOCK,
+    EXPECTED,
+    FOCUS,
+    HEIGHT,
+    JITTER,
     OFFSET,
     RAW_SIZE,
+    SCORE,
+    SHIFT_X,
+    SHIFT_Y,
+    SHIFT_Z,
+    SIZE,
     SIZE_ERROR,
-    JITTER,
-    FIELDS,
-) = range(12)
-"""The rows of a ranking."""
-STRENGTH, FOCUS, STRAY, EXPECTED, HEIGHT, FACTS = range(ROWS, ROWS + 6)
-"""What is known of a word in one of its images, after the rows of the reading. The height is the
-posterior mean."""
+    STRAY,
+    STRENGTH,
+    WORD,
+    Dictionary,
+)
+from .drawing import curvature
+from .state import CURVE, DX, DY, DZ, LANES, ROWS, SHARE, VALUE, VARIANCE, PursuitState
 
-
-class Dictionary(NamedTuple):
-    """The pursuit's atoms: codewords, followed by the patterns of autofluorescence.
-
-    What lanes look up is float32, even if it counts.
-    """
-
-    images: np.ndarray  # (words, greatest weight): the images that each shines in, and then others
-    weight: np.ndarray  # (words,): how many it shines in
-    table: np.ndarray  # (images, words padded to whole blocks): 1 where it shines
-    padding: np.ndarray  # (padded words,): 0 for a word, and else minus infinity
-    strength: np.ndarray  # (words, greatest weight): its height in those, against its amplitude
-    variation: np.ndarray  # (words,): of its molecules' heights about that
-    prior: np.ndarray  # (words,): log odds
-    rivals: np.ndarray  # (words,)
-    codewords: int
-    stray: np.ndarray  # (images,): 0 for an image that is a gene's whole code, else 1
-    evidence: np.ndarray  # (padded images,); scratch, from here on
-    total: np.ndarray  # (padded words and a block more,)
-    ranking: np.ndarray  # (FIELDS, LANES)
-    facts: np.ndarray  # (greatest weight, FACTS, LANES)
+SHORTLIST = 5
 
 
 @helper
@@ -209,7 +196,7 @@ def _score(state: PursuitState, words: Dictionary, own: int, depth: int) -> None
     unusual = log(amplitude) * (0.5 / model.spread)
     log_prior -= 2.5 * log(1 + unusual * unusual)
     log_prior = if_less(zero, codeword, log_prior, maximum(log_prior, -2))
-    _put(out, SCORE, look_up(words.prior, 0, word) + log_prior + minimum(log_odds, 460))
+    _put(out, SCORE, look_up(words.prior, 0, word) + log_prior + minimum(460, log_odds))
     _put(out, OFFSET, offset)
     _put(out, JITTER, wander / light)
 

@@ -6,10 +6,9 @@ from math import exp, log, sqrt
 
 import numpy as np
 
-from .compiled import helper, inlined, kernel, reference
-from .drawing import curvature, redraw, resize, set_aside
-from .least_squares import elongation, measure
-from .scoring import (
+from napari_stx.model.lanes import helper, inlined, kernel
+
+from .dictionary import (
     AMPLITUDE,
     EXPECTED,
     HEIGHT,
@@ -22,8 +21,11 @@ from .scoring import (
     SIZE_ERROR,
     WORD,
     Dictionary,
-    rank,
 )
+from .drawing import curvature, redraw, resize, set_aside
+from .least_squares import elongation, measure
+from .reference import reference
+from .scoring import rank
 from .state import VALUE, VARIANCE, PursuitState
 
 REPORT = (

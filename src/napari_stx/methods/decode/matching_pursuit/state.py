@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiled import LANES
-
+LANES = 8
+"""How many images, pixels or words are worked on side by side."""
 VALUE, DZ, DY, DX, CURVE, VARIANCE, SHARE, ROWS = range(8)
 """The rows of a reading: a spot's height in each image, its gradient and curvature, the height's
 variance, and the share of the information that neighbours leave."""
 
+ROOT_OF_NORMAL = 0.8222
+"""The mean of ``sqrt(abs(x))`` for a standard normal x, by which noise is measured."""
 MOST_NEIGHBOURS = 24
 MOST_COUPLED = 5
 ROWS_PER_PLANE = 8
