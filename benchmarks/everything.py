@@ -2,42 +2,37 @@
 
     python benchmarks/everything.py [methods] [commands] [dock] [--size large] [--only NAME ...]
 
-Each method and command runs in a fresh process, so imports, reading and storing count. "step" is
-a method's own share of that. The first run after an install compiles: with `--repeats 2`, "first"
-shows what that costs. The dock needs a display, such as `xvfb-run -a` gives. The inputs are
-simulated from a seed that nothing was tuned on, and are kept in NAPARI_STX_PHANTOMS.
+Each command runs in a fresh process. So does each method, with reading and storing, but the
+libraries that all need are loaded beforehand: the command `apply` shows what those cost. "step" is
+a method's own share. The first run after an install compiles: with `--repeats 2`, "first" shows
+what that costs. The dock needs a display, such as `xvfb-run -a` gives. The inputs are simulated
+from a seed that nothing was tuned on, and are kept in NAPARI_STX_PHANTOMS. Methods and commands
+come from the product's own lists, and any that cannot be run makes this fail.
 """
 
 import argparse
 import functools
 import json
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import tifffile
-from common import OURS, PHANTOMS, watch
-from everything_inputs import SIZES, fresh_copy, kind_for
+from common import OURS, PHANTOMS, measure, watch
+from everything_inputs import SIZES, arguments_for, fresh_copy, kind_for
 
 import napari_stx as stx
 from napari_stx.cli import _COMMANDS
+from napari_stx.cli.process import tune
 from napari_stx.methods.registry import all_methods
 
 HERE = Path(__file__).parent
-APPLY = """
-import json, sys
-from napari_stx.cli.process import tune
-tune(["apply"])
-import napari_stx as stx
-project, method, step = stx.open_project(sys.argv[1]), *sys.argv[2:4]
-with stx.Work().active():
-    project.apply(method, step, **json.loads(sys.argv[4]))
-print(project.status(step).record.seconds)
-"""
+PRELOADED = ["everything_inputs", "numba", "pyarrow.parquet", "napari_stx.pipeline.project"]
 
 
 def timed(*command):
@@ -48,19 +43,34 @@ def timed(*command):
     return {"wall s": wall, "CPU s": cpu, "peak MB": peak}, output.strip().rpartition("\n")[2]
 
 
+def apply(project, method, step, arguments):
+    def run():
+        with stx.Work().active():
+            (opened := stx.open_project(project)).apply(method, step, **arguments)
+        return opened
+
+    tune(["apply"])
+    opened, wall, cpu, peak = measure(run)
+    own = opened.status(step).record.seconds
+    return {"wall s": wall, "CPU s": cpu, "peak MB": peak * 1e9 / 2**20, "step s": own}
+
+
 def methods(data, scratch):
-    def apply(method):
+    context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context.set_forkserver_preload(PRELOADED)
+
+    def run(method):
+        if method.install_hint:
+            print(f"{method.name} is left out, for want of {method.needs}.", flush=True)
+            return {}
         folder = data(kind_for(method))
-        arguments = json.loads((folder / "arguments.json").read_text()).get(method.name, {})
         step = "timed" if method.stage == "analyse" else method.stage
         project = fresh_copy(folder, scratch() / "project", without=step)
-        row, seconds = timed(
-            sys.executable, "-c", APPLY, project, method.name, step, json.dumps(arguments)
-        )
-        return {method.name: row | {"step s": float(seconds)}}
+        with ProcessPoolExecutor(1, context) as process:
+            job = process.submit(apply, project, method.name, step, arguments_for(method, folder))
+            return {method.name: job.result()}
 
-    usable = (method for method in all_methods() if not method.install_hint)
-    return {method.name: functools.partial(apply, method) for method in usable}
+    return {method.name: functools.partial(run, method) for method in all_methods()}
 
 
 def commands(data, scratch):
@@ -117,22 +127,28 @@ def main(given, temporary):
     def scratch():
         return Path(tempfile.mkdtemp(dir=temporary))
 
-    tables = []
+    tables, failed = [], []
     for part in given.parts or PARTS:
         for name, job in PARTS[part](data, scratch).items():
             if given.only and not {name, name.split()[0]} & {*given.only}:
                 continue
             try:
                 runs = [pd.DataFrame(job()).T for _ in range(given.repeats)]
-            except subprocess.SubprocessError as error:
+            except Exception as error:
                 print(f"{name} failed: {str(error).strip().splitlines()[-1:]}", flush=True)
+                failed.append(name)
+                continue
+            if runs[0].empty:
                 continue
             best = pd.concat(runs).groupby(level=0, sort=False).min()
             best = best.assign(**{"first s": runs[0]["wall s"]}) if len(runs) > 1 else best
             tables.append(best.assign(part=part))
             print(best.round(2).to_string(header=False), file=sys.stderr, flush=True)
-    table = pd.concat(tables).sort_values("wall s", ascending=False)
-    print(table.round(2).round({"peak MB": 0}).to_string(na_rep=""))
+    if tables:
+        table = pd.concat(tables).sort_values("wall s", ascending=False)
+        print(table.round(2).round({"peak MB": 0}).to_string(na_rep=""))
+    if failed or not tables:
+        sys.exit(f"Not timed: {', '.join(failed or given.only)}.")
 
 
 PARTS = {part.__name__: part for part in (methods, commands, dock)}

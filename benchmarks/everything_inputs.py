@@ -13,7 +13,7 @@ from common import PHANTOMS
 
 import napari_stx as stx
 from napari_stx.io.export import write_h5ad
-from napari_stx.methods.registry import all_methods
+from napari_stx.model.parameters import Hint
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import method_arguments
@@ -32,21 +32,27 @@ def kind_for(method):
         return "spots"
     if method.stage != "analyse" or {"masks", "codebook", "image"} & method.inputs.keys():
         return "barcodes"
+    if method.name in ("localisation_patterns", "transcription_sites"):  # a table has no nuclei
+        return "barcodes"
     return "study" if {"conditions", "sections"} & {*topic} else "tissue"
 
 
 def folder_of(kind, size, seed):
-    """A folder with `data`, its `project`, and in `arguments.json` what each method requires."""
+    """A folder with `data`, its `project`, and in `values.json` what methods may require."""
     folder = PHANTOMS / f"everything-{size}-{seed}" / kind
-    if not (folder / "arguments.json").exists():
+    if not (folder / "values.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "data").mkdir(parents=True)
         with stx.Work().active():
             values = globals()[kind](folder, seed, **SIZES[size])
-        mine = (method for method in all_methods() if kind_for(method) == kind)
-        arguments = {method.name: method_arguments.required(method, values) for method in mine}
-        (folder / "arguments.json").write_text(json.dumps(arguments))
+        (folder / "values.json").write_text(json.dumps({str(k): v for k, v in values.items()}))
     return folder
+
+
+def arguments_for(method, folder):
+    """What a method requires, of the values that were kept with a project."""
+    kept, hints = json.loads((folder / "values.json").read_text()), {str(one): one for one in Hint}
+    return method_arguments.required(method, {hints.get(k, k): v for k, v in kept.items()})
 
 
 def fresh_copy(folder, target, without=""):
@@ -89,8 +95,7 @@ def tissue(folder, seed, cells, genes, **_):
     table = made.molecules[["x", "y", "z", "gene", "cell_id"]]
     table = table.rename(columns={axis: f"{axis}_um" for axis in "xyz"})
     table.to_parquet(folder / "data" / "molecules.parquet")
-    shapes = {"geometry": made.outlines(), "nucleus_geometry": made.outlines(nuclei=True)}
-    outlines = pd.DataFrame(shapes).apply(shapely.to_wkb).reset_index()
+    outlines = pd.DataFrame({"geometry": made.outlines()}).apply(shapely.to_wkb).reset_index()
     outlines.to_parquet(folder / "data" / "cell_outlines.parquet")
     project = stx.run(folder / "data", folder / "project")
     for name in ("pca", "umap", "find_domains"):
