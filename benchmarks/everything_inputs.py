@@ -24,6 +24,9 @@ SIZES = {
 }
 """The side, rows and planes of the fields; a tissue's cells and genes; the side of 400 tiles."""
 
+SHORTENED = {"maple": {"iterations": 100}, "spruce": {"iterations": 100}}
+"""Chains that take minutes on any input, and are timed at a twentieth of their length."""
+
 
 def kind_for(method):
     """Which of the projects a method is timed on."""
@@ -52,7 +55,8 @@ def folder_of(kind, size, seed):
 def arguments_for(method, folder):
     """What a method requires, of the values that were kept with a project."""
     kept, hints = json.loads((folder / "values.json").read_text()), {str(one): one for one in Hint}
-    return method_arguments.required(method, {hints.get(k, k): v for k, v in kept.items()})
+    values = {hints.get(key, key): value for key, value in kept.items()}
+    return method_arguments.required(method, values) | SHORTENED.get(method.name, {})
 
 
 def fresh_copy(folder, target, without=""):

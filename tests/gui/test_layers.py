@@ -99,7 +99,7 @@ def test_a_draft_reads_nothing_and_coarse_levels_are_means():
 
 
 def test_a_view_of_a_deep_stack_fits_in_the_cache(monkeypatch):
-    monkeypatch.setattr("napari_stx.gui.layers.pyramid._CACHE_BYTES", 30 * 2**20)
+    monkeypatch.setattr("napari_stx.gui.layers.pyramid._cache.most_bytes", 30 * 2**20)
     stack = np.broadcast_to(np.arange(60, dtype="f4")[:, None, None], (60, 512, 1024))
     pyramid = Pyramid(lambda _, __, rows, columns: stack[:, rows, columns], (1, *stack.shape), 0)
     pyramid.on_want = lambda: None

@@ -58,9 +58,20 @@ def test_none_is_stale_or_damaged_or_kept_outside_a_project(overviews, tmp_path)
     wanted = overviews.shrunk(stack)
     np.testing.assert_array_equal(overviews.shrunk(stack + 1), wanted + 1)
     content = overviews.path(stack).read_bytes()
-    for damaged in (b"", content[:900], content[:900] + bytes(99) + content[999:]):
+    method = content.index(b"PK\1\2") + 10  # of compression, in the archive's directory
+    zeroed = content[:900] + bytes(99) + content[999:]
+    unknown = content[:method] + b"c" + content[method + 1 :]
+    for damaged in (b"", content[:900], zeroed, unknown):
         overviews.path(stack).write_bytes(damaged)
         np.testing.assert_array_equal(overviews.shrunk(stack), wanted)
     (tmp_path / "empty").mkdir()
     replace(overviews, folder=tmp_path / "empty" / "overviews").shrunk(stack)
     assert not any((tmp_path / "empty").iterdir())
+
+
+def test_one_that_cannot_be_saved_is_made_only_once(overviews, monkeypatch):
+    overviews.folder.touch()  # in the folder's way
+    stack = ramps((2, 64, 64))
+    wanted = overviews.shrunk(stack)
+    monkeypatch.delattr("napari_stx.model.tile_overviews.load")
+    np.testing.assert_array_equal(overviews.shrunk(stack), wanted)

@@ -8,7 +8,6 @@ whichever registration is current. One that is missing or damaged is made again 
 from __future__ import annotations
 
 import math
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from napari_stx.model.array_cache import ArrayCache
 from napari_stx.model.experiment import Image, Tile
 from napari_stx.model.mosaic import owner
 from napari_stx.model.raster import Array, load
@@ -32,6 +32,7 @@ _SIDE = 128  # about so many pixels across, at which 100 tiles fill a screen
 _COARSEST_LEVEL = 4
 _ROWS_READ = 4  # of those under each pixel of an overview
 _STRIP_BYTES = 2**26
+_unsaved = ArrayCache(2**28)  # or each block and plane of a view would read its stacks again
 
 
 def overview_level(shape: Sequence[int]) -> int:
@@ -54,7 +55,7 @@ def keep_overview(stack: Array, planes: Sequence[np.ndarray] | np.ndarray, windo
 
 @dataclass(frozen=True)
 class TileOverviews:
-    """Those in a project's `folder`. With none, or one that is read-only, they are not kept."""
+    """Those in a project's `folder`. With none, or one that is read-only, they stay in memory."""
 
     folder: Path | None = None
 
@@ -62,9 +63,7 @@ class TileOverviews:
         return bool((path := self.path(stack)) and path.exists())
 
     def path(self, stack: Array) -> Path | None:
-        from dask.tokenize import tokenize
-
-        return self.folder and self.folder / f"{tokenize(stack, _FORMAT)}.npz"
+        return self.folder and self.folder / f"{_digest(stack)}.npz"
 
     def sample(self, stack: Array, projected: bool) -> np.ndarray | None:
         """Unshrunk (y, x) pixels amid the middle plane or the projection, if they are kept."""
@@ -75,11 +74,14 @@ class TileOverviews:
         """(z, y, x): the planes of a stack's overview, and after several, their maximum."""
         if (found := self._stored(stack, "planes")) is not None:
             return found
+        if (found := _unsaved.get(name := (self.folder, _digest(stack)))) is not None:
+            return found
         made = _make(stack)
         # A folder that held only overviews could not become a project.
-        if (path := self.path(stack)) and (path.parent.parent / "project.json").exists():
-            _save(path, made)
-        return made["planes"]
+        path = self.path(stack)
+        if path and (path.parent.parent / "project.json").exists() and _save(path, made):
+            return made["planes"]
+        return _unsaved.put(name, made["planes"])
 
     def placed(
         self, tiles: Sequence[Tile], image: Image, plane: int | None, y: np.ndarray, x: np.ndarray
@@ -112,10 +114,16 @@ class TileOverviews:
 
     def _stored(self, stack: Array, name: str) -> np.ndarray | None:
         if path := self.path(stack):
-            errors = OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile
-            with suppress(*errors), path.open("rb") as file:
+            # Damage raises a dozen kinds of error in zipfile and NumPy.
+            with suppress(Exception), path.open("rb") as file:
                 return np.load(file)[name]
         return None
+
+
+def _digest(stack: Array) -> str:
+    from dask.tokenize import tokenize
+
+    return tokenize(stack, _FORMAT)
 
 
 def _make(stack: Array, planes: Sequence[np.ndarray] | np.ndarray | None = None) -> Arrays:
@@ -162,8 +170,10 @@ def _means(pixels: np.ndarray, down: int, across: int) -> np.ndarray:
     return padded.reshape(len(total), -1, across) @ np.full(across, 1 / (down * across), "f4")
 
 
-def _save(path: Path, overview: Arrays) -> None:
+def _save(path: Path, overview: Arrays) -> bool:
     """In place: whoever finds half a file takes it for damaged, and makes the same one."""
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         np.savez(path, **overview)  # type: ignore[arg-type]
+        return True
+    return False

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ import cv2
 import numpy as np
 
 from napari_stx.gui.layers.lazy_array import LazyArray
+from napari_stx.model.array_cache import ArrayCache
 
 Read = Callable[[int, int, slice, slice], np.ndarray]
 """Gives the (z, y, x) pixels of a frame and a level, in rows and columns of that level."""
@@ -32,7 +31,6 @@ class Overview(NamedTuple):
 BLOCK = 512
 _PROJECTION = -1  # the plane that stands for the maximum of all
 _NEAR_PLANES = 5
-_CACHE_BYTES = 600 * 2**20
 
 
 class Key(NamedTuple):
@@ -45,28 +43,7 @@ class Key(NamedTuple):
     j: int
 
 
-class _LruCache:
-    def __init__(self) -> None:
-        self._blocks: OrderedDict[Any, np.ndarray] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: Any) -> np.ndarray | None:
-        with self._lock:
-            if key in self._blocks:
-                self._blocks.move_to_end(key)
-            return self._blocks.get(key)
-
-    def put(self, key: Any, block: np.ndarray) -> np.ndarray:
-        with self._lock:
-            self._bytes += 0 if key in self._blocks else block.nbytes
-            self._blocks[key] = block
-            while self._bytes > _CACHE_BYTES and len(self._blocks) > 1:
-                self._bytes -= self._blocks.popitem(last=False)[1].nbytes
-        return block
-
-
-_cache = _LruCache()
+_cache = ArrayCache(600 * 2**20)
 _serial = itertools.count()
 
 
