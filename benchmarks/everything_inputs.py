@@ -24,8 +24,8 @@ SIZES = {
 }
 """The side, rows and planes of the fields; a tissue's cells and genes; the side of 400 tiles."""
 
-SHORTENED = {"maple": {"iterations": 100}, "spruce": {"iterations": 100}}
-"""Chains that take minutes on any input, and are timed at a twentieth of their length."""
+SHORTENED = {name: {"iterations": 100, "n_domains": 6, "refits": 0} for name in ("maple", "spruce")}
+"""By default these run many long chains, for minutes on any input. One short chain is timed."""
 
 
 def kind_for(method):
