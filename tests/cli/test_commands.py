@@ -41,6 +41,21 @@ def test_the_demo_needs_no_qt_and_finds_the_tissue(tmp_path):
     assert napari_stx.simulate.demo().score(project.molecules).f1 > 0.9
 
 
+def test_planning_imports_no_slow_library_and_workers_hold_the_threads():
+    code = """
+import os, sys
+from napari_stx.cli import main
+from napari_stx.methods.registry import find_method
+sys.argv[1:] = ["run", "--workers", "1", "--out", "unused", "--memory", "plenty"]
+assert main() == 1
+from napari_stx.pipeline.plan import DEFAULTS
+for name in (*DEFAULTS.values(), "matching_pursuit"):
+    find_method(name)
+print(os.environ["NUMBA_NUM_THREADS"], *{"numba", "scipy", "anndata", "zarr"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1"]
+
+
 def test_inspect_run_apply_export(small_raw, small_project, tmp_path, capsys):
     project, out = tmp_path / "typed", tmp_path / "out"
     assert command("inspect", small_raw) == 0

@@ -58,7 +58,7 @@ class _Kernel:
 
 
 def import_compiling(name: str) -> Any:
-    """Import a library that compiles with numba, as scanpy, umap and napari do."""
+    """Import a library that compiles with numba, as napari does."""
     _set_up()
     _packages.add(name.partition(".")[0])
     return importlib.import_module(name)

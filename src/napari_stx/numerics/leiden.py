@@ -14,7 +14,7 @@ from scipy.sparse import csr_matrix
 from napari_stx.model.jit import kernel
 from napari_stx.model.work import check_cancelled, track
 from napari_stx.numerics.graphs import numbered_by_size
-from napari_stx.numerics.pieces import runs
+from napari_stx.numerics.side_by_side import runs
 
 _ITERATIONS = 2
 _RUN = 1024  # nodes

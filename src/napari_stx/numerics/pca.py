@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_stx.model.threads import thread_limit
 from napari_stx.model.work import check_cancelled
-from napari_stx.numerics.pieces import on_threads, runs
+from napari_stx.numerics.side_by_side import runs, side_by_side
 
 _BLOCK = 2**20  # values
 _SHARES = 8  # tasks, each with its own sum of products
@@ -75,7 +75,7 @@ def pca(values: Any, count: int, scales: np.ndarray | None = None) -> Components
         return sums
 
     shares = [blocks[first::_SHARES] for first in range(min(_SHARES, len(blocks)))]
-    sums = np.sum(on_threads(moments, shares, "Principal components"), axis=0) / rows
+    sums = np.sum(side_by_side(moments, shares, "Principal components"), axis=0) / rows
     covariance = (sums[:-1] - np.outer(sums[-1], sums[-1])) * np.outer(scales, scales)
     with thread_limit(1):
         axes = eigen(covariance, count)[1]
@@ -86,7 +86,7 @@ def pca(values: Any, count: int, scales: np.ndarray | None = None) -> Components
     def project(block: slice) -> None:
         scores[block] = (dense(block) - near) @ weights - sums[-1] @ weights
 
-    on_threads(project, blocks)
+    side_by_side(project, blocks)
     return Components(scores, axes)
 
 

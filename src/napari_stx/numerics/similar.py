@@ -10,7 +10,7 @@ from scipy.sparse import csr_matrix
 
 from napari_stx.model.jit import kernel
 from napari_stx.model.work import progress
-from napari_stx.numerics.pieces import on_threads, runs
+from napari_stx.numerics.side_by_side import runs, side_by_side
 
 _EXACT_UP_TO = 30_000  # rows; above it, `knn_self` is approximate
 _QUERIES = 2048  # to a task
@@ -25,7 +25,7 @@ Found = tuple[np.ndarray, np.ndarray]
 def knn(among: np.ndarray, queries: np.ndarray, count: int) -> Found:
     """The nearest rows of `among`, exactly; all of them if there are fewer than `count`."""
     among, queries = np.asarray(among, float), np.asarray(queries, float)
-    parts = on_threads(
+    parts = side_by_side(
         lambda rows: _search(among, queries[rows], count), runs(len(queries), _QUERIES), _LABEL
     )
     return np.vstack([part[0] for part in parts]), np.vstack([part[1] for part in parts])
@@ -54,7 +54,7 @@ def knn_self(scores: np.ndarray, count: int, seed: int = 0) -> Found:
         distances[rows], local = _search(scores.take(among, 0), scores.take(rows, 0), count)
         found[rows] = among[local]
 
-    on_threads(search, [bucket for bucket, rows in enumerate(homes) if len(rows)], _LABEL)
+    side_by_side(search, [bucket for bucket, rows in enumerate(homes) if len(rows)], _LABEL)
     return distances, found
 
 
@@ -86,7 +86,7 @@ def _k_means(scores: np.ndarray, count: int, rng: np.random.Generator) -> np.nda
 
 def _nearest_centres(centres: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:
     pieces = runs(len(scores), 4 * _QUERIES)
-    return np.vstack(on_threads(lambda rows: _search(centres, scores[rows], count)[1], pieces))
+    return np.vstack(side_by_side(lambda rows: _search(centres, scores[rows], count)[1], pieces))
 
 
 def _by_bucket(near: np.ndarray, buckets: int) -> list[np.ndarray]:

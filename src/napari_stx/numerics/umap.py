@@ -14,7 +14,7 @@ from scipy.sparse import csr_matrix
 
 from napari_stx.model.jit import kernel
 from napari_stx.model.work import track
-from napari_stx.numerics.pieces import on_threads, runs
+from napari_stx.numerics.side_by_side import runs, side_by_side
 from napari_stx.numerics.similar import choices
 
 _NEGATIVE_SAMPLES, _LONGEST_STEP, _EXTENT = 5, 4.0, 10.0
@@ -24,7 +24,7 @@ _DROPPED_BITS = 16  # of a squared distance, which is then looked up to within 0
 
 def fuzzy_graph(distances: np.ndarray, found: np.ndarray) -> csr_matrix:
     """The fuzzy union of the points' neighbourhoods, from what `knn_self` gives."""
-    parts = on_threads(lambda rows: _memberships(distances[rows]), runs(len(found), _POINTS))
+    parts = side_by_side(lambda rows: _memberships(distances[rows]), runs(len(found), _POINTS))
     graph = choices(found, np.vstack(parts))
     back = graph.T.tocsr()
     return graph + back - graph.multiply(back)
@@ -60,7 +60,7 @@ def layout(
         _epoch(*edges, rates, *forces, epoch, step, state + rows.start, *ends, places, moved)
 
     for epoch in track(range(epochs), "Laying cells out"):
-        on_threads(partial(descend, epoch, int(rng.integers(2**62)), places, moved), pieces)
+        side_by_side(partial(descend, epoch, int(rng.integers(2**62)), places, moved), pieces)
         places, moved = moved, places
     return places
 

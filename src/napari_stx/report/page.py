@@ -50,7 +50,7 @@ from napari_stx.report.summary import by_sample, state_of
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_LIBRARIES = ("numpy", "scipy", "pandas", "numba", "dask", "scikit-image", "anndata", "scanpy")
+_LIBRARIES = ("numpy", "scipy", "pandas", "numba", "dask", "scikit-image", "anndata")
 _ROWS = 12
 _SEAL = b"\n<!-- napari-stx replaces this page only while its digest is "
 

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from scipy import special
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 from napari_stx.simulate.textures import (
     fibres,
     fractal_noise,

@@ -11,8 +11,8 @@ import shapely
 
 from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.experiment import Region
+from napari_stx.model.jit import kernel
 from napari_stx.model.raster import Masks, Raster, load
-from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.neighbours import on_lattice, spacing
 
 _MOST_SHAPES = 4000  # more than this in view are too small to tell from discs

@@ -11,7 +11,7 @@ import pandas as pd
 from napari_stx.gui.layers.rendered import Patch
 from napari_stx.model.codebook import kind_of
 from napari_stx.model.experiment import Region
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 from napari_stx.report.palette import gene_colours
 
 MOST_DOTS = 150_000

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 from napari_stx.numerics.neighbours import kd_tree, knn_edges
 
 _RINGS = np.array([4, 8, 20])  # the last of the closest, adjacent and further cells in a plane

@@ -31,7 +31,7 @@ from napari_stx.model.parameters import Names, as_names, label_columns
 from napari_stx.model.results import counted
 from napari_stx.model.work import current, not_measured, record, track
 from napari_stx.numerics.neighbours import far_outside
-from napari_stx.numerics.pieces import on_threads, runs
+from napari_stx.numerics.side_by_side import runs, side_by_side
 from napari_stx.numerics.sparse_columns import dense_columns
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Prepared:
                 np.log1p(part, out=part)
 
         if self.normalise != "none":
-            on_threads(normalise, runs(len(self), _AT_ONCE * len(self) // max(counts.nnz, 1)))
+            side_by_side(normalise, runs(len(self), _AT_ONCE * len(self) // max(counts.nnz, 1)))
         # Libraries tidy sparse matrices in place, so no part is shared with the user's X.
         return csr_matrix((data, counts.indices.copy(), counts.indptr.copy()), counts.shape)
 
@@ -147,7 +147,7 @@ class Prepared:
             return
         if not isinstance(self.raw, np.ndarray):
             self._readable.sum_duplicates()  # so that no two threads make it, or check its order
-        on_threads(function, self._runs(_BLOCK), label, task_bytes=16 * _BLOCK)
+        side_by_side(function, self._runs(_BLOCK), label, task_bytes=16 * _BLOCK)
 
     def _runs(self, entries: int) -> list[slice]:
         return runs(len(self.genes), entries // len(self)) if len(self) else []

@@ -15,8 +15,8 @@ from scipy.sparse import block_diag, csr_matrix, diags, triu
 from napari_stx.methods.analyse.cumulants import FormNull, MatrixSums
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.methods.analyse.residuals import Residuals, centre
+from napari_stx.model.jit import kernel
 from napari_stx.numerics.graphs import indicator_matrix
-from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.permutations import null_distribution, permutation_pvalue
 
 

@@ -18,8 +18,8 @@ from scipy.sparse import csr_matrix
 from napari_stx.methods.analyse import leakage
 from napari_stx.methods.analyse.depth import count_scale, measure_depth
 from napari_stx.methods.analyse.prepare import SMALL_PANEL, Prepared, prepare
+from napari_stx.model.jit import kernel
 from napari_stx.model.work import record
-from napari_stx.numerics.jit import kernel
 
 if TYPE_CHECKING:
     from anndata import AnnData

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 _ENTRIES = 2**21
 

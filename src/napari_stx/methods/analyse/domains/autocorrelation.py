@@ -11,7 +11,7 @@ from scipy.sparse import csr_matrix
 
 from napari_stx.methods.analyse.prepare import SMALL_PANEL, Prepared
 from napari_stx.numerics.neighbours import kd_tree
-from napari_stx.numerics.pieces import on_threads
+from napari_stx.numerics.side_by_side import side_by_side
 
 _SHUFFLES, _STRATUM, _LEAST_Z = 20, 8, 5
 _CLOSE, _FAR = slice(1, 5), slice(13, 25)  # ranks of neighbours
@@ -38,7 +38,7 @@ def has_pattern(
         source[order] = order[np.argsort(strata + draws, kind="stable")]
         return strongest(scores.take(source, 0))
 
-    chance = on_threads(shuffled, rng.random((_SHUFFLES, len(data))))
+    chance = side_by_side(shuffled, rng.random((_SHUFFLES, len(data))))
     return bool(strongest(scores) > np.mean(chance) + _LEAST_Z * np.std(chance))
 
 

@@ -17,7 +17,7 @@ from napari_stx.model.work import record
 from napari_stx.numerics.graphs import indicator_matrix
 from napari_stx.numerics.neighbours import kd_partition
 from napari_stx.numerics.pca import eigen, one_thread, randomized_pca
-from napari_stx.numerics.pieces import on_threads, runs
+from napari_stx.numerics.side_by_side import runs, side_by_side
 
 COMPONENTS = 30
 _MOST_GENES, _FREE_GENES = 2000, 600
@@ -89,7 +89,7 @@ def spatial_components(
         return factor[:, None] * _multispati(values, lagged, weights, seeds[view])
 
     with one_thread():
-        axes = on_threads(learn, range(len(_VIEWS)), "Finding components", 12 * len(some) * genes)
+        axes = side_by_side(learn, range(len(_VIEWS)), "Finding components", 12 * len(some) * genes)
     views = [np.empty((len(data), one.shape[1]), np.float32) for one in axes]
 
     def score(rows: slice) -> None:
@@ -97,7 +97,7 @@ def spatial_components(
         for view, (kind, *_), one in zip(views, _VIEWS, axes, strict=True):
             view[rows] = scaled[kind] @ one
 
-    on_threads(score, runs(len(data), _PIECE_ENTRIES // genes), "Scoring cells")
+    side_by_side(score, runs(len(data), _PIECE_ENTRIES // genes), "Scoring cells")
     for view in views:
         view -= view.mean(axis=0, dtype=float)
         view /= view.std(dtype=float) or 1

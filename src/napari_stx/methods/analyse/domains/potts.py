@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.special import log_softmax, logsumexp
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 _MOST_SMOOTHNESS = 5.0  # with clean borders the estimate has no limit
 

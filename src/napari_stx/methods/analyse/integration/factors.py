@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_stx.methods.analyse.prepare import Prepared
 from napari_stx.numerics.graphs import indicator_matrix
-from napari_stx.numerics.pieces import runs
+from napari_stx.numerics.side_by_side import runs
 
 _LARGEST = np.log(20)  # a gene that a sample all but lacks cannot be scaled back
 

@@ -20,8 +20,8 @@ from napari_stx.methods.analyse.neighbours.permutation_test import (
     permutation_test,
     shuffled,
 )
+from napari_stx.model.jit import kernel
 from napari_stx.numerics.graphs import indicator_matrix, undirected
-from napari_stx.numerics.jit import kernel
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix

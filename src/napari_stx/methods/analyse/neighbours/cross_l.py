@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from napari_stx.methods.analyse.neighbours.outline import Window
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 _FEW_PAIRS = 4  # expected; with more, the root of a count plus a quarter has no bias to speak of
 

@@ -21,10 +21,10 @@ from napari_stx.methods.analyse.neighbours.permutation_test import (
 )
 from napari_stx.methods.analyse.prepare import Prepared, length_name
 from napari_stx.model.errors import InputError
+from napari_stx.model.jit import kernel
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.results import Curves, PairMatrix
 from napari_stx.model.work import not_measured, record, track
-from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.neighbours import kd_partition, kd_tree, spacing
 
 Steps = Advanced[Annotated[int, Field(ge=1, le=200)]]

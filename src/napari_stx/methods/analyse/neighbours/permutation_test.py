@@ -10,9 +10,9 @@ import numpy as np
 from pydantic import Field
 
 from napari_stx.model.errors import InputError
+from napari_stx.model.jit import kernel
 from napari_stx.model.parameters import Advanced
 from napari_stx.model.tasks import run_tasks
-from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.permutations import permutation_pvalue
 from napari_stx.numerics.pvalues import fdr, pearson3_sf
 

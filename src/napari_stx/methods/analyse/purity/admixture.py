@@ -20,7 +20,7 @@ from napari_stx.methods.analyse.purity.surroundings import Pieces, Types
 from napari_stx.methods.assign.multinomial_mixture import gene_prior
 from napari_stx.model.work import track
 from napari_stx.numerics.graphs import indicator_matrix
-from napari_stx.numerics.pieces import on_threads
+from napari_stx.numerics.side_by_side import side_by_side
 
 _ROUTES = 4
 _LEVELS = np.array([0.4, 1.0], np.float32)[:, None, None]
@@ -78,7 +78,7 @@ class Admixture:
         """The chance that each molecule is foreign, and that of (pieces, routes, levels)."""
         own, prior, ends = self._own_shares(pieces), self._prior(pieces.place), pieces.counts.indptr
         cuts = np.unique([*np.searchsorted(ends, range(0, ends[-1], _ENTRIES)), len(ends) - 1])
-        parts = on_threads(
+        parts = side_by_side(
             lambda run: self._weigh(pieces, run, own[ends[run.start] : ends[run.stop]], prior),
             starmap(slice, pairwise(cuts)),
         )

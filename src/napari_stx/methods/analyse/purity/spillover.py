@@ -29,7 +29,7 @@ from napari_stx.model.parameters import Seed
 from napari_stx.model.results import CellCounts, CellValues
 from napari_stx.model.work import not_measured, progress, record
 from napari_stx.numerics.neighbours import on_lattice
-from napari_stx.numerics.pieces import on_threads
+from napari_stx.numerics.side_by_side import side_by_side
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -252,7 +252,9 @@ def _posterior(model: Admixture | None, tissue: Surroundings) -> np.ndarray:
     if model is None:
         return np.zeros(tissue.counts[tissue.held].nnz, np.float32)
     label = "Correcting for spillover"
-    parts = on_threads(lambda rows: model.posterior(tissue.pieces(rows))[0], tissue.blocks(), label)
+    parts = side_by_side(
+        lambda rows: model.posterior(tissue.pieces(rows))[0], tissue.blocks(), label
+    )
     return np.concatenate(parts)
 
 

@@ -11,9 +11,9 @@ import shapely
 
 from napari_stx.methods.analyse.prepare import length_name
 from napari_stx.model.errors import InputError
+from napari_stx.model.jit import kernel
 from napari_stx.model.molecules import as_molecules, gene_names
 from napari_stx.model.work import record, track
-from napari_stx.numerics.jit import kernel
 
 _BATCH = 200_000  # molecules between reports of progress
 _DISC_POINTS = 32

@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 
 from napari_stx.methods.analyse.subcellular.geometry import signed_distances
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 PATTERNS = ("random", "foci", "nuclear", "nuclear rim", "cell edge", "polar")
 

@@ -21,10 +21,10 @@ from napari_stx.methods.analyse.subcellular.geometry import shapes_by_id
 from napari_stx.methods.analyse.subcellular.spots import is_in_pixels, spots_of
 from napari_stx.methods.registry import method
 from napari_stx.model.errors import InputError
+from napari_stx.model.jit import kernel
 from napari_stx.model.parameters import Advanced, Genes
 from napari_stx.model.results import CellValues, Result, Roles, Table, counted
 from napari_stx.model.work import not_measured, record, track
-from napari_stx.numerics.jit import kernel
 from napari_stx.numerics.neighbours import kd_tree
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from scipy.spatial import KDTree
 
 from napari_stx.methods.assign.baysor import random_fields
 from napari_stx.methods.assign.seeds import Points, centroids
+from napari_stx.model.jit import kernel
 from napari_stx.model.tasks import Arrays
 from napari_stx.model.work import check_cancelled
-from napari_stx.numerics.jit import kernel
 
 _ITERATIONS, _HISTORY = 120, 30
 _COUPLING = 0.1  # of the random field

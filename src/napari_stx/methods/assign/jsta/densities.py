@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 NEAREST = 5
 SOFTENING = 0.08  # of the squared radius, added to squared distances to keep densities finite

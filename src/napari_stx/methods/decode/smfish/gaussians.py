@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 Z, Y, X, HEIGHT, STRETCH, SKEW = range(6)
 """The columns of a table of spots. The last two are what a round spot leaves unexplained: the

@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from napari_stx.methods.analyse.domains.potts import pick
-from napari_stx.numerics.jit import kernel
+from napari_stx.model.jit import kernel
 
 
 @kernel(fastmath=True)

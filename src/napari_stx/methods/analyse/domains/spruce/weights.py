@@ -12,8 +12,8 @@ from napari_stx.methods.analyse.domains.mixture import one_hot
 from napari_stx.methods.analyse.domains.observations import Observations
 from napari_stx.methods.analyse.domains.spruce.conjugate import draw_normal
 from napari_stx.methods.analyse.domains.starts import smoothed
+from napari_stx.model.jit import kernel
 from napari_stx.numerics.graphs import laplacian
-from napari_stx.numerics.jit import kernel
 
 _COEFFICIENT_PRECISION = 0.04
 _VARIANCE_PRIOR = (1.0, 0.5)  # the shape and scale of an inverse gamma
