@@ -30,6 +30,7 @@ def test_each_cell_of_pyiris_holds_one_barcode(real_data):
     places, gene = calls[["y", "x"]], calls["gene"].cat.codes.to_numpy()
     neighbours = KDTree(places).query(places, 8)[1][:, 1:]
     assert len(calls) >= 250
+    assert (calls["quality"] < 0.6).mean() < 0.05  # twice as many if too few calls calibrate it
     assert ((gene[neighbours] == gene[:, None]).sum(1) >= 4).mean() >= 0.96
     assert not troubles(work)
 

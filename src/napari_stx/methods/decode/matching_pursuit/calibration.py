@@ -29,6 +29,7 @@ from .widths import spot_widths
 
 _LEAK = 0.04
 _MOST_FITS = 6
+_FEWEST_SPOTS = 60  # of clear calls in each image, for a part of the sample to stand for it all
 _NARROWEST = 40  # spot widths: a band of a window that is mostly inside and not rim
 
 
@@ -127,6 +128,8 @@ def calibrate(
         progress("Calibrating", iteration)
         # The words' strengths need the whole sample, and all else settles on a part of it.
         every, around, glows = _clear_calls(windows if last else part, known, decoder)
+        if codes[every["word"]].sum() < _FEWEST_SPOTS * rounds * channels:
+            part = windows  # it was cut to size by its peaks, which in tissue are mostly texture
         calls = {name: every[name][genes[every["word"]]] for name in every}
         unlit |= mixing.tied_images(codes, calls)
         calls["reading"][:, unlit] = np.nan  # or a tie would be taken for crosstalk
