@@ -113,3 +113,11 @@ def test_nothing_gives_typed_empty_results():
     assert measure_labels(blank).empty and trace_outlines(blank).empty
     assert labels_at(blank, pd.DataFrame({"x": [], "y": []})).dtype == np.int64
     assert not np.asarray(paint_outlines(trace_outlines(blank))).any()
+
+
+def test_a_molecule_beside_a_mask_of_many_chunks_spoils_no_other():
+    labels = np.zeros((2, 200 * 128), np.uint8)
+    labels[1, [5, 100 * 128]] = 3, 4
+    molecules = pd.DataFrame({"y": 1.0, "x": [100 * 128, -9, 5]})
+    with SMALL_CHUNKS.active():
+        assert labels_at(Raster(labels), molecules).tolist() == [4, 0, 3]

@@ -42,8 +42,8 @@ class Buckets:
             return
         if keys[0] < 0 or (keys[1:] < keys[:-1]).any():
             # NumPy sorts small whole numbers by radix, which is far faster.
-            order = np.argsort(keys.astype(np.min_scalar_type(-last - 1)), kind="stable")
-            order = order[np.count_nonzero(keys < 0) :]
+            small = keys.clip(-1).astype(np.min_scalar_type(-last - 1))
+            order = np.argsort(small, kind="stable")[np.count_nonzero(keys < 0) :]
             keys, columns = keys[order], {name: one[order] for name, one in columns.items()}
         starts = np.r_[0, np.flatnonzero(keys[1:] != keys[:-1]) + 1]
         self.bytes += sum(values.nbytes for values in columns.values())
