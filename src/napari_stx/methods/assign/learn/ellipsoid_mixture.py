@@ -25,7 +25,7 @@ from napari_stx.model.work import check_cancelled
 # The constants were chosen on simulated sections and sheets, and on one real section.
 # Of borders: the least, the first guess, the most while ellipsoids move, and the most with bulges.
 _SHARPNESS = (4.0, 7.0, 9.0, 16.0)
-_FAINTEST = 5.0  # a cell's log weight falls no lower than minus this
+_FAINTEST = 6.0  # a cell's log weight falls no lower than minus this
 _MAX_STRETCH = 0.5
 _STEP_SIZE, _GROWTH_STEP = 0.8, 0.6
 _OFF_CENTRE = 0.5  # of the cytoplasm's width: how far a cell may lie aside of its nucleus
