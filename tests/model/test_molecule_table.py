@@ -1,3 +1,6 @@
+import errno
+import tempfile
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,3 +67,26 @@ def test_a_method_in_parts_gives_what_it_is_given(frame):
     method = in_parts(lambda molecules: molecules.passing())
     assert_frame_equal(method(molecules=frame), passing(frame))
     assert isinstance(method(MoleculeTable.of(frame)), MoleculeTable)
+
+
+@pytest.mark.parametrize(("early", "late"), [(None, True), (None, 1.5), (1, 1.5)])
+def test_a_column_of_objects_takes_its_type_from_all_parts(
+    frame, tmp_path, monkeypatch, early, late
+):
+    monkeypatch.setattr(molecule_table, "PART_ROWS", 16)
+    frame["note"] = pd.Series([early] * 50 + [late] * 50, dtype=object)
+    write_parquet(MoleculeTable.of(frame), tmp_path / "table")
+    assert read_parquet(tmp_path / "table", GENES).to_frame()["note"].tolist()[50:] == [late] * 50
+
+
+def test_a_table_is_collected_beside_a_read_only_project(frame, tmp_path, monkeypatch):
+    def refusing(dir=None, create=tempfile.TemporaryFile):
+        if dir:
+            raise OSError(errno.EROFS, "Read-only file system")
+        return create()
+
+    monkeypatch.setattr(molecule_table, "PART_ROWS", 16)
+    monkeypatch.setattr(tempfile, "TemporaryFile", refusing)
+    with Work(scratch=tmp_path).active():
+        table = MoleculeTable.collect(MoleculeTable.of(frame).parts())
+    assert_frame_equal(table.to_frame(), frame)

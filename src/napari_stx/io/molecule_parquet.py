@@ -19,7 +19,11 @@ def write_parquet(molecules: MoleculeTable, path: Path) -> None:
 
     tables = (pa.Table.from_pandas(p, preserve_index=False, nthreads=1) for p in molecules.parts())
     first = next(tables)
-    schema = pa.schema(map(_for_any_part, first.schema), first.schema.metadata)
+    schema = first.schema
+    if objects := list(molecules.empty.select_dtypes(object)):  # whose values give their type
+        seen = (pa.Schema.from_pandas(part, False) for part in molecules.parts(objects))
+        schema = pa.unify_schemas([schema, *seen], promote_options="permissive")
+    schema = pa.schema(map(_for_any_part, schema), first.schema.metadata)
     # To look for repeats among positions and intensities takes longer than to write them.
     repeating = [one.name for one in schema if not pa.types.is_floating(one.type)]
     repeating.remove("molecule_id")
@@ -30,13 +34,13 @@ def write_parquet(molecules: MoleculeTable, path: Path) -> None:
 
 
 def _for_any_part(field: Any) -> Any:
-    """A later part may have more categories, or text where the first has only gaps."""
+    """A later part may have more categories, and the first may have none."""
     import pyarrow as pa
 
     if pa.types.is_dictionary(field.type):
         values = pa.string() if pa.types.is_null(field.type.value_type) else field.type.value_type
         return field.with_type(pa.dictionary(pa.int32(), values, field.type.ordered))
-    return field.with_type(pa.string()) if pa.types.is_null(field.type) else field
+    return field
 
 
 def read_parquet(path: Path, genes: Sequence[str]) -> MoleculeTable:

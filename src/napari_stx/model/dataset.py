@@ -41,9 +41,9 @@ class Dataset:
 
     def loaded(self) -> Dataset:
         """With its molecules as DataFrames, which share their columns."""
-        if not isinstance(self.molecules, MoleculeTable):
-            return self
         made = in_memory(self.assignment)
+        if not isinstance(self.molecules, MoleculeTable):
+            return self if made is self.assignment else replace(self, assignment=made)
         whole = getattr(made, "molecules", None)
         table = (
             self.molecules if whole is None else replace(self.molecules, whole=dict(whole.items()))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -18,13 +20,19 @@ class ScratchFile:
     """A file with no name, which goes when nothing can read it any more, or the process is killed.
 
     It is on the disk of the folder `near`, since the usual temporary folder may be held in memory.
+    That one serves only if `near` cannot be written to, as when a read-only project is looked at.
     """
 
     def __init__(self, near: Path) -> None:
         folder = next(one for one in (near, *near.absolute().parents) if one.is_dir())
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        try:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
 
     def keep(self, frame: pd.DataFrame) -> Callable[[list[str]], pd.DataFrame]:
         """Write a frame, and give what reads chosen columns of it."""
@@ -57,3 +65,8 @@ class ScratchFile:
             self._file.seek(start)
             self._file.readinto(values.data)
         return values
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing writes what a full disk has already refused.
+        file.close()

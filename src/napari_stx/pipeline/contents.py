@@ -222,6 +222,8 @@ class Contents:
         load = partial(kind.load, Origin(step, self.store.path(record), dataset, sibling, region))
         if kind.is_among(record.written):
             load = partial(self._unless_damaged, record, load)
+        if name == "molecules":
+            load = partial(self._watched, record, load)
         value = self._once(record, name, load) if kind.kept else load()
         return kind.within(value, region) if region and value is not None else value
 
@@ -421,14 +423,28 @@ class Contents:
         return fields.marks(np.asarray(cells.obsm["spatial"])[rows], outlines, seen, ground)
 
     def _unless_damaged(self, record: Record, load: Callable[[], Any]) -> Any:
-        if not self.store.damage(record, afresh=True):
-            try:
-                return load()
-            except (OSError, ValueError, LookupError) as error:
-                if isinstance(error, PermissionError):
-                    raise
-                self.store.note_damage(record, error)
-        raise InputError(f"{self.store.damage(record)}: `napari-stx run` makes it again.")
+        if self.store.damage(record, afresh=True):
+            raise self._damaged(record)
+        return self._noting_damage(record, load)
+
+    def _watched(self, record: Record, load: Callable[[], MoleculeTable]) -> MoleculeTable:
+        """Damage within a table's file shows only when that part is read."""
+        table, read = load(), partial(partial, self._noting_damage, record)
+        return replace(table, sources=tuple(p._replace(read=read(p.read)) for p in table.sources))
+
+    def _noting_damage(self, record: Record, load: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return load(*arguments)
+        except PermissionError:
+            raise
+        except (OSError, ValueError, LookupError) as error:
+            self.store.note_damage(record, error)
+            self._loaded.pop((record.step, "molecules"), None)  # It knows that file's layout.
+            self._corrected = None
+            raise self._damaged(record) from None
+
+    def _damaged(self, record: Record) -> InputError:
+        return InputError(f"{self.store.damage(record)}: `napari-stx run` makes it again.")
 
     def _once(self, record: Record, name: str, make: Callable[[], Any]) -> Any:
         stamp, value = self._loaded.get((record.step, name), ("", None))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from napari_stx.methods.registry import STAGES
 from napari_stx.model.cells import Assignment
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.errors import InputError
-from napari_stx.model.molecules import as_molecules
+from napari_stx.model.molecule_table import MoleculeTable, in_memory
 from napari_stx.model.pieces import typed
 from napari_stx.model.results import counted
 from napari_stx.model.work import not_measured, note, record, warn
@@ -24,6 +25,7 @@ from napari_stx.pipeline.shared_molecules import BORROWED
 from napari_stx.pipeline.study import Member
 
 _MOST_MISSING = 10**8  # each takes eight bytes in a sparse matrix
+_ABSENT = {"cell_id": 0, "added_by_user": False}  # in a sample that lacks the column
 _DERIVED = {"field", "at_edge"}  # a study that lacks them gets them when its cells are read
 
 
@@ -37,12 +39,12 @@ def join(members: Mapping[str, Member], samples: Mapping[str, Contents], assigne
     first_id = 0
     for name, project in samples.items():
         calls, found, shapes = (
-            project.edited("molecules"),
+            project.edited("molecules", lazily=True),
             project.cells([]),
             project.edited("outlines"),
         )
         if calls is not None and "cell_id" in calls:
-            calls = calls.assign(cell_id=np.where(calls["cell_id"], calls["cell_id"] + first_id, 0))
+            calls = calls.map(partial(_cell_ids_after, first_id), ["cell_id"])
         if calls is not None:
             molecules[name] = calls
         if shapes is not None:
@@ -122,7 +124,7 @@ def equals(joined: Dataset, contents: Contents) -> bool:
         )
 
     if joined.molecules is not None and not same(
-        calls, joined.molecules, ("x", "rejected", "cell_id")
+        calls, in_memory(joined.molecules), ("x", "rejected", "cell_id")
     ):
         return False
     return made is None or (
@@ -132,18 +134,51 @@ def equals(joined: Dataset, contents: Contents) -> bool:
     )
 
 
-def _join_molecules(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    genes = list(
-        dict.fromkeys(g for table in tables.values() for g in table["gene"].cat.categories)
-    )
-    joined = pd.concat([as_molecules(table, genes) for table in tables.values()], ignore_index=True)
-    codes = np.repeat(np.arange(len(tables)), [len(table) for table in tables.values()])
-    joined["sample"] = pd.Categorical.from_codes(codes, list(tables))
-    if "cell_id" in joined:
-        joined["cell_id"] = joined["cell_id"].fillna(0).astype(np.int64)
-    if "added_by_user" in joined:  # only the samples with added spots have the column
-        joined["added_by_user"] = joined["added_by_user"].eq(True)
-    return as_molecules(joined.drop(columns="molecule_id"))
+def _cell_ids_after(last: int, part: pd.DataFrame) -> dict[str, np.ndarray]:
+    ids = part["cell_id"].to_numpy(np.int64)
+    return {"cell_id": np.where(ids, ids + last, 0)}
+
+
+def _join_molecules(tables: Mapping[str, MoleculeTable]) -> MoleculeTable:
+    """One after another, each with the columns of all. They stay in the samples' projects."""
+    genes = pd.CategoricalDtype(list(dict.fromkeys(g for t in tables.values() for g in t.genes)))
+    samples = pd.CategoricalDtype(list(tables))
+    types = _common_types([table.empty for table in tables.values()])
+    types |= {"gene": genes, "sample": samples}
+
+    def column(name: str, sample: str, part: pd.DataFrame) -> dict[str, Any]:
+        if name == "sample":
+            return {name: pd.Categorical([sample], dtype=samples).repeat(len(part))}
+        if name == "gene":
+            return {name: part[name].cat.set_categories(genes.categories)}
+        absent = pd.Series(_ABSENT.get(name, np.nan), part.index, object)
+        return {name: part.get(name, absent).astype(types[name])}
+
+    alike = []
+    for sample, table in tables.items():
+        for name, dtype in types.items():
+            if name in ("gene", "sample") or name not in table or table.empty[name].dtype != dtype:
+                table = table.map(partial(column, name, sample), [name] * (name in table))
+        alike.append(table)
+    parts = tuple(part for table in alike for part in table.sources)
+    return MoleculeTable(alike[0].empty[list(types)], parts).numbered()
+
+
+def _common_types(tables: list[pd.DataFrame]) -> dict[str, Any]:
+    """For each column of any table, a type that holds all their values, and gaps if it needs to."""
+    types: dict[str, Any] = {}
+    for name in dict.fromkeys(name for table in tables for name in table):
+        own = [table[name].dtype for table in tables if name in table]
+        if any(dtype == "category" for dtype in own):
+            types[name] = "category"
+        elif all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in own):
+            has_gaps = len(own) < len(tables) and name not in _ABSENT
+            number = np.result_type(*own)
+            types[name] = {"b": "boolean", "f": number}.get(number.kind, float)
+            types[name] = types[name] if has_gaps else number
+        else:
+            types[name] = own[0] if len(set(own)) == 1 else object
+    return types
 
 
 def _join_cells(cells: dict[str, Any], members: Mapping[str, Member]) -> Any:

@@ -35,7 +35,12 @@ _LIF_NAMES = "lif_names"
 
 def read(recipe: Recipe) -> Dataset:
     """Open the data of a recipe for one sample."""
-    return open_with(_keywords(recipe)).loaded()
+    return read_in_parts(recipe).loaded()
+
+
+def read_in_parts(recipe: Recipe) -> Dataset:
+    """As `read`, but molecules stay in parts."""
+    return open_with(_keywords(recipe))
 
 
 def reread(

@@ -62,8 +62,8 @@ class Runner:
         self._check(self._needed(until))
         if self.renew == "all" and until != "open" and not self.keeps_decoding:
             self._announce_decoding()
-        opened = self._own_work()
-        with self._reporting("open"), opened.active():
+        opened, folder = self._own_work(), self.contents.store.folder
+        with self._reporting("open"), opened.active(), plain_disk_errors(folder):
             dataset = self._read(until)
         with self.contents.store.writing():
             region, scale = self._saved_region(), self.contents.scale_um
@@ -168,7 +168,7 @@ class Runner:
                     return
             elif not opening.holds(opened, member.sample.data):
                 with runs.attempt(name), self._own_work(member.recipe).active():
-                    opening.read(member.recipe)
+                    opening.read_in_parts(member.recipe)
                     return
         runs.refuse(len(members))
 

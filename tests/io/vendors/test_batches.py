@@ -1,5 +1,7 @@
 """A table that is read in many batches gives what it does in one."""
 
+import errno
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ import napari_stx as stx
 from napari_stx.io.vendors import batches
 from napari_stx.model import molecule_table
 from napari_stx.model.errors import InputError
+from napari_stx.model.scratch import ScratchFile
 
 
 @pytest.fixture
@@ -81,3 +84,64 @@ def test_a_refusal_names_the_files_row(table, tmp_path, in_batches, rows, column
     in_batches()
     with pytest.raises(InputError, match=message):
         opened(tmp_path / "molecules.csv")
+
+
+def run(data, folder):
+    return stx.run(data, folder, until="open", on_step=lambda step: None)
+
+
+def test_cells_far_up_a_flat_section_get_no_depth(table, tmp_path, in_batches):
+    table.assign(z=7000.3 + table["z"] * 1e-5).to_csv(tmp_path / "molecules.csv", index=False)
+    in_batches()
+    cells = opened(tmp_path / "molecules.csv")[0].assignment.cells
+    assert cells.obsm["spatial"].shape == (16, 2)
+    assert cells.obs_names.name == "cell"
+
+
+def test_a_full_disk_is_told_plainly(table, tmp_path, in_batches, monkeypatch):
+    def full(self, values):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    table.to_csv(tmp_path / "molecules.csv", index=False)
+    in_batches()
+    monkeypatch.setattr(ScratchFile, "append", full)
+    with pytest.raises(InputError, match="is full: free some space"):
+        run(tmp_path / "molecules.csv", tmp_path / "project")
+
+
+def test_damage_that_shows_only_in_a_part_is_mended(table, tmp_path, in_batches, monkeypatch):
+    def torn(*arguments, **keywords):
+        raise OSError("Corrupt snappy compressed data.")
+
+    table.to_csv(tmp_path / "molecules.csv", index=False)
+    in_batches()
+    project = run(tmp_path / "molecules.csv", tmp_path / "project")
+    with monkeypatch.context() as patch:
+        patch.setattr("pyarrow.parquet.ParquetFile.read_row_group", torn)
+        with pytest.raises(InputError, match="is damaged"):
+            project.export(tmp_path / "out")
+    assert project.status("open").state == "out of date"
+    project.run("open", on_step=lambda step: None)
+    assert len(project.calls) == 119
+
+
+def test_unlike_samples_are_joined_without_being_loaded(table, tmp_path, in_batches, monkeypatch):
+    def only_some_columns(self, columns=None, load=molecule_table.MoleculeTable.to_frame):
+        assert columns is not None
+        return load(self, columns)
+
+    plain = table[["x_um", "y_um"]].assign(gene="Own")
+    plain.to_csv(tmp_path / "a.csv", index=False)
+    for name in "bc":
+        table.assign(hamming_distance=1).to_csv(tmp_path / f"{name}.csv", index=False)
+    in_batches()
+    with monkeypatch.context() as patch:
+        patch.setattr(molecule_table.MoleculeTable, "to_frame", only_some_columns)
+        project = run([tmp_path / f"{name}.csv" for name in "abc"], tmp_path / "study")
+    calls, own = project.calls, project.samples["c"].calls
+    assert calls["molecule_id"].tolist() == list(range(1, 359))
+    assert calls["sample"].value_counts().to_dict() == {"a": 120, "b": 119, "c": 119}
+    assert calls["gene"].tolist() == ["Own"] * 120 + own["gene"].tolist() * 2
+    assert calls["hamming_distance"].isna().tolist() == [True] * 120 + [False] * 238
+    ids = own["cell_id"].to_numpy()
+    assert calls["cell_id"].tolist() == [0] * 120 + [*ids, *np.where(ids, ids + 16, 0)]

@@ -100,10 +100,11 @@ def _read_parquet(
         if not rows or file.metadata.num_rows <= rows:
             yield _as_frame(file.read(columns), text, 1)
             return
-        line = 1
+        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        line, runs = 1, (np.cumsum(sizes) - 1) // rows
         # Asked for all row groups at once, Arrow holds on to those that it has read.
-        for group in range(file.num_row_groups):
-            for batch in file.iter_batches(rows, [group], columns):
+        for run in np.unique(runs):
+            for batch in file.iter_batches(rows, np.flatnonzero(runs == run).tolist(), columns):
                 yield _as_frame(pa.Table.from_batches([batch]), text, line)
                 line += len(batch)
 

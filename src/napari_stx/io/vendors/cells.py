@@ -188,16 +188,17 @@ def _positions(given: Cells, molecules: MoleculeTable | None) -> pd.DataFrame:
 
 def centres_of(molecules: MoleculeTable) -> tuple[pd.DataFrame, float]:
     """The mean place of each cell's molecules, and their usual spread in z."""
-    names = molecules.empty["cell"].cat.categories.astype(object)
-    sums = np.zeros((5, len(names)))
+    names = molecules.empty["cell"].cat.categories.astype(object).rename("cell")
+    # Depths count from one of them, or rounding would swallow a small spread.
+    sums, level = np.zeros((5, len(names))), next(molecules.parts(["z"]))["z"].iloc[:1].sum()
     for part in molecules.parts(["cell", "x", "y", "z"]):
         part = part if not part["cell"].hasnans else part.dropna(subset="cell")
         codes = part["cell"].cat.codes.to_numpy(np.int64)
-        values = None, part["x"], part["y"], part["z"], part["z"] ** 2
+        values = None, part["x"], part["y"], part["z"] - level, (part["z"] - level) ** 2
         sums += [np.bincount(codes, one, len(names)) for one in values]
     held = (sums[0] > 0) & (names != "")
     count, x, y, z, square = sums[:, held]
-    means = pd.DataFrame({"x": x / count, "y": y / count, "z": z / count}, names[held])
+    means = pd.DataFrame({"x": x / count, "y": y / count, "z": level + z / count}, names[held])
     variance = (square - z * z / count).clip(0) / np.maximum(count - 1, 1)
     return means.loc[natsorted(means.index)], pd.Series(np.sqrt(variance)).median()
 
