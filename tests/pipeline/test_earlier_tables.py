@@ -22,7 +22,7 @@ def imported(tmp_path, monkeypatch):
 
     def make(**shifts):
         def misread(recipe):
-            dataset = read(recipe)
+            dataset = read(recipe).loaded()
             moved = {name: dataset.molecules[name] + shift for name, shift in shifts.items()}
             return replace(dataset, molecules=dataset.molecules.assign(**moved))
 

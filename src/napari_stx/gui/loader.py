@@ -141,7 +141,7 @@ class Loader:
 def _previewed(recipe: Recipe) -> tuple[Planned, Snapshot]:
     try:
         with Work(accepted=recipe.accept).active() as work:
-            dataset = opening.read(recipe)
+            dataset = opening.read(recipe).loaded()
             opened = snapshot.of_dataset(dataset)
     except InputError as error:
         check = error.check if isinstance(error, CheckFailed) else None

@@ -33,30 +33,22 @@ _NO_STAINS = "no_stains_by_name"
 _LIF_NAMES = "lif_names"
 
 
-def read(recipe: Recipe) -> Dataset:
-    """Open the data of a recipe for one sample."""
-    return read_in_parts(recipe).loaded()
-
-
-def read_in_parts(recipe: Recipe) -> Dataset:
-    """As `read`, but molecules stay in parts."""
-    return open_with(_keywords(recipe))
+def read(recipe: Recipe, **further: Any) -> Dataset:
+    """Open the data of a recipe for one sample. Its molecules stay in parts until `loaded`."""
+    return open_with(_keywords(recipe) | further)
 
 
 def reread(
     recipe: Recipe, store: Store, stored: Record | None, only_images: bool = False
 ) -> Dataset:
-    """As `read`, but channels are called, and their names mean, what they did when `stored`.
-
-    Molecules stay in parts.
-    """
-    further = {
-        "stains_by_name": not _has_no_stains(stored),
-        "lif_names": not _is_unnamed(stored),
-        "stored_channels": _channels(store, stored),
-        "only_images": only_images,
-    }
-    return open_with(_keywords(recipe) | further)
+    """As `read`, but channels are called, and their names mean, what they did when `stored`."""
+    return read(
+        recipe,
+        stains_by_name=not _has_no_stains(stored),
+        lif_names=not _is_unnamed(stored),
+        stored_channels=_channels(store, stored),
+        only_images=only_images,
+    )
 
 
 def _channels(store: Store, record: Record | None) -> tuple[str, ...]:

@@ -168,7 +168,7 @@ class Runner:
                     return
             elif not opening.holds(opened, member.sample.data):
                 with runs.attempt(name), self._own_work(member.recipe).active():
-                    opening.read_in_parts(member.recipe)
+                    opening.read(member.recipe)
                     return
         runs.refuse(len(members))
 
