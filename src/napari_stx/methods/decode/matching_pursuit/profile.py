@@ -79,7 +79,7 @@ def refit_profile(psf: FilteredPSF, around: Arrays) -> FilteredPSF:
         np.cumsum(count),
         count[count > 0],
     )
-    middle = ranked[end[count > 0] - [size // 2 + 1, (size + 1) // 2]].mean(0)
+    middle = ranked.take(end[count > 0] - np.array([size // 2 + 1, (size + 1) // 2])).mean(0)
     change[count > 0] = middle - 4 * np.flatnonzero(count)
     change, count = change.reshape(shape), count.reshape(shape)
     # The troughs of other spots lower the median everywhere, as the farthest rings show.

@@ -43,7 +43,7 @@ class Sample:
         """Views of just enough of it for a calibration to settle on: windows, or bands of them."""
         wanted = _SPOTS_TO_SETTLE * len(self.noise)
         totals = np.cumsum([len(rows) for rows in self.spot_rows])
-        count = max(np.searchsorted(totals, wanted) + 1, _FEWEST_WINDOWS)
+        count = max(int(np.searchsorted(totals, wanted)) + 1, _FEWEST_WINDOWS)
         count = min(count, len(self.windows) // 2 + 2)
         spare = 1 - wanted / max(totals[:count].max(initial=0), wanted)
         bands = []
@@ -82,7 +82,7 @@ def read_sample(experiment: Experiment, words: int, mend_hot_pixels: bool) -> Sa
         [one["pixels"] for one in kept],
         [one["rows"] for one in kept],
         np.where(np.isfinite(noises), noises, 0),
-        np.reshape([one["seen"] for one in kept], (-1, len(images))).any(0),
+        np.reshape([one["seen"] for one in kept], (-1, len(images))).sum(0) > 0,
         float(np.mean([one["hot"] for one in kept])) if kept else 0.0,
     )
 
