@@ -18,6 +18,7 @@ from napari_stx.model.colours import byte_colours
 from napari_stx.model.parameters import USUAL_LABELS, label_columns
 from napari_stx.model.raster import Raster
 from napari_stx.model.work import progress, warn
+from napari_stx.numerics.side_by_side import runs
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -90,7 +91,10 @@ def _measurements(cells: AnnData, columns: Mapping[str, CellColumn]) -> dict[str
 
 
 def _totals(counts: Any) -> np.ndarray:
-    return np.bincount(counts.indices, np.nan_to_num(counts.data), counts.shape[1])
+    totals = np.zeros(counts.shape[1])
+    for some in runs(counts.nnz, _AT_ONCE):  # as bincount copies both into 64 bits
+        totals += np.bincount(counts.indices[some], np.nan_to_num(counts.data[some]), len(totals))
+    return totals
 
 
 def write_detections(

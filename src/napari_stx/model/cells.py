@@ -11,6 +11,7 @@ Proteins that another tool measured are columns of ``obs`` that begin with `PROT
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -105,3 +106,14 @@ def count_cells(molecules: pd.DataFrame | MoleculeTable, cells: pd.DataFrame) ->
     obs.index = pd.Index([str(cell) for cell in cells.index], dtype=object)
     spatial = cells[axes].to_numpy(float)
     return AnnData(counts, obs=obs, var=pd.DataFrame(index=genes), obsm={"spatial": spatial})
+
+
+def sharing_arrays(cells: AnnData) -> AnnData:
+    """A copy that takes new columns and results, but shares the arrays, which may be gigabytes."""
+    from anndata import AnnData
+
+    if cells.is_view or cells.raw is not None:
+        return cells.copy()
+    named = {key: dict(getattr(cells, key)) for key in ("obsm", "varm", "obsp", "varp", "layers")}
+    named["layers"].pop(None, None)  # X, in the newest anndata
+    return AnnData(cells.X, cells.obs.copy(), cells.var.copy(), deepcopy(dict(cells.uns)), **named)

@@ -284,12 +284,12 @@ class Contents:
             self._edited_calls = corrected, in_memory(corrected.molecules)
         return self._edited_calls[1]
 
-    def cells(self, analyses: list[str]) -> AnnData | None:
+    def cells(self, analyses: list[str], *, to_read: bool = False) -> AnnData | None:
         """A copy of the corrected cells, with the results of these analyses."""
         cells = self.edited("cells")
         if cells is None:
             return None
-        cells = with_results(cells, results := self.results(analyses))
+        cells = with_results(cells, results := self.results(analyses), to_read=to_read)
         for name in analyses:
             if name in results and self.store.records[name].method == SPLIT:
                 split_cells.lay_on(cells, name, results, self.store.records["open"].is_study)

@@ -95,7 +95,7 @@ def export(
     planner, members = _Planner(extras, read), study.members(contents.store, recipe)
     if members and "open" not in stale:
         analyses = [name for name in recipe.analyses if name not in stale]
-        if (joined := contents.cells(analyses)) is not None:
+        if (joined := contents.cells(analyses, to_read=True)) is not None:
             planner.joined = joined, group_columns(joined, contents.results(analyses))
     plans: list[Plan] = []
     for name, member in members.items():
@@ -169,7 +169,8 @@ class _Planner:
         """The files of one project, with its QC summary, but `without` these steps."""
         analyses = [name for name in recipe.analyses if name not in without]
         parts = {k: contents.edited(k, lazily=True) for k, kind in KINDS.items() if kind.corrected}
-        parts["cells"], results = contents.cells(analyses), contents.results(analyses)
+        parts["cells"] = contents.cells(analyses, to_read=True)
+        results = contents.results(analyses)
         if parts["molecules"] is not None:
             decoded = contents.coherent().get("decode")
             if decoded and (rates := detection_map(parts["molecules"], decoded.measured)):

@@ -15,6 +15,7 @@ import pandas as pd
 from napari_stx.io.export import Writer, write_cells, write_csv, write_h5ad
 from napari_stx.io.ome_export import write_map
 from napari_stx.model import results
+from napari_stx.model.cells import sharing_arrays
 from napari_stx.model.errors import InputError
 from napari_stx.model.raster import Raster
 from napari_stx.model.results import CellCounts, CellValues, FittedModel, Graph, Result, Roles
@@ -217,9 +218,12 @@ def files(named: Mapping[str, Result], unit: str) -> dict[str, Writer]:
     return writers
 
 
-def with_results(cells: AnnData, named: Mapping[str, Result]) -> AnnData:
-    """A copy of the cells, with each result where its kind goes: ``obs``, ``layers`` or so."""
-    cells = cells.copy()
+def with_results(cells: AnnData, named: Mapping[str, Result], *, to_read: bool = False) -> AnnData:
+    """A copy of the cells, with each result where its kind goes: ``obs``, ``layers`` or so.
+
+    One that is only `to_read` shares the counts.
+    """
+    cells = sharing_arrays(cells) if to_read else cells.copy()
     for name, result in named.items():
         RESULT_KINDS[kind_of(result)].attach(cells, name, result)
     return cells

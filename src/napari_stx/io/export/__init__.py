@@ -19,6 +19,7 @@ from napari_stx.io.export.manifest import Plan as Plan
 from napari_stx.io.export.manifest import Writer as Writer
 from napari_stx.io.export.manifest import export as export
 from napari_stx.model.cell_table import CellColumn, cell_columns, free_name, read_rows
+from napari_stx.model.cells import sharing_arrays
 from napari_stx.model.molecule_table import MoleculeTable
 from napari_stx.model.tasks import Arrays, run_tasks
 from napari_stx.model.work import current, progress, track
@@ -124,22 +125,13 @@ def write_cells(cells: AnnData, path: Path, *, barcodes: Sequence[str] | None = 
 
 def write_h5ad(cells: AnnData, path: Path) -> None:
     """An AnnData in the form that old and new releases of anndata both read."""
-    cells = cells.copy() if cells.is_view or cells.raw is not None else _sharing_arrays(cells)
+    cells = sharing_arrays(cells)
     cells.obs, cells.var = _storable(cells.obs), _storable(cells.var)
     for name, value in list(cells.obsm.items()):
         if isinstance(value, pd.DataFrame):
             cells.obsm[name] = _storable(value)
     cells.uns = _storable_settings(dict(cells.uns))
     cells.write_h5ad(path)
-
-
-def _sharing_arrays(cells: AnnData) -> AnnData:
-    """A copy of all but the arrays, which may be gigabytes."""
-    from anndata import AnnData
-
-    named = {key: dict(getattr(cells, key)) for key in ("obsm", "varm", "obsp", "varp", "layers")}
-    named["layers"].pop(None, None)  # X, in the newest anndata
-    return AnnData(cells.X, cells.obs.copy(), cells.var.copy(), dict(cells.uns), **named)
 
 
 def hdf5_key(name: object) -> str:

@@ -80,7 +80,8 @@ def _write_matrix(cells: AnnData, path: Path) -> None:
 
     counts = sparse.csr_matrix(cells.X).T
     if (counts.data == np.rint(counts.data)).all():
-        counts = counts.astype(np.int64)
+        whole = np.promote_types(np.min_scalar_type(int(abs(counts.data).max(initial=0))), np.int32)
+        counts.data = counts.data.astype(whole, copy=False)  # of the transpose alone
     elif gaps := int(np.isnan(counts.data).sum()):
         warn(
             f"{MATRIX}/matrix.mtx.gz has NaN for {counted(gaps, 'count')} that could not be "
