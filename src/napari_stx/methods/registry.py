@@ -297,8 +297,8 @@ def all_methods() -> Iterator[Method]:
 
 def find_method(name: str, stage: str | None = None) -> Method:
     """The method of this name."""
-    if name in napari_stx.__all__:  # which imports its file alone
-        getattr(napari_stx, name)
+    if name in dir(napari_stx):
+        getattr(napari_stx, name)  # which imports its file alone
         if name in _METHODS and stage in (None, _METHODS[name].stage):
             return _METHODS[name]
     names = []

@@ -181,7 +181,8 @@ def _on_threads(calls: dict[int, Call], workers: int, work: Work, finished: Fini
 
 
 def _on_cluster(calls: dict[int, Call], work: Work, finished: Finished) -> None:
-    address, passed = work.scheduler, {"accepted": list(work.accepted), "overviews": work.overviews}
+    address = work.scheduler
+    alone = partial(_alone, accepted=list(work.accepted), overviews=work.overviews)
     try:
         from distributed import Client
     except ImportError:
@@ -195,7 +196,7 @@ def _on_cluster(calls: dict[int, Call], work: Work, finished: Finished) -> None:
             f"No dask scheduler answers at {address}: start one, or check the address."
         ) from error
     with client:
-        futures = client.map(_alone, list(calls.values()), pure=False, **passed)
+        futures = client.map(alone, list(calls.values()), pure=False)
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         pending = dict(zip(futures, calls, strict=True))
         for future in futures:
