@@ -17,6 +17,7 @@ from napari_stx.gui.layers.rings import Look, Rings
 from napari_stx.gui.panels.decoding import PREVIEW
 from napari_stx.model.dataset import Dataset
 from napari_stx.model.experiment import Experiment, Image, Tile
+from napari_stx.model.tile_overviews import TileOverviews
 from napari_stx.report.contrast import contrast_limits
 
 LEFT = Qt.MouseButton.LeftButton
@@ -260,6 +261,8 @@ def test_contrast_follows_the_spots_however_few_and_a_stain_all_over_the_slide()
     stacks = {Image("1", "Cy3"): noise[None], Image("1", "GFP", "stain"): noise[None]}
     images = Experiment((Tile("1", stacks),), ("1",), ("Cy3",))
     dataset = Dataset("", (), cell_stain=stx.Raster(stain))
-    whole, antibody, channel = (picture.options for picture in pictures_of(dataset, images))
+    whole, antibody, channel = (
+        picture.options for picture in pictures_of(dataset, images, TileOverviews())
+    )
     assert whole["contrast_limits"][1] > 200
     assert antibody["visible"] and antibody["colormap"] != channel["colormap"]

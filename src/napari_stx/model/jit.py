@@ -17,6 +17,7 @@ from napari_stx.model.work import waiting
 
 _NOTICE = "Compiling for this computer, as on any first use. It may take a minute."
 _NOTICE_SECONDS = 60
+_ALWAYS = {"no_cfunc_wrapper": True}  # which only calls from C need
 _packages = {"napari_stx"}
 """Whose compiling is told of."""
 _making = threading.Lock()
@@ -44,17 +45,25 @@ class _Kernel:
 
     @property
     def _numba_type_(self) -> Any:
-        return self.dispatcher._numba_type_
+        return self._helper._numba_type_
 
     @functools.cached_property
     def dispatcher(self) -> Any:
+        made = self._compiler(nogil=True)
+        made._cache = _quick_cache()(self.py_func)
+        return vars(self).setdefault("dispatcher", made)  # another thread may have been first
+
+    @functools.cached_property
+    def _helper(self) -> Any:
+        """What another kernel calls. Inlined, it gives the same last digits from the cache."""
+        return self._compiler(forceinline=True, no_cpython_wrapper=True)
+
+    def _compiler(self, **options: Any) -> Any:
         with _making:
             _set_up()
             import numba
 
-            made: Any = numba.njit(nogil=True, **self.targetoptions)(self.py_func)
-            made._cache = _quick_cache()(self.py_func)
-            return vars(self).setdefault("dispatcher", made)  # another thread may have been first
+            return numba.njit(**self.targetoptions | options | _ALWAYS)(self.py_func)
 
 
 def import_compiling(name: str) -> Any:

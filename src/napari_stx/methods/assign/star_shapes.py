@@ -25,7 +25,7 @@ def extend(
         reach[c, -2], reach[c, -1] = max(reach[c, -2], -z), max(reach[c, -1], z)
 
 
-@kernel(fastmath=True, forceinline=True, error_model="numpy")
+@kernel(fastmath=True, error_model="numpy")
 def _radius_towards(radii: np.ndarray, row: int, y: float, x: float) -> float:
     """The radius of shape `row` in the direction of (y, x)."""
     # The angle in turns, to 2e-6 (Abramowitz and Stegun, 4.4.47), at a tenth of the library's cost.

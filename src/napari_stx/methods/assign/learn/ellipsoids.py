@@ -71,7 +71,7 @@ def find_pairs(ground: Ground, shape: np.ndarray, reach: float, farthest: float 
     return Pairs(bounds, point, len(ground))
 
 
-@kernel(forceinline=True, fastmath=True)
+@kernel(fastmath=True)
 def in_ball(ball: np.ndarray, z: float, y: float, x: float) -> tuple[float, float, float]:
     """A place in the units of one of the `unit_balls`, from its centre."""
     z, y, x = z - ball[0, 0], y - ball[0, 1], x - ball[0, 2]

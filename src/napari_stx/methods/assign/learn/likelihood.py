@@ -161,7 +161,7 @@ def _depths(
                 depth[p] += bulge[p]
 
 
-@kernel(forceinline=True, fastmath=True)
+@kernel(fastmath=True)
 def _exp(x: Any) -> Any:
     """Within -30 and 40, by scaling and squaring, which unlike the library's runs on vectors."""
     one, t = np.float32(1), min(max(x, np.float32(-30)), np.float32(40)) * np.float32(1 / 128)

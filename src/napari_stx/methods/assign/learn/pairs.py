@@ -56,7 +56,7 @@ class Pairs:
         return out
 
 
-@kernel(forceinline=True, no_cpython_wrapper=True)
+@kernel
 def span(start: int, stop: int) -> range:
     """An unsigned range. Numba's test for negative indices would rule out vector instructions."""
     return range(np.uint64(start), np.uint64(stop))
