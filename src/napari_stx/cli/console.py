@@ -17,10 +17,6 @@ from napari_stx.pipeline.plan import Planned
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
 
 
-def _say(reason: str) -> None:
-    tqdm.write(reason, sys.stderr)  # above the bar
-
-
 class Console:
     """Steps go to standard output, and bars to standard error."""
 
@@ -38,7 +34,7 @@ class Console:
     def watching(self, work: Work) -> Iterator[Work]:
         """Show the progress of what runs in the block."""
         try:
-            with replace(work, on_progress=self._progress, on_wait=_say).active() as watched:
+            with replace(work, on_progress=self._progress, on_wait=self._say).active() as watched:
                 yield watched
         finally:
             self._close()
@@ -87,6 +83,11 @@ class Console:
                     **({} if sys.stderr.isatty() else {"mininterval": 30, "delay": 5}),
                 )
             self._bar.update(done - self._bar.n)
+
+    def _say(self, reason: str) -> None:
+        with self._lock:
+            self._close()
+            print(reason, file=sys.stderr, flush=True)
 
     def _close(self) -> None:
         if self._bar is not None:
