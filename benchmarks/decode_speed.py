@@ -40,7 +40,11 @@ def starfish(folder, python):
 def compare(title, own, name, peer):
     print(title)
     for who, (seconds, peak, figures) in (("napari-stx", own), (name, peer)):
-        shown = (k for k in ("f1", "assigned_right", "assigned_wrong") if k in figures)
+        shown = (
+            k
+            for k in ("f1", "assigned_right", "assigned_wrong")
+            if figures.get("assigned_right") or k == "f1"
+        )
         print(
             f"  {who:11}{seconds:6.1f} s {peak:6.0f} MB", *(f"{k} {figures[k]:.3f}" for k in shown)
         )

@@ -11,6 +11,7 @@ import os
 import tempfile
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 from common import OURS, phantom, section, watch
 
@@ -43,7 +44,9 @@ def workers(scratch, flags):
     for name, folder in folders.items():
         raw = folder / "raw"
         local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-        with LocalCluster(n_workers=2, **local) as cluster:
+        # A cluster leaves its settings in the environment, where later commands would find them.
+        with patch.dict(os.environ), LocalCluster(n_workers=2, **local) as cluster:
+            os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)
             on_cluster = (*flags, "--scheduler", cluster.scheduler_address)
             _, apart = (run(raw, scratch, *on_cluster) for _ in range(2))
         one, two = (run(raw, scratch, *flags, "--workers", n) for n in (1, 2))

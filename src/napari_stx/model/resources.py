@@ -1,5 +1,6 @@
 """How much memory this process may use, which is often less than the machine has."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -9,12 +10,23 @@ import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def memory_limit() -> int:
     """Bytes: the least of physical memory and the limits of cgroups, SLURM and `ulimit`."""
     limits = [psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits(), *_rlimits()]
     return min(limit for limit in limits if limit > 0)
+
+
+def reuse_freed_memory() -> None:
+    """Let glibc keep up to 128 MB that is freed, for the next array.
+
+    dask has its workers hand back all but 64 kB, and clearing it again slows a task by half.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def _cgroup_limits() -> Iterator[int]:

@@ -21,6 +21,7 @@ from napari_stx.model import checkpoints
 from napari_stx.model.checkpoints import Arrays as Arrays
 from napari_stx.model.checks import Check
 from napari_stx.model.errors import InputError
+from napari_stx.model.resources import reuse_freed_memory
 from napari_stx.model.threads import thread_limit
 from napari_stx.model.work import Work, check_cancelled, current, note, progress, warn
 
@@ -211,6 +212,7 @@ def _on_cluster(calls: dict[int, Call], work: Work, finished: Finished) -> None:
 def _alone(call: Call, **passed: Any) -> Arrays | Path:
     import distributed
 
+    reuse_freed_memory()
     on_wait = partial(distributed.print, file=sys.stderr)  # which the client prints too
     with Work(workers=1, on_wait=on_wait, **passed).active():
         return call()
