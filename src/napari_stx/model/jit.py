@@ -17,7 +17,7 @@ from napari_stx.model.work import waiting
 
 _NOTICE = "Compiling for this computer, as on any first use. It may take a minute."
 _NOTICE_SECONDS = 60
-_ALWAYS = {"no_cfunc_wrapper": True}  # which only calls from C need
+_ALWAYS: dict[str, Any] = {"no_cfunc_wrapper": True}  # which only calls from C need
 _packages = {"napari_stx"}
 """Whose compiling is told of."""
 _making = threading.Lock()
