@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +20,8 @@ from napari_stx.io.export.manifest import export as export
 from napari_stx.model.cell_table import CellColumn, cell_columns, free_name, read_rows
 from napari_stx.model.cells import sharing_arrays
 from napari_stx.model.molecule_table import MoleculeTable
-from napari_stx.model.tasks import Arrays, run_tasks
-from napari_stx.model.work import current, progress, track
+from napari_stx.model.work import progress, track
+from napari_stx.numerics.side_by_side import runs, side_by_side
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -86,14 +85,8 @@ def write_molecules(molecules: pd.DataFrame | MoleculeTable, path: Path) -> None
     with path.open("ab") as file:
         for index in track(range(len(table.sources)), "Writing molecules"):
             part = _inert(table.part(index, names))
-            jobs = [(part.iloc[row : row + _ROWS],) for row in range(0, len(part), _ROWS)]
-            with replace(current(), on_progress=None, scheduler=None).active():
-                for done in run_tasks(_spelled, jobs, "", checkpoint=False):
-                    file.write(done["text"].data)
-
-
-def _spelled(rows: pd.DataFrame) -> Arrays:
-    return {"text": np.frombuffer(csv_rows(rows.round(5)), np.uint8)}
+            pieces = (part.iloc[rows] for rows in runs(len(part), _ROWS))
+            file.writelines(side_by_side(lambda rows: csv_rows(rows.round(5)), pieces))
 
 
 def write_cells(cells: AnnData, path: Path, *, barcodes: Sequence[str] | None = None) -> None:
